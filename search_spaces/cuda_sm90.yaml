@@ -15,7 +15,7 @@ knobs:
   sum_in_matmul: [false, true]
   tma_store: [false, true]
   l2_hints: [false, true]
-  tile_order: [heads, sections, longest, paired]
+  tile_order: [heads, longest, paired]
   early_launch: [false, true]
   rescale: [always, lazy, optimistic]
   pack_heads: [false, true]

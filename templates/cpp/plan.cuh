@@ -33,7 +33,13 @@ void divide(Params& p, i64 kv_heads, i64 slots) {
   p.section = 1;
 }
 
-// A section for place_tile: equally large ones, each with K and V that take at most a third of L2.
+// For in_pairs: whole waves of them, which leave about one to two waves' worth of tiles to even out the end.
+int pairs(const Params& p, i64 slots) {
+  const i64 strips = (i64(p.whole_tiles) + p.split_tiles) / p.row_tiles;
+  return std::max<i64>(0, strips / 2 * p.row_tiles - 9 * slots / 10) / slots * slots;
+}
+
+// A section for in_sections: equally large ones, each with K and V that take at most a third of L2.
 int strips_in_l2(const Params& p, const Card& card) {
   const i64 kv_heads = i64(p.batch) * p.packs / p.packs_per_kv_head;
   const i64 head_bytes = i64(p.kv_seq) * (DIM * QK_BYTES + V_DIM * 2);

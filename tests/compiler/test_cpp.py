@@ -24,7 +24,8 @@ EVERYTHING = {"window_left": 9, "alibi": True, "softcap": 30.0, "dtype": "bf16"}
 VARIANTS = {
     "dense": variant_of("cuda_sm90", HOPPER, {}, split_keys=0, pack_heads=False, tile_order="heads"),
     "edges": variant_of("cuda_sm90", HOPPER, {"dim": 72, "v_dim": 40}, split_keys=0),
-    "decode": variant_of("cuda_sm90", HOPPER, {"causal": True, "ragged": "padded"}, **SPLIT, tile_order="sections"),
+    "decode": variant_of("cuda_sm90", HOPPER, {"causal": True, "ragged": "padded"}, **SPLIT, tile_order="paired"),
+    "causal": variant_of("cuda_sm90", HOPPER, {"causal": True}, **SPLIT, block_m=192, block_n=64, tile_order="paired"),
     "packed": variant_of("cuda_sm90", HOPPER, {"ragged": "packed", **EVERYTHING}, **SPLIT, tile_order="paired"),
     "int8": variant_of(
         "cuda_sm90", HOPPER, {"qk_dtype": "int8", "v_dim": 320}, tile_order="longest", early_launch=False

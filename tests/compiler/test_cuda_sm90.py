@@ -22,6 +22,7 @@ PROBLEMS = [
     {"dim": 40, "v_dim": 152, "ragged": "packed"},
     {"dim": 128, "ragged": "packed", "causal": True, "softcap": 20},
     {"dim": 128, "ragged": "padded", "qk_dtype": "int8", "seq": 3, "kv_seq": 2000},
+    {"dim": 96, "causal": True, "qk_dtype": "int8", "seq": 1100},
     {"dim": 256, "v_dim": 320, "qk_dtype": "e4m3", "dtype": "bf16"},
 ]
 
@@ -55,6 +56,25 @@ def test_run_time_knobs_share_a_binary_and_compiled_ones_do_not():
     plain = default_variant()[0].source_hash
     assert default_variant(tile_order="paired", early_launch=False)[0].source_hash == plain
     assert default_variant(stages=2)[0].source_hash != plain
+
+
+@pytest.mark.parametrize(
+    ("flags", "lead"),
+    [
+        ({"seq": 1024}, 128),
+        ({"seq": 1025}, 64),
+        ({"seq": 1100}, 0),
+        ({"seq": 1024, "kv_heads": 3}, 32),  # in queries, each of four rows
+        ({"seq": 60}, 0),
+        ({"seq": 1024, "ragged": "padded"}, 0),
+    ],
+)
+def test_a_causal_strip_starts_early_by_its_idle_warpgroups(flags, lead):
+    problem = Problem.of(dim=64, causal=True, **flags)
+    config = {**FAMILY.default(problem, HOPPER), "block_m": 192, "block_n": 64}
+    variant = Variant(FAMILY, problem.spec, config, HOPPER)
+    step = FAMILY.launch(variant, Binary({}, ""), Call.typical(problem)).steps[0]
+    assert step.arguments[-1].values[-1] == lead
 
 
 def test_a_launch_that_differs_from_the_cubin_is_refused():
@@ -107,3 +127,20 @@ def test_sums_from_the_matmul_do_not_fall_short_over_many_keys(rescale):
     variant, _ = default_variant(sum_in_matmul=True, rescale=rescale)
     _, lse = make_plan(variant, describe(operands, options).call, operands.q.device)(*operands)
     assert (lse - reference(operands, options).lse).abs().max() < 2.5e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split_keys", [0, 1])
+@pytest.mark.parametrize("block_m", [128, 256])
+@pytest.mark.parametrize("flags", [{}, {"ragged": "padded"}, {"ragged": "packed"}, {"window_left": 200}], ids=str)
+def test_pairs_of_causal_tiles_cover_each_row_once(flags, block_m, split_keys):
+    from tests.support.contract import Kernel
+
+    kernel, rng = Kernel("cuda_sm90", "cuda"), random.Random(block_m)
+    knobs = {"block_m": block_m, "block_n": 64, "split_keys": split_keys, "pack_heads": True, "overlap": "none"}
+    for _ in range(12):
+        seq, kv_heads = rng.randint(1, 1500), rng.choice((1, 3, 7))
+        sizes = {"seq": seq, "kv_seq": rng.choice((seq, rng.randint(1, 1500))), "batch": rng.randint(5, 41)}
+        sizes |= {"heads": kv_heads * rng.choice((3, 4)), "kv_heads": kv_heads}
+        inputs = kernel.inputs(causal=True, align=rng.choice(("top_left", "bottom_right")), **sizes, **flags)
+        kernel.check(*inputs, **knobs, tile_order="paired")

@@ -1,7 +1,7 @@
 import pytest
 
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda_common import divide
+from tunekit.kernels.cuda_common import divide, pairs
 from tunekit.kernels.cuda_sm90_layout import REGISTERS
 from tunekit.problem import Problem
 
@@ -30,6 +30,11 @@ def test_few_keys_are_not_split():
 @pytest.mark.parametrize(("group", "seq", "size"), [(7, 1, 7), (7, 4096, 1), (6, 4096, 2), (71, 1, 1), (64, 1, 16)])
 def test_a_pack_is_the_divisor_of_the_group_that_gives_the_fewest_tiles(group, seq, size):
     assert work(heads=group, kv_heads=1, seq=seq).pack_size == size
+
+
+@pytest.mark.parametrize(("heads", "waves"), [(1, 0), (31, 0), (32, 1), (33, 1), (47, 1), (48, 2)])
+def test_pairs_fill_whole_waves_and_leave_most_of_one_for_the_end(heads, waves):
+    assert pairs(work(batch=1, heads=heads, seq=1024, causal=True), slots=132) == waves * 132
 
 
 @pytest.mark.parametrize(("block_m", "blocks"), REGISTERS)

@@ -16,7 +16,6 @@ from tunekit.kernels.fit import Fit
 from tunekit.kernels.registry import BUILT_IN, built_in, supporting
 from tunekit.kernels.shelf import Shelf
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.kernels.tile_order import best_order
 from tunekit.problem import Problem, Spec
 from tunekit.table import TORCH, Choice, Entry, Table
 from tunekit.table.distance import BOUND, point
@@ -85,15 +84,13 @@ class Chooser:
         self._warned: set[str] = set()
 
     def choose(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> tuple[Pick, Binary | None]:
-        """The first of `picks` that can run, in its best tile order, with its binary. `mask` is as in `Spec`."""
+        """The first of `picks` that can run, with its binary. `mask` is as in `Spec`."""
         for pick in self.picks(problem, mask, lse, target):
             variant = pick.variant
             if variant is None or target == INTERPRETER:
                 return pick, None
             if binary := self.binary(variant):
-                if ordered := self._in_best_order(pick, variant, problem):
-                    return ordered, binary
-                self._broken.add(variant)
+                return pick, binary
             if variant in self._broken:
                 continue
             self.warn(f"PyTorch serves the calls of {variant}: its binary is missing or outdated, and compile=False")
@@ -170,16 +167,6 @@ class Chooser:
         if variant is None or not (self.compile or self.binary(variant)):
             return None
         return Pick(variant, "the runner-up of the table's near entry whose tiles suit these sizes best", entry, best)
-
-    def _in_best_order(self, pick: Pick, variant: Variant, problem: Problem) -> Pick | None:
-        """An exact entry's order was measured on these sizes, and stands. None if the binary failed in that order."""
-        if (pick.entry and pick.entry.match == "exact") or not (order := best_order(variant, problem)):
-            return pick
-        config = {**variant.config, "tile_order": order}
-        other = self._variant(variant.family.name, variant.spec, config, variant.target)
-        if isinstance(other, Variant):
-            return pick._replace(variant=other, reason=f"{pick.reason}, with a tile order that suits these sizes")
-        return pick if other else None
 
     def _fit(self, entry: Entry) -> Fit:
         return self._fits.get(id(entry)) or self._fits.setdefault(id(entry), Fit(entry))

@@ -38,7 +38,7 @@ PARAMS = (
     ("int", "pack_size, pack_shift, packs, packs_per_kv_head", "see Tile"),
     ("int", "row_tiles, tile_rows", "tiles in a strip, and the most rows that one uses"),
     ("int", "whole_tiles, split_tiles, shares, items", "see work_item"),
-    ("int", "section, paired", "see place_tile"),
+    ("int", "section, pairs, lead", "see place_tile"),
 )
 _POINTERS = [Pointer(names) for kind, names, _ in PARAMS if kind.endswith("*")]
 _CODES = {"i64": "q", "float": "f", "int": "i"}
@@ -59,7 +59,8 @@ class Work(NamedTuple):
     shares: int
     items: int
     section: int = 1
-    paired: bool = False
+    pairs: int = 0
+    lead: int = 0
 
 
 def unsupported(spec: Spec) -> Iterator[str]:
@@ -92,34 +93,46 @@ def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dic
     }
 
 
+def pack_size(group: int, seq: int, block_m: int) -> int:
+    """The largest of the packs that give the fewest tiles."""
+    if group <= MAX_PACK and group.bit_count() == 1:
+        return group
+    sizes = [size for size in range(min(group, MAX_PACK), 0, -1) if group % size == 0]
+    return min(sizes, key=lambda size: group // size * ceil_div(seq << (size - 1).bit_length(), block_m))
+
+
+def key_shares(tiles: int, room: int, keys: int, block_n: int) -> int:
+    """Into how many shares each of some tiles is split, where there is room for so many work items."""
+    return max(1, min(room // tiles, keys // max(MIN_SHARE_KEYS, block_n), MAX_SHARES))
+
+
 def divide(call: Call, config: Config, slots: int) -> Work:
     """Cut a call into work items for a card that runs `slots` blocks at once."""
-    block_m = int(config["block_m"])
-
-    def row_tiles_of(size: int) -> int:
-        return ceil_div(call.seq << (size - 1).bit_length(), block_m)
-
-    size = 1
-    if config["pack_heads"]:
-        sizes = [size for size in range(min(call.group, MAX_PACK), 0, -1) if call.group % size == 0]
-        size = min(sizes, key=lambda size: call.group // size * row_tiles_of(size))
-    shift, packs, row_tiles = (size - 1).bit_length(), call.heads // size, row_tiles_of(size)
+    block_m, group = int(config["block_m"]), call.group
+    size = pack_size(group, call.seq, block_m) if config["pack_heads"] else 1
+    shift, packs = (size - 1).bit_length(), call.heads // size
+    row_tiles = ceil_div(call.seq << shift, block_m)
     tiles = call.batch * packs * int(config["v_splits"]) * row_tiles
 
     split_tiles, shares = tiles % slots, 1
     if split_tiles and config["split_keys"]:
         keys = min(call.kv_seq, call.window_left + call.window_right + block_m)
-        most = min(MAX_SHARES, keys // max(MIN_SHARE_KEYS, int(config["block_n"])))
-        shares = max(1, min(int(config["split_keys"]) * slots // split_tiles, most))
+        shares = key_shares(split_tiles, int(config["split_keys"]) * slots, keys, int(config["block_n"]))
     if shares == 1:
         split_tiles = 0
     whole_tiles, tile_rows = tiles - split_tiles, min(block_m, call.seq << shift)
     items = whole_tiles + split_tiles * shares
-    return Work(size, shift, packs, call.group // size, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
+    return Work(size, shift, packs, group // size, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
+
+
+def pairs(work: Work, slots: int) -> int:
+    """For `in_pairs`: whole waves of them, which leave about one to two waves' worth of tiles to even out the end."""
+    strips = (work.whole_tiles + work.split_tiles) // work.row_tiles
+    return max(0, strips // 2 * work.row_tiles - 9 * slots // 10) // slots * slots
 
 
 def strips_in_l2(variant: Variant, call: Call, work: Work) -> int:
-    """A section for `place_tile`: equally large ones, each with K and V that take at most a third of L2."""
+    """A section for `in_sections`: equally large ones, each with K and V that take at most a third of L2."""
     spec, kv_heads = variant.spec, call.batch * call.kv_heads
     head_bytes = call.kv_seq * (spec.dim * spec.qk_bytes + spec.v_dim * 2)
     sections = ceil_div(kv_heads, max(1, variant.target.l2_bytes // 3 // head_bytes))

@@ -6,6 +6,7 @@ from typing import Any
 from tunekit.kernels import cuda_common, cuda_sm90_advice
 from tunekit.kernels.binary import Binary
 from tunekit.kernels.call import Call
+from tunekit.kernels.cuda_common import Work
 from tunekit.kernels.cuda_sm90_layout import REGISTERS, live_registers, loaded, shared_bytes, tensor_maps, v_tile
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
@@ -39,7 +40,7 @@ class CudaSm90(Family):
         Knob("sum_in_matmul", _SWITCH, "the rows' sums come from a column of ones beside V"),
         Knob("tma_store", _SWITCH, "the output leaves through shared memory and the copy engine"),
         Knob("l2_hints", _SWITCH, "data that is read once is evicted from L2 first"),
-        Knob("tile_order", ("heads", "sections", "longest", "paired"), "the order in which tiles are dealt"),
+        Knob("tile_order", ("heads", "longest", "paired"), "the order in which tiles are dealt"),
         Knob("early_launch", _SWITCH, "set-up overlaps the end of the stream's previous kernel"),
         *cuda_common.SHARED_KNOBS,
     )
@@ -92,13 +93,7 @@ class CudaSm90(Family):
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
-        work = cuda_common.divide(call, config, slots)
-        if config["tile_order"] == "sections":
-            work = work._replace(section=cuda_common.strips_in_l2(variant, call, work))
-        elif config["tile_order"] == "longest":
-            work = work._replace(section=work.items)
-        elif config["tile_order"] == "paired" and work.items > slots and not work.split_tiles:
-            work = work._replace(paired=True)
+        work = _ordered(variant, call, cuda_common.divide(call, config, slots), slots)
         attention = Step(
             "attention",
             grid=(min(slots, work.items), 1, 1),
@@ -108,6 +103,19 @@ class CudaSm90(Family):
             early=bool(config["early_launch"]),
         )
         return cuda_common.with_merge(variant, attention, work)
+
+
+def _ordered(variant: Variant, call: Call, work: Work, slots: int) -> Work:
+    """With the fields that `place_tile` reads."""
+    spec, order = variant.spec, variant.config["tile_order"]
+    if not spec.causal and order == "heads":
+        return work
+    pairs = lead = 0
+    if spec.causal and order == "paired" and spec.ragged != "packed":
+        pairs = cuda_common.pairs(work, slots)
+    if spec.causal and not spec.ragged and work.row_tiles > 1:
+        lead = -(call.seq << work.pack_shift) % int(variant.config["block_m"]) // 64 * 64 >> work.pack_shift
+    return work._replace(section=1 if order == "heads" else work.items, pairs=pairs, lead=lead)
 
 
 FAMILY = CudaSm90()

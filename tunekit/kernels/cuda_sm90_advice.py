@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import cast
 
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda_common import divide
+from tunekit.kernels.cuda_common import divide, pairs
 from tunekit.kernels.cuda_sm90_layout import REGISTERS, live_registers, shared_bytes
 from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
@@ -36,7 +36,7 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
     fixed: dict[str, Value] = {
         **{"blocks_per_sm": 1, "share_kv": False, "overlap": "softmax", "rescale": "lazy", "ping_pong": False},
         **{"q_in_registers": False, "sum_in_matmul": False, "l2_hints": decode, "early_launch": True},
-        "tile_order": "sections" if p.causal else "heads",
+        "tile_order": "paired" if p.causal else "heads",
         "pack_heads": p.heads > p.kv_heads,
         "split_keys": int(decode),
         "v_splits": ceil_div(p.v_dim, 256),
@@ -78,6 +78,8 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
     slots = target.sms * blocks
     work = divide(_typical(p), config, slots)
     tiles = work.whole_tiles + work.split_tiles
+    if config["tile_order"] == "longest" and (p.ragged == "packed" or not pairs(work, slots)):
+        yield "with no wave of pairs, `paired` is the same order"
     if config["split_keys"] and not work.split_tiles:
         yield "the last wave is too full to be split"
     if config["split_keys"] and tiles > (1 if p.causal else _MANY_WAVES) * slots:

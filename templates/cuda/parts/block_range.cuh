@@ -8,7 +8,8 @@ DEVICE int end_key(const Params& p, int keys, int position) {
 // The blocks in which some of `rows` rows of a tile, from `row` on, see some key.
 DEVICE Blocks visible_blocks(const Params& p, const Tile& tile, int row, int rows) {
   const Sequence& sequence = tile.sequence;
-  const int top = tile.query(p, row), bottom = min(tile.query(p, row + rows - 1), sequence.queries - 1);
+  const int top = LEADS ? max(tile.query(p, row), 0) : tile.query(p, row);
+  const int bottom = min(tile.query(p, row + rows - 1), sequence.queries - 1);
   const int first = first_key(p, sequence.position(p, top));
   const int end = end_key(p, sequence.keys, sequence.position(p, bottom));
   if (top > bottom || first >= end) return {0, 0};

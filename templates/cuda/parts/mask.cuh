@@ -1,6 +1,6 @@
 // ---- Scores and mask ------------------------------------------------------------------------------------------------
 // Turns one slab's products q.k into scores, in place. The scores stay in a positive unit of their own,
-//     score * log2(e) = s * unit,
+//     score * log2(e) = (s - BIAS) * unit,
 // so that the softmax applies the scale in the multiply-add that it needs anyway.
 struct Mask {
   float scale[2], unit[2], slope[2];
@@ -15,6 +15,8 @@ struct Mask {
       if (QK_8BIT && p.q_scale) scale[r] *= p.q_scale[head * p.q_scale_stride];
       if (QK_8BIT && p.k_scale) scale[r] *= p.k_scale[tile.kv_head * p.k_scale_stride];
       unit[r] = LOG2_E * (SOFTCAP ? p.softcap : is_unit(scale[r]) ? scale[r] : 1.f);
+      // Biased scores are whole numbers, which a sign can multiply, but not a fraction.
+      if (BIASED && is_unit(-scale[r])) unit[r] = LOG2_E * -scale[r], scale[r] = -1;
       if (SOFTCAP) scale[r] = __fdividef(scale[r], p.softcap);
       if (ALIBI) slope[r] = __fdividef(LOG2_E * p.alibi_slopes[tile.batch * p.slope_stride + head], unit[r]);
     }
@@ -33,7 +35,10 @@ struct Mask {
     }
     if (block >= unmasked.last || (WINDOW && block < unmasked.first)) {
       if (!SOFTCAP && !(is_unit(scale[0]) && is_unit(scale[1]))) {
-        UNROLL for (int i = 0; i < N; ++i) s[i] *= is_unit(scale[row_of(i)]) ? 1.f : scale[row_of(i)];
+        UNROLL for (int i = 0; i < N; ++i) {
+          const float factor = is_unit(scale[row_of(i)]) ? 1.f : scale[row_of(i)];
+          s[i] = BIASED ? fmaf(s[i] - BIAS, factor, BIAS) : s[i] * factor;
+        }
       }
       UNROLL for (int i = 0; i < N; ++i) {
         const int first = first_key(p, position[row_of(i)]) - key, end = end_key(p, keys, position[row_of(i)]) - key;

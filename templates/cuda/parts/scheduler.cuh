@@ -1,17 +1,45 @@
 // ---- Scheduler ------------------------------------------------------------------------------------------------------
-// The tiles of one batch entry, pack of heads and range of columns form a "strip". Strips are taken in sections of
-// p.section, few enough for their K and V to stay in L2; within a section the last rows come first, since under a
-// causal mask they take longest. With p.paired, a strip's long and short tiles alternate instead.
+// The tiles of one batch entry, pack of heads and range of columns form a "strip". A tile's rank counts from the
+// strip's last rows, which under a causal mask take longest.
+struct Seat { u32 strip, rank; };
+
+// Strips are taken `section` at a time, and within a section rank by rank. A small section's K and V stay in L2.
+DEVICE Seat in_sections(u32 index, u32 strips, u32 row_tiles, u32 section) {
+  const u32 first = index / (section * row_tiles) * section;
+  const u32 width = min(section, strips - first), rest = index - first * row_tiles;
+  return {first + rest % width, rest / width};
+}
+
+// A tile of one strip and its mirror image in the next form a pair. Under a plain causal mask all pairs cost the same,
+// and a wave of them spans few strips. What the first `pairs` leave comes rank by rank, so the blocks finish together.
+DEVICE Seat in_pairs(u32 index, u32 strips, u32 row_tiles, u32 pairs) {
+  const u32 pair = min(index / 2, pairs), first = pair / row_tiles * 2, taken = pair % row_tiles;
+  if (pair < pairs) return {first + index % 2, index % 2 ? taken : row_tiles - 1 - taken};
+
+  // Strip `first` lacks its last `taken` ranks, and the next one as many of its first.
+  auto before = [&](u32 rank) {
+    return rank * (strips - first - 2) + min(rank, row_tiles - taken) + max(rank, taken) - taken;
+  };
+  const u32 rest = index - 2 * pairs;
+  u32 rank = 0;
+  for (u32 end = row_tiles; rank + 1 < end;) {
+    const u32 middle = (rank + end) / 2;
+    (before(middle) <= rest ? rank : end) = middle;
+  }
+  const u32 strip = rest - before(rank) + (rank >= row_tiles - taken);
+  return {first + strip + (strip > 0 && rank < taken), rank};
+}
+
+// Where a strip's rows do not fill its tiles, a causal one starts p.lead queries early. The idle warpgroups are then
+// those of the shortest tile, not of the longest.
 DEVICE void place_tile(const Params& p, Tile& tile, u32 index, u32 strips, u32 row_tiles) {
-  const u32 section = min(u32(p.section), strips), first_strip = index / (section * row_tiles) * section;
-  const u32 width = min(section, strips - first_strip), rest = index - first_strip * row_tiles;
-  const u32 rank = rest / width, strip = first_strip + rest % width;
-  const u32 row_tile = !p.paired ? row_tiles - 1 - rank : rank % 2 ? rank / 2 : row_tiles - 1 - rank / 2;
-  tile.batch = strip / V_SPLITS / p.packs;
-  tile.pack = strip / V_SPLITS % p.packs;
+  const Seat seat = CAUSAL && !PACKED && p.pairs ? in_pairs(index, strips, row_tiles, p.pairs)
+                                                 : in_sections(index, strips, row_tiles, min(u32(p.section), strips));
+  tile.batch = seat.strip / V_SPLITS / p.packs;
+  tile.pack = seat.strip / V_SPLITS % p.packs;
   tile.kv_head = u32(tile.pack) / p.packs_per_kv_head;
-  tile.first_query = row_tile * (BLOCK_M >> pack_shift(p));
-  tile.first_column = strip % V_SPLITS * V_TILE;
+  tile.first_query = (row_tiles - 1 - seat.rank) * (BLOCK_M >> pack_shift(p)) - (LEADS ? p.lead : 0);
+  tile.first_column = seat.strip % V_SPLITS * V_TILE;
   tile.partial = -1;
 }
 
@@ -28,13 +56,14 @@ DEVICE Tile work_item(const Params& p, int item) {
   return tile;
 }
 
-// Deals work to the blocks of a persistent grid, back and forth so that sorted costs even out, or a pair at a time.
+// Deals work to the blocks of a persistent grid: whole waves of pairs, then back and forth so that sorted costs even out.
 struct Scheduler {
   int batch = 0, tiles_before = 0;  // how far the walk along a packed batch has come
 
   DEVICE bool next(const Params& p, u32 wave, Tile& tile) {
-    const u32 item = p.paired ? 2 * (wave / 2 * gridDim.x + blockIdx.x) + wave % 2
-                              : wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 pair = wave / 2 * gridDim.x + blockIdx.x;
+    const u32 item = CAUSAL && pair < p.pairs ? 2 * pair + wave % 2
+                                              : wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (PACKED && !SPLIT_KEYS) return next_packed(p, item, tile);
     if (item >= p.items) return false;
     tile = work_item(p, item);

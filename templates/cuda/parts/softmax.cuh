@@ -1,6 +1,6 @@
 // ---- Online softmax -------------------------------------------------------------------------------------------------
 // For each row of a slab, over the blocks seen so far:
-//     weight = 2^((s - top) * unit),   sum = Σ weight,   o = Σ weight * v.
+//     weight = 2^((s - BIAS - top) * unit),   sum = Σ weight,   o = Σ weight * v.
 // The result o / sum is the same for any `top` that keeps the weights in range, so it need not be the exact maximum:
 //     always      moves it to the maximum in every block;
 //     lazy        moves it when some score exceeds it by 2^8, which one integer maximum of three per two scores tells;
@@ -77,7 +77,7 @@ struct Softmax {
 
  private:
   static constexpr int ALWAYS = 0x80000000;
-  float offset[2] = {0, 0};         // top * unit
+  float offset[2] = {0, 0};         // (BIAS + top) * unit
   int limit[2] = {ALWAYS, ALWAYS};  // lazy: the bits of the score at which `top` has to move
   bool stuck = true;                // optimistic: `offset` does not serve the next block
 
@@ -90,20 +90,32 @@ struct Softmax {
     bool huge[2];
     stuck = false;
     UNROLL for (int r = 0; r < 2; ++r) {
-      float even = fmaxf(top[r], s[2 * r]), odd = s[2 * r + 1];
+      float even = BIASED ? s[2 * r] : fmaxf(top[r], s[2 * r]), odd = s[2 * r + 1];
       UNROLL for (int i = 4 + 2 * r; i < N; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-      const float next = row_max(fmaxf(even, odd)), finite = next == -INF ? 0.f : next;
-      shrink[r] = fast_exp2((top[r] - finite) * unit[r]);
-      top[r] = next, sum[r] *= shrink[r], offset[r] = finite * unit[r];
+      float next = row_max(fmaxf(even, odd));
+      if (BIASED) next = fmaxf(top[r], next - BIAS);
+      float finite = next == -INF ? 0.f : next;
+      offset[r] = finite * unit[r];
       huge[r] = fabsf(offset[r]) > 4096.f;
+      if (BIASED) {  // with the bias in it, `offset` is rounded by up to 1/4, and `top` must follow it
+        huge[r] |= (BIAS * unit[r] > 0x1p22f) & (next != -INF);
+        offset[r] += BIAS * unit[r];
+        const float rounded = __fdividef(fmaf(-BIAS, unit[r], offset[r]), unit[r]);
+        if (!huge[r] & (next != -INF)) next = finite = rounded;
+      }
+      shrink[r] = fast_exp2((top[r] - finite) * unit[r]);
+      top[r] = next, sum[r] *= shrink[r];
       // Floats order as their bits do only against a limit that is not negative.
-      const float next_limit = next + __fdividef(8.f, unit[r]);
+      const float next_limit = (BIASED ? next + BIAS : next) + __fdividef(8.f, unit[r]);
       limit[r] = next_limit >= 0 && !huge[r] ? __float_as_int(next_limit) : ALWAYS;
       stuck |= huge[r] || next == -INF;
     }
     // s * unit - offset keeps the rounding error of `offset`, which for huge scores would overflow the weights.
     if (__any_sync(ALL_LANES, huge[0] || huge[1])) {
-      UNROLL for (int i = 0; i < N; ++i) s[i] -= huge[row_of(i)] ? top[row_of(i)] : 0.f;
+      UNROLL for (int i = 0; i < N; ++i) {
+        if (BIASED && huge[row_of(i)]) s[i] -= BIAS;
+        s[i] -= huge[row_of(i)] ? top[row_of(i)] : 0.f;
+      }
       UNROLL for (int r = 0; r < 2; ++r) offset[r] = huge[r] ? 0.f : offset[r];
     }
   }

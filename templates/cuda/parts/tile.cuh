@@ -27,6 +27,8 @@ struct Blocks {
 DEVICE int pack_shift(const Params& p) { return PACK_HEADS ? p.pack_shift : 0; }
 DEVICE int pack_size(const Params& p) { return PACK_HEADS ? p.pack_size : 1; }
 
+constexpr bool LEADS = CAUSAL && !RAGGED;  // a tile's first rows may lie before its sequence: see place_tile
+
 struct Tile {
   int batch, pack, kv_head, first_query, first_column;
   int partial;  // with split keys, where in the workspace this share's result goes; -1 for a whole tile
@@ -40,7 +42,8 @@ struct Tile {
     return pack * pack_size(p) + min(head_in_pack(p, row), pack_size(p) - 1);
   }
   DEVICE bool has_output(const Params& p, int row) const {
-    return head_in_pack(p, row) < pack_size(p) && query(p, row) < sequence.output_rows(p);
+    return head_in_pack(p, row) < pack_size(p) && (!LEADS || query(p, row) >= 0) &&
+           query(p, row) < sequence.output_rows(p);
   }
   DEVICE bool is_padding(const Params& p, int row) const { return PADDED && query(p, row) >= sequence.queries; }
 };

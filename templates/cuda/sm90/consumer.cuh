@@ -11,6 +11,9 @@ struct Matmuls {
   DEVICE void await_q() { shared.q_slots[q.index].full.wait(q.phase); }
   DEVICE void await_k() { shared.k_slot(k.index).full.wait(k.phase); }
   DEVICE void await_v() { shared.v_slot(v.index).full.wait(v.phase); }
+  DEVICE bool has_k_and_v() {
+    return shared.k_slot(k.index).full.passed(k.phase) & shared.v_slot(v.index).full.passed(v.phase);
+  }
   DEVICE void release_q() { __syncwarp(), shared.q_slots[q.index].release(), q.advance(); }
   DEVICE void release_k() { shared.k_slot(k.index).release(), k.advance(); }
   DEVICE void release_v() { shared.v_slot(v.index).release(), v.advance(); }
@@ -28,14 +31,14 @@ struct Matmuls {
   template <int N>
   DEVICE void issue_qk(Product (&product)[N], const u32* fragments) const {
     const Descriptor queries = q_ring.at(q.index, QK_CHUNKS * Q_CHUNK), keys = k_ring.at(k.index, K_STRIDE);
-    // Either is right. With the other one, ptxas copies the scores in each turn of a tile that is short of registers.
-    if constexpr (RESCALE == Rescale::optimistic) discard(product);
+    // Without a bias either is right, but with the other ptxas copies the scores of a tile that is short of registers.
+    if constexpr (RESCALE == Rescale::optimistic && !BIASED) discard(product);
     else pin(product);
     mma_fence();
     UNROLL for (int step = 0; step < QK_STEPS; ++step) {
       const u64 b = keys.at(step / 4, KV_CHUNK).at(step % 4, 32);
-      if constexpr (Q_IN_REGISTERS) mma_qk(product, fragments + 4 * step, b, step);
-      else mma_qk(product, queries.at(step / 4, Q_CHUNK).at(step % 4, 32), b, step);
+      if constexpr (Q_IN_REGISTERS) mma_qk(product, fragments + 4 * step, b, step || BIASED);
+      else mma_qk(product, queries.at(step / 4, Q_CHUNK).at(step % 4, 32), b, step || BIASED);
     }
     mma_commit();
   }
@@ -43,13 +46,17 @@ struct Matmuls {
   // Starts o += weights V.
   template <int N>
   DEVICE void issue_pv(float (&o)[N], const u32 (&weights)[BLOCK_N / 4]) {
-    await_v();
     const Descriptor values = v_ring.at(v.index, V_STRIDE);
     pin(o), mma_fence();
     UNROLL for (int step = 0; step < BLOCK_N / 16; ++step) mma_pv(o, weights + 4 * step, values.at(step, 16 * ROW), 1);
     mma_commit();
   }
 };
+
+template <int N>
+DEVICE void start_at_bias(Product (&product)[N]) {
+  if (BIASED) UNROLL for (int i = 0; i < N; ++i) product[i] = __float_as_int(BIAS);
+}
 
 // One warpgroup's 64 rows of one tile.
 DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, const Tile& tile, int slab) {
@@ -69,7 +76,7 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
 
   auto to_scores = [&](Product (&product)[BLOCK_N / 2], float (&s)[BLOCK_N / 2], int block) {
     pin(product), matmuls.release_k();
-    UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) s[i] = product[i];
+    UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) s[i] = BIASED ? __int_as_float(product[i]) : product[i];
     mask.apply(p, s, block);
   };
   auto finish_pv = [&] { mma_wait<0>(), pin(o), matmuls.release_v(); };
@@ -79,30 +86,35 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
   if (!mine.empty()) {
     Product product[BLOCK_N / 2];
     float s[BLOCK_N / 2];
+    start_at_bias(product);
     if (Q_IN_REGISTERS) matmuls.read_q(q, slab);
     matmuls.await_k(), await_turn(group), matmuls.issue_qk(product, q), pass_turn(group), mma_wait<0>();
     if (Q_IN_REGISTERS || mine.last - 1 == mine.first) matmuls.release_q();
     to_scores(product, s, mine.last - 1);
     softmax.template update<true>(s, mask.unit, weights, o, 0, [] {});
+    bool arrived = false;  // the next K and V: asked ahead, so that the softmax hides the time that the answer takes
 
     // Each turn multiplies this block's keys and the previous block's values.
     _Pragma("unroll 1") for (int block = mine.last - 2; block >= mine.first; --block) {
       Product product[BLOCK_N / 2];
-      matmuls.await_k(), await_turn(group);
+      start_at_bias(product);
       if (OVERLAP != Overlap::none) {  // the softmax starts while the values are still being multiplied
-        matmuls.issue_qk(product, q), matmuls.issue_pv(o, weights), pass_turn(group), mma_wait<1>();
+        matmuls.await_k(), await_turn(group), matmuls.issue_qk(product, q);
+        matmuls.await_v(), matmuls.issue_pv(o, weights), pass_turn(group), mma_wait<1>();
       } else {
-        matmuls.issue_pv(o, weights), matmuls.issue_qk(product, q), pass_turn(group), finish_pv();
+        if (!arrived) matmuls.await_k(), matmuls.await_v();
+        await_turn(group), matmuls.issue_pv(o, weights), matmuls.issue_qk(product, q), pass_turn(group), finish_pv();
       }
       if (!Q_IN_REGISTERS && Q_STAGES == 1 && block == mine.first) matmuls.release_q();
       to_scores(product, s, block);
+      if (OVERLAP == Overlap::none) arrived = matmuls.has_k_and_v();
       softmax.template update<false, OVERLAP == Overlap::softmax>(s, mask.unit, weights, o, block, [&] {
         if (OVERLAP != Overlap::none) mma_wait<0>(), pin(o);
       });
       if (OVERLAP != Overlap::none) matmuls.release_v();
     }
     if (!Q_IN_REGISTERS && Q_STAGES > 1 && mine.last - 1 > mine.first) matmuls.release_q();
-    matmuls.issue_pv(o, weights);
+    matmuls.await_v(), matmuls.issue_pv(o, weights);
     if (!SUM_IN_MATMUL) softmax.finish();
     finish_pv();
   }

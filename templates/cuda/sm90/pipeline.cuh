@@ -13,6 +13,12 @@ struct Barrier {
   DEVICE void arrive_and_expect(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at()), "r"(bytes) : "memory");
   }
+  DEVICE bool passed(u32 parity) const {
+    u32 done;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                 : "=r"(done) : "r"(at()), "r"(parity) : "memory");
+    return done;
+  }
   DEVICE void wait(u32 parity) const {
     asm volatile("{ .reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY; }"
                  ::"r"(at()), "r"(parity) : "memory");

@@ -26,6 +26,7 @@ DEVICE void produce(const Params& p, const Source& queries, const Source& keys, 
     Tile tile;
     if (!scheduler.next(p, wave, tile)) tile.batch = NO_MORE_TILES, tile.blocks = {0, 0};
     shared.tiles[wave % TILES] = tile;
+    if (!RAGGED && wave == 0) await_previous_kernel();
     const int batch = PACKED ? 0 : tile.batch;
 
     auto load = [&](KVCursor& cursor, Slot& slot, char* to, const Source& source, int column, int bytes, int element, int block) {

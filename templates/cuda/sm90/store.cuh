@@ -4,7 +4,7 @@ template <int N>
 DEVICE void send_slab(const Params& p, const TensorMap& out_map, Shared& shared, const Tile& tile, int slab,
                       const float (&o)[N], const RowState (&state)[2]) {
   const int query = tile.query(p, slab), valid = tile.sequence.output_rows(p) - query;
-  if (valid <= 0) return;
+  if (valid <= 0 || (LEADS && query < 0)) return;
   const int2 rows = PACKED ? clipped(tile.sequence.q_start + query, valid, 16 >> pack_shift(p)) : int2{query, tile.batch};
   const Place place = {0, rows.x, tile.pack, rows.y};
   const float inverse_sum[2] = {state[0].inverse_sum(), state[1].inverse_sum()};

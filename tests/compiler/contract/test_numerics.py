@@ -91,6 +91,25 @@ def test_8_bit_q_and_k(kernel, qk_dtype, scales):
     kernel.check(operands, options)
 
 
+@SPLITS
+@pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-12, 1e-3, -1e-3, 0.2, 0.3, -50.0])
+def test_int8_scores_that_rise_in_any_unit(kernel, scale, split_keys):
+    operands, options = kernel.inputs(seq=20, kv_seq=600, qk_dtype="int8", causal=True, align="bottom_right")
+    q, k = operands.q // 32, operands.k // 32
+    q[..., 0], k[..., 0] = math.copysign(2, scale), torch.linspace(-128, 127, 600)
+    operands = operands._replace(q=q, k=k, q_scale=None, k_scale=None)
+    kernel.check(operands, options._replace(scale=scale), split_keys=split_keys)
+
+
+@pytest.mark.parametrize("scale", [2**-20, -(2**-20)])
+@pytest.mark.parametrize("dim", [256, 272])
+def test_the_largest_int8_products(kernel, dim, scale):
+    operands, options = kernel.inputs(seq=4, kv_seq=200, dim=dim, v_dim=64, qk_dtype="int8")
+    operands.q.fill_(-128)
+    operands.k[:, :, ::2], operands.k[:, :, 1::3] = -128, 127
+    kernel.check(operands._replace(q_scale=None, k_scale=None), options._replace(scale=scale))
+
+
 @pytest.mark.parametrize("qk_dtype", ["int8", "e4m3"])
 def test_every_8_bit_value_is_read_exactly(kernel, qk_dtype):
     operands, options = kernel.inputs(seq=256, kv_seq=1, qk_dtype=qk_dtype)
