@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tunekit.kernels.bundle import write_bundle
 from tunekit.kernels.choice import Chooser
 from tunekit.kernels.cuda_sm90 import FAMILY
+from tunekit.kernels.cuda_sm90_time import Load, Tiling, estimate_us, least_us
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 from tunekit.table import Choice, Entry, Table, load_table
@@ -39,7 +42,8 @@ def served(chooser, **sizes):
         ({}, (256, 0, 3)),
         ({"seq": 500}, (256, 0, 3)),
         ({"seq": 384}, (192, 0, 3)),  # two whole tiles of 192 rows
-        ({"batch": 17}, (256, 1, 3)),  # 16 tiles in the fifth wave
+        ({"batch": 17, "kv_seq": 2048}, (256, 1, 3)),  # 16 tiles in the fifth wave
+        ({"batch": 17}, (256, 0, 3)),  # the same, but with too few keys to pay for the merge
     ],
 )
 def test_the_tile_follows_the_sizes(sizes, wanted):
@@ -56,3 +60,18 @@ def test_without_a_compiler_only_bundled_tiles_stand_in(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))
     assert served(Chooser(load_table(tmp_path / "bundle"), compile=False), seq=384) == (192, 0, 3)
     assert served(Chooser(Table([ENTRY]), compile=False), seq=384) == (256, 0, 3)
+
+
+@settings(deadline=None, derandomize=True, database=None, max_examples=500)
+@given(
+    st.builds(
+        Tiling,
+        *map(st.sampled_from, ((64, 128, 192, 256), (32, 80, 176), (1, 2, 3), (0, 1, 3), (1, 2), (False, True))),
+    ),
+    st.fixed_dictionaries({name: st.integers(1, 50_000) for name in ("seq", "kv_seq")} | {"batch": st.integers(1, 99)}),
+    st.sampled_from([(1, 1), (12, 12), (28, 4), (64, 2)]),
+    st.sampled_from([{}, {"causal": True}, {"causal": True, "align": "bottom_right"}]),
+)
+def test_the_bound_that_prunes_tiles_is_never_above_the_estimate(tiling, sizes, heads, flags):
+    load = Load.of(Problem.of(dim=128, heads=heads[0], kv_heads=heads[1], **sizes, **flags), CARD.sms)
+    assert 0 < least_us(load, tiling) <= estimate_us(load, tiling) * (1 + 1e-9)

@@ -35,10 +35,6 @@ _empty_here = getattr(_internals._dynamo.guards, "_empty_strided_cuda", None) or
 _launch_kernel = cuda.cuLaunchKernelEx
 
 
-def is_loaded(variant: Variant, device: torch.device) -> bool:
-    return device.type == "cuda" and (variant.source_hash, index_of(device)) in _loaded
-
-
 def _load(variant: Variant, index: int, binary: Binary | None) -> tuple[Binary, dict[str, Any]]:
     key = variant.source_hash, index
     if key not in _loaded:
