@@ -18,35 +18,46 @@ COMMON_DIMS = (64, 128)
 # name: batch, heads, K/V heads, queries, keys
 FULL = {
     "few": (1, 12, 12, 512, 512),
+    "few-short": (4, 20, 20, 192, 192),
     "short": (32, 12, 12, 256, 256),
+    "one-wave": (1, 16, 16, 1024, 1024),
     "medium": (4, 16, 16, 1024, 1024),
     "long": (1, 20, 20, 4096, 4096),
     "cross": (2, 16, 16, 2048, 80),
     "decode": (8, 32, 8, 1, 2048),
+    "decode-many": (32, 32, 8, 1, 1024),
 }
 CAUSAL = {
     "few": (1, 12, 12, 512, 512),
+    "few-short": (4, 24, 6, 192, 192),
     "short": (16, 16, 16, 384, 384),
+    "one-wave": (1, 16, 16, 1024, 1024),
     "medium": (2, 32, 8, 1024, 1024),
     "long": (1, 32, 8, 4096, 4096),
 }
 # Further points for the head dims that most models use.
 MORE_FULL = {
     "tiny": (1, 12, 12, 128, 128),
-    "one-wave": (1, 16, 16, 1024, 1024),
+    "two-waves": (3, 16, 16, 640, 640),
     "few-long": (1, 4, 4, 4096, 4096),
     "very-short": (64, 12, 12, 128, 128),
     "batched": (16, 16, 16, 512, 512),
+    "few-cross": (2, 16, 16, 384, 80),
+    "wide-cross": (2, 16, 16, 4096, 320),
     "few-queries": (8, 16, 16, 64, 1024),
     "decode-short": (1, 32, 8, 1, 512),
     "decode-long": (1, 32, 8, 1, 8192),
+    "decode-few": (3, 32, 8, 1, 4096),
+    "decode-one-wave": (14, 32, 8, 1, 4096),
     "decode-ungrouped": (8, 16, 16, 1, 1024),
-    "decode-many": (64, 32, 8, 1, 512),
+    "decode-batched": (64, 32, 8, 1, 512),
 }
 MORE_CAUSAL = {
     "tiny": (1, 32, 8, 128, 128),
-    "one-wave": (1, 16, 16, 1024, 1024),
+    "two-waves": (2, 32, 8, 512, 512),
+    "few-long": (1, 8, 2, 4096, 4096),
     "very-short": (32, 16, 16, 128, 128),
+    "off-tile": (16, 16, 16, 160, 160),
     "batched": (8, 16, 16, 2048, 2048),
 }
 
@@ -61,7 +72,7 @@ def grid() -> Iterator[Shape]:
                 heads, kv_heads = heads // 4, kv_heads // 4
             sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seq": seq, "kv_seq": kv_seq}
             problem = Problem.of(**sizes, dim=dim, dtype=dtype, causal=causal, layout="blhd" if seq > 1 else "bhld")
-            yield Shape(problem, f"{name}-{dim}{'-causal' if causal else ''}")
+            yield Shape(problem, f"{name}-d{dim}{'-causal' if causal else ''}")
 
 
 def targets() -> Iterator[Shape]:

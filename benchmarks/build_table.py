@@ -1,0 +1,89 @@
+"""Measures a large table: python benchmarks/build_table.py SHAPES.csv RESULTS TABLE...
+
+Each problem gets the final that a search ends with, among the configs of its nearest entry in each TABLE: "shipped", a
+file, or the results of a search. All races come first, on a quiet card. The full checks then share it.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Lock
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.target import Target
+from tunekit.problem import Problem
+from tunekit.reports.derive import update_table
+from tunekit.shapes import Shape, read_shapes
+from tunekit.table import Table, load_table
+from tunekit.tuning.final import SDPA, Roles, candidate_of, hold_final
+from tunekit.tuning.log import LogWriter
+from tunekit.tuning.outcomes import Candidate, Final
+from tunekit.tuning.worker import Worker
+
+CHECKERS = 6
+
+
+class Checker(Worker):
+    """Its races have been run already."""
+
+    def __init__(self, races: Mapping[Problem, Final]) -> None:
+        super().__init__(compilers=1)
+        self._races = races
+
+    def final(self, problem: Problem, candidates: Iterable[Candidate]) -> Final:
+        return self._races[problem]
+
+
+def entrants(problem: Problem, tables: Sequence[Table], target: Target) -> Iterator[Candidate]:
+    for table in tables:
+        entry = next(table.candidates(problem, target.gpu, target.arch, target.sms), None)
+        for choice in entry.leaders if entry else ():
+            try:
+                if (candidate := candidate_of(choice, {}, problem, target)) != SDPA:
+                    yield candidate
+            except TunekitError as error:
+                print(f"{problem}: leaving out a config: {error}", file=sys.stderr)
+
+
+def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, Final]:
+    with Worker() as worker:
+        fields = {shape.problem: dict.fromkeys(entrants(shape.problem, tables, worker.target)) for shape in shapes}
+        if empty := [shape.name for shape in shapes if not fields[shape.problem]]:
+            sys.exit(f"no table has a config for {', '.join(empty)}: search them first")
+        for problem, field in fields.items():
+            worker.precompile(problem, field)
+        return {problem: worker.final(problem, field) for problem, field in fields.items()}
+
+
+def check_all(shapes: Sequence[Shape], races: Mapping[Problem, Final], results: Path) -> int:
+    """Logs the finals, and returns how many configs failed."""
+
+    def check(share: Sequence[Shape]) -> int:
+        failed = 0
+        with Checker(races) as checker:
+            for shape in share:
+                final, failures = hold_final(checker, shape.problem, {"name": shape.name}, (), Roles())
+                failed += len(failures)
+                with lock:
+                    log.write(final)
+                    for outcome in failures:
+                        print(f"{shape.name}: {outcome.candidate}: {outcome.reason}", file=sys.stderr)
+        return failed
+
+    lock = Lock()
+    with LogWriter(results) as log, ThreadPoolExecutor(CHECKERS) as threads:
+        return sum(threads.map(check, [shapes[first::CHECKERS] for first in range(CHECKERS)]))
+
+
+def main(shapes_path: str, results: str, *tables: str) -> None:
+    shapes = read_shapes(shapes_path)
+    races = race_all(shapes, [load_table(table) for table in tables])
+    print(f"raced {len(races)} problems", file=sys.stderr)
+    failed = check_all(shapes, races, Path(results))
+    print(f"{results} has {len(update_table(Path(results)))} entries; {failed} configs failed", file=sys.stderr)
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
