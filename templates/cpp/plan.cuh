@@ -33,17 +33,23 @@ void divide(Params& p, i64 kv_heads, i64 slots) {
   p.section = 1;
 }
 
-// For in_pairs: whole waves of them, which leave about one to two waves' worth of tiles to even out the end.
-int pairs(const Params& p, i64 slots) {
-  const i64 strips = (i64(p.whole_tiles) + p.split_tiles) / p.row_tiles;
-  return std::max<i64>(0, strips / 2 * p.row_tiles - 9 * slots / 10) / slots * slots;
+i64 all_kv_heads(const Params& p) { return i64(p.batch) * p.packs / p.packs_per_kv_head; }
+
+// Heads of K and V that take a third of L2, and at least one.
+i64 heads_in_l2(const Params& p, const Card& card) {
+  return std::max<i64>(1, card.l2_bytes / 3 / (i64(p.kv_seq) * (DIM * QK_BYTES + V_DIM * 2)));
 }
 
-// A section for in_sections: equally large ones, each with K and V that take at most a third of L2.
+// For in_pairs: whole waves. They leave most of a wave to even out the end, or as much as stays in L2.
+int pairs(const Params& p, const Card& card) {
+  const i64 total = (i64(p.whole_tiles) + p.split_tiles) / p.row_tiles / 2 * p.row_tiles, slots = card.slots();
+  const i64 left = std::max(9 * slots / 10, total * heads_in_l2(p, card) / all_kv_heads(p));
+  return std::max<i64>(0, total - left) / slots * slots;
+}
+
+// A section for in_sections: equally large ones, each with K and V that stay in L2.
 int strips_in_l2(const Params& p, const Card& card) {
-  const i64 kv_heads = i64(p.batch) * p.packs / p.packs_per_kv_head;
-  const i64 head_bytes = i64(p.kv_seq) * (DIM * QK_BYTES + V_DIM * 2);
-  const i64 sections = divide_up(kv_heads, std::max<i64>(1, card.l2_bytes / 3 / head_bytes));
+  const i64 kv_heads = all_kv_heads(p), sections = divide_up(kv_heads, heads_in_l2(p, card));
   return divide_up(kv_heads, sections) * p.packs_per_kv_head * V_SPLITS;
 }
 

@@ -137,6 +137,7 @@ def test_pairs_of_causal_tiles_cover_each_row_once(flags, block_m, split_keys):
     from tests.support.contract import Kernel
 
     kernel, rng = Kernel("cuda_sm90", "cuda"), random.Random(block_m)
+    kernel.target = kernel.target._replace(l2_bytes=2**16)  # or these sizes would seldom be dealt in pairs
     knobs = {"block_m": block_m, "block_n": 64, "split_keys": split_keys, "pack_heads": True, "overlap": "none"}
     for _ in range(12):
         seq, kv_heads = rng.randint(1, 1500), rng.choice((1, 3, 7))

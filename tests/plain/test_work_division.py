@@ -3,6 +3,7 @@ import pytest
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda_common import divide, pairs
 from tunekit.kernels.cuda_sm90_layout import REGISTERS
+from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 
 CONFIG = {"block_m": 64, "block_n": 64, "v_splits": 1, "pack_heads": True, "split_keys": 1}
@@ -32,9 +33,13 @@ def test_a_pack_is_the_divisor_of_the_group_that_gives_the_fewest_tiles(group, s
     assert work(heads=group, kv_heads=1, seq=seq).pack_size == size
 
 
-@pytest.mark.parametrize(("heads", "waves"), [(1, 0), (31, 0), (32, 1), (33, 1), (47, 1), (48, 2)])
-def test_pairs_fill_whole_waves_and_leave_most_of_one_for_the_end(heads, waves):
-    assert pairs(work(batch=1, heads=heads, seq=1024, causal=True), slots=132) == waves * 132
+@pytest.mark.parametrize(
+    ("l2_mb", "heads", "waves"), [(1, 1, 0), (1, 31, 0), (1, 32, 1), (1, 47, 1), (1, 48, 2), (50, 48, 0), (50, 66, 2)]
+)
+def test_pairs_fill_whole_waves_and_leave_most_of_one_or_what_stays_in_l2(l2_mb, heads, waves):
+    problem = Problem.of(batch=1, heads=heads, seq=1024, dim=128, causal=True)
+    call, card = Call.typical(problem), for_arch("sm_90")._replace(l2_bytes=l2_mb << 20)
+    assert pairs(problem.spec, call, divide(call, CONFIG, 132), 132, card) == waves * 132
 
 
 @pytest.mark.parametrize(("block_m", "blocks"), REGISTERS)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import Config, Knob, Variant
 from tunekit.kernels.launch import Launch, Pointer, Step, Struct
+from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
 
 MAX_DIM = 512
@@ -125,18 +126,25 @@ def divide(call: Call, config: Config, slots: int) -> Work:
     return Work(size, shift, packs, group // size, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
 
 
-def pairs(work: Work, slots: int) -> int:
-    """For `in_pairs`: whole waves of them, which leave about one to two waves' worth of tiles to even out the end."""
-    strips = (work.whole_tiles + work.split_tiles) // work.row_tiles
-    return max(0, strips // 2 * work.row_tiles - 9 * slots // 10) // slots * slots
+def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:
+    """For `in_pairs`: whole waves. They leave most of a wave to even out the end, or as much as stays in L2."""
+    if not spec.causal or spec.ragged == "packed":
+        return 0
+    total = (work.whole_tiles + work.split_tiles) // work.row_tiles // 2 * work.row_tiles
+    left = max(9 * slots // 10, total * _heads_in_l2(spec, call, target) // (call.batch * call.kv_heads))
+    return max(0, total - left) // slots * slots
 
 
 def strips_in_l2(variant: Variant, call: Call, work: Work) -> int:
-    """A section for `in_sections`: equally large ones, each with K and V that take at most a third of L2."""
-    spec, kv_heads = variant.spec, call.batch * call.kv_heads
-    head_bytes = call.kv_seq * (spec.dim * spec.qk_bytes + spec.v_dim * 2)
-    sections = ceil_div(kv_heads, max(1, variant.target.l2_bytes // 3 // head_bytes))
+    """A section for `in_sections`: equally large ones, each with K and V that stay in L2."""
+    kv_heads = call.batch * call.kv_heads
+    sections = ceil_div(kv_heads, _heads_in_l2(variant.spec, call, variant.target))
     return ceil_div(kv_heads, sections) * work.packs_per_kv_head * int(variant.config["v_splits"])
+
+
+def _heads_in_l2(spec: Spec, call: Call, target: Target) -> int:
+    """Heads of K and V that take a third of it, and at least one."""
+    return max(1, target.l2_bytes // 3 // (call.kv_seq * (spec.dim * spec.qk_bytes + spec.v_dim * 2)))
 
 
 def params(call: Call, work: Work) -> Struct:

@@ -110,9 +110,7 @@ def _ordered(variant: Variant, call: Call, work: Work, slots: int) -> Work:
     spec, order = variant.spec, variant.config["tile_order"]
     if not spec.causal and order == "heads":
         return work
-    pairs = lead = 0
-    if spec.causal and order == "paired" and spec.ragged != "packed":
-        pairs = cuda_common.pairs(work, slots)
+    pairs, lead = cuda_common.pairs(spec, call, work, slots, variant.target) if order == "paired" else 0, 0
     if spec.causal and not spec.ragged and work.row_tiles > 1:
         lead = -(call.seq << work.pack_shift) % int(variant.config["block_m"]) // 64 * 64 >> work.pack_shift
     return work._replace(section=1 if order == "heads" else work.items, pairs=pairs, lead=lead)

@@ -78,7 +78,7 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
     slots = target.sms * blocks
     work = divide(_typical(p), config, slots)
     tiles = work.whole_tiles + work.split_tiles
-    if config["tile_order"] == "longest" and (p.ragged == "packed" or not pairs(work, slots)):
+    if config["tile_order"] == "longest" and not pairs(p.spec, _typical(p), work, slots, target):
         yield "with no wave of pairs, `paired` is the same order"
     if config["split_keys"] and not work.split_tiles:
         yield "the last wave is too full to be split"
