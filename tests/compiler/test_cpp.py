@@ -27,6 +27,7 @@ VARIANTS = {
     "decode": variant_of("cuda_sm90", HOPPER, {"causal": True, "ragged": "padded"}, **SPLIT, tile_order="paired"),
     "causal": variant_of("cuda_sm90", HOPPER, {"causal": True}, **SPLIT, block_m=192, block_n=64, tile_order="paired"),
     "packed": variant_of("cuda_sm90", HOPPER, {"ragged": "packed", **EVERYTHING}, **SPLIT, tile_order="paired"),
+    "varlen": variant_of("cuda_sm90", HOPPER, {"causal": True, "ragged": "packed"}, tile_order="paired"),
     "int8": variant_of(
         "cuda_sm90", HOPPER, {"qk_dtype": "int8", "v_dim": 320}, tile_order="longest", early_launch=False
     ),

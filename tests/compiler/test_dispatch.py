@@ -74,7 +74,7 @@ def test_a_repeated_call_is_not_looked_at_again(tensors, monkeypatch):
 
 def test_where_sdpa_won_it_serves_what_it_can(tensors, entry):
     tunekit.use_table(Table([replace(entry, family="torch", config={}, sdpa_us=1.0, runners_up=(runner_up(entry),))]))
-    assert tunekit.explain(*tensors).reason == "SDPA was the fastest in the table's entry"
+    assert tunekit.explain(*tensors).reason == "SDPA beat every config in the table's entry"
     assert tunekit.explain(*tensors, return_lse=True).config["block_n"] == 32
 
 

@@ -55,6 +55,14 @@ def test_a_senseless_runner_up_leaves_the_winner(fault):
     assert served(Chooser(Table([entry(choice(101.0, **fault))])), seq=384) == (256, 0, 3)
 
 
+@pytest.mark.filterwarnings("ignore:tunekit. skipping")
+def test_an_entry_of_other_head_dims_whose_fast_configs_do_not_fit_leaves_the_call_to_the_next():
+    slow, wide = choice(200.0, block_m=128), replace(TUNED, dim=160, v_dim=160)
+    nearer = replace(entry(slow), problem=wide)  # 256 rows of such a head do not fit in the registers
+    further = replace(entry(), **choice(50.0, block_m=64, stages=2, ping_pong=False), problem=replace(wide, batch=4))
+    assert served(Chooser(Table([nearer, further])), dim=168, v_dim=168) == (64, 0, 2)
+
+
 def test_without_a_compiler_only_bundled_tiles_stand_in(tmp_path, monkeypatch):
     assert write_bundle(Table([ENTRY]), tmp_path / "bundle") == 3
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))

@@ -109,8 +109,11 @@ class Chooser:
                     yield pick
                 for choice in entry.leaders:
                     beaten = choice is not entry and choice.time_us > (entry.sdpa_us or math.inf)
+                    if fused and beaten and entry.problem.spec != posed.spec:
+                        break  # its better configs are for other head dims, and a further entry's may fit
                     if fused and (choice.family == TORCH or beaten):
-                        yield Pick(None, "SDPA was the fastest in the table's entry", entry)
+                        rivals = "the configs that work here" if beaten else "every config"
+                        yield Pick(None, f"SDPA beat {rivals} in the table's entry", entry)
                         return
                     if variant := self._usable(entry, choice, spec, target):
                         place = "the winner" if choice is entry else "a runner-up"

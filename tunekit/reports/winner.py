@@ -14,13 +14,17 @@ def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tupl
     nearest = {gpu: entries for gpu in gpus if (entries := list(table.candidates(problem, gpu, same_arch=False)))}
     if len(nearest) > 1:
         raise TunekitError(f"several GPUs have an entry: choose among {', '.join(map(repr, nearest))} with --gpu")
+    faults = []
     for entry in next(iter(nearest.values()), []):
         target = for_arch(entry.arch)._replace(sms=entry.sms, gpu=entry.gpu)
         for choice in entry.leaders:
-            if variant := _cuda_variant(choice, problem, target):
+            if isinstance(variant := _cuda_variant(choice, problem, target), Variant):
                 place = "the winner" if choice is entry else f"the best CUDA variant, behind {entry.family},"
                 return variant, f"{place} of {entry.problem} on {entry.gpu}"
+            faults += [variant] if variant else []
 
+    if arch is None and faults:
+        raise TunekitError(f"no CUDA variant of an entry near {problem} works: {faults[0]}. Give --arch for a default")
     if arch is None:
         raise TunekitError(
             f"no entry near {problem} has a CUDA variant: search with a CUDA --family, or give --arch for a default"
@@ -32,11 +36,12 @@ def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tupl
     raise TunekitError(f"no CUDA family serves {problem} on {arch}")
 
 
-def _cuda_variant(choice: Choice, problem: Problem, target: Target) -> Variant | None:
+def _cuda_variant(choice: Choice, problem: Problem, target: Target) -> Variant | str | None:
+    """Or why it cannot serve; None for another kind of family."""
     if choice.family not in BUILT_IN or (family := built_in(choice.family)).language != "cuda":
         return None
     try:
         config = family.complete(choice.config)
-    except TunekitError:  # an entry of another release
-        return None
-    return None if family.why_not(problem.spec, config, target) else Variant(family, problem.spec, config, target)
+    except TunekitError as error:  # an entry of another release
+        return str(error)
+    return family.why_not(problem.spec, config, target) or Variant(family, problem.spec, config, target)
