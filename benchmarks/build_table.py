@@ -63,7 +63,7 @@ def check_all(shapes: Sequence[Shape], races: Mapping[Problem, Final], results: 
         failed = 0
         with Checker(races) as checker:
             for shape in share:
-                final, failures = hold_final(checker, shape.problem, {"name": shape.name}, (), Roles())
+                final, failures = hold_final(checker, shape.problem, {"name": shape.name}, (), Roles(), check_all=True)
                 failed += len(failures)
                 with lock:
                     log.write(final)

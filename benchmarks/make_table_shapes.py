@@ -17,6 +17,7 @@ COMMON_DIMS = (64, 128)
 
 # name: batch, heads, K/V heads, queries, keys
 FULL = {
+    "tiny": (1, 12, 12, 128, 128),
     "few": (1, 12, 12, 512, 512),
     "few-short": (4, 20, 20, 192, 192),
     "short": (32, 12, 12, 256, 256),
@@ -24,10 +25,13 @@ FULL = {
     "medium": (4, 16, 16, 1024, 1024),
     "long": (1, 20, 20, 4096, 4096),
     "cross": (2, 16, 16, 2048, 80),
+    "decode-short": (1, 32, 8, 1, 512),
     "decode": (8, 32, 8, 1, 2048),
+    "decode-part-wave": (11, 32, 8, 1, 3072),
     "decode-many": (32, 32, 8, 1, 1024),
 }
 CAUSAL = {
+    "tiny": (1, 32, 8, 128, 128),
     "few": (1, 12, 12, 512, 512),
     "few-short": (4, 24, 6, 192, 192),
     "short": (16, 16, 16, 384, 384),
@@ -37,7 +41,6 @@ CAUSAL = {
 }
 # Further points for the head dims that most models use.
 MORE_FULL = {
-    "tiny": (1, 12, 12, 128, 128),
     "two-waves": (3, 16, 16, 640, 640),
     "few-long": (1, 4, 4, 4096, 4096),
     "very-short": (64, 12, 12, 128, 128),
@@ -45,15 +48,17 @@ MORE_FULL = {
     "few-cross": (2, 16, 16, 384, 80),
     "wide-cross": (2, 16, 16, 4096, 320),
     "few-queries": (8, 16, 16, 64, 1024),
-    "decode-short": (1, 32, 8, 1, 512),
+    "chunk": (1, 32, 8, 64, 4096),
     "decode-long": (1, 32, 8, 1, 8192),
     "decode-few": (3, 32, 8, 1, 4096),
     "decode-one-wave": (14, 32, 8, 1, 4096),
+    "decode-two-waves": (20, 32, 8, 1, 3072),
+    "decode-three-waves": (38, 32, 8, 1, 3072),
     "decode-ungrouped": (8, 16, 16, 1, 1024),
     "decode-batched": (64, 32, 8, 1, 512),
 }
 MORE_CAUSAL = {
-    "tiny": (1, 32, 8, 128, 128),
+    "chunk": (1, 32, 8, 64, 4096),
     "two-waves": (2, 32, 8, 512, 512),
     "few-long": (1, 8, 2, 4096, 4096),
     "very-short": (32, 16, 16, 128, 128),
@@ -71,7 +76,8 @@ def grid() -> Iterator[Shape]:
             if dim == 512:  # such heads come few at a time
                 heads, kv_heads = heads // 4, kv_heads // 4
             sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seq": seq, "kv_seq": kv_seq}
-            problem = Problem.of(**sizes, dim=dim, dtype=dtype, causal=causal, layout="blhd" if seq > 1 else "bhld")
+            align, layout = "bottom_right" if causal and kv_seq > seq else "top_left", "blhd" if seq > 1 else "bhld"
+            problem = Problem.of(**sizes, dim=dim, dtype=dtype, causal=causal, align=align, layout=layout)
             yield Shape(problem, f"{name}-d{dim}{'-causal' if causal else ''}")
 
 
