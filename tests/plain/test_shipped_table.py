@@ -1,11 +1,13 @@
 """The table in the package. An edit of the templates fails here until the table is measured again."""
 
 import itertools
+import statistics
 from pathlib import Path
 
 import pytest
 
 from tunekit.kernels.family import Variant
+from tunekit.kernels.fit import Fit
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
 from tunekit.shapes import read_shapes
@@ -45,3 +47,15 @@ def test_the_targets_are_in_the_table_and_the_unseen_shapes_only_near_it(shipped
         next(iter(shipped.candidates(shape.problem, GPU, "sm_90", 132))) for shape in read_shapes(BENCHMARKS / name)
     ]
     assert {entry.match for entry in entries} == {match}
+
+
+def test_the_estimate_carries_an_entrys_times_over_to_its_neighbour(shipped):
+    """Each entry's stored times judge what the next nearest one would pick for it."""
+    fitted, unfitted = [], []
+    for entry in shipped:
+        _, *near = itertools.islice(shipped.candidates(entry.problem, GPU), 2)
+        if near and near[0].problem.spec == entry.problem.spec:
+            for losses, choice in ((fitted, Fit(near[0]).best(entry.problem, entry.sms)), (unfitted, near[0])):
+                losses += [each.time_us / entry.time_us - 1 for each in entry.leaders if each.config == choice.config]
+    assert len(fitted) > len(shipped) / 2
+    assert statistics.mean(fitted) < statistics.mean(unfitted) / 2
