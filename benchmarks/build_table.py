@@ -7,18 +7,19 @@ file, or the results of a search. All races come first, on a quiet card. The ful
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
-from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
 from tunekit.reports.derive import update_table
 from tunekit.shapes import Shape, read_shapes
 from tunekit.table import Table, load_table
-from tunekit.tuning.final import SDPA, Roles, candidate_of, hold_final
+from tunekit.tuning.final import Roles, hold_final
 from tunekit.tuning.log import LogWriter
 from tunekit.tuning.outcomes import Candidate, Final
+from tunekit.tuning.verify import from_entry
 from tunekit.tuning.worker import Worker
 
 CHECKERS = 6
@@ -37,13 +38,11 @@ class Checker(Worker):
 
 def entrants(problem: Problem, tables: Sequence[Table], target: Target) -> Iterator[Candidate]:
     for table in tables:
-        entry = next(table.candidates(problem, target.gpu, target.arch, target.sms), None)
-        for choice in entry.leaders if entry else ():
-            try:
-                if (candidate := candidate_of(choice, {}, problem, target)) != SDPA:
-                    yield candidate
-            except TunekitError as error:
-                print(f"{problem}: leaving out a config: {error}", file=sys.stderr)
+        if entry := next(table.candidates(problem, target.gpu, target.arch, target.sms), None):
+            subject = from_entry(replace(entry, problem=problem), target, {}, runners_up=True)
+            yield from subject.candidates
+            for outcome in subject.unusable:
+                print(f"{problem}: leaving out a config: {outcome.reason}", file=sys.stderr)
 
 
 def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, Final]:

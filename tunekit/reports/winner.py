@@ -3,9 +3,10 @@
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN, built_in, supporting
-from tunekit.kernels.target import Target, for_arch
+from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
-from tunekit.table import Choice, Table
+from tunekit.table import Table
+from tunekit.tuning.final import candidate_of
 
 
 def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tuple[Variant, str]:
@@ -18,10 +19,15 @@ def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tupl
     for entry in next(iter(nearest.values()), []):
         target = for_arch(entry.arch)._replace(sms=entry.sms, gpu=entry.gpu)
         for choice in entry.leaders:
-            if isinstance(variant := _cuda_variant(choice, problem, target), Variant):
-                place = "the winner" if choice is entry else f"the best CUDA variant, behind {entry.family},"
-                return variant, f"{place} of {entry.problem} on {entry.gpu}"
-            faults += [variant] if variant else []
+            if choice.family not in BUILT_IN or (family := built_in(choice.family)).language != "cuda":
+                continue
+            try:
+                config = candidate_of(choice, {}, problem, target).config
+            except TunekitError as error:  # of another release, or for other head dims
+                faults.append(error)
+                continue
+            place = "the winner" if choice is entry else f"the best CUDA variant, behind {entry.family},"
+            return Variant(family, problem.spec, config, target), f"{place} of {entry.problem} on {entry.gpu}"
 
     if arch is None and faults:
         raise TunekitError(f"no CUDA variant of an entry near {problem} works: {faults[0]}. Give --arch for a default")
@@ -34,14 +40,3 @@ def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tupl
         if family.language == "cuda":
             return Variant(family, problem.spec, family.default(problem, target), target), f"untuned, for {arch}"
     raise TunekitError(f"no CUDA family serves {problem} on {arch}")
-
-
-def _cuda_variant(choice: Choice, problem: Problem, target: Target) -> Variant | str | None:
-    """Or why it cannot serve; None for another kind of family."""
-    if choice.family not in BUILT_IN or (family := built_in(choice.family)).language != "cuda":
-        return None
-    try:
-        config = family.complete(choice.config)
-    except TunekitError as error:  # an entry of another release
-        return str(error)
-    return family.why_not(problem.spec, config, target) or Variant(family, problem.spec, config, target)
