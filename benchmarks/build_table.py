@@ -13,14 +13,14 @@ from threading import Lock
 
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
-from tunekit.reports.derive import update_table
 from tunekit.shapes import Shape, read_shapes
 from tunekit.table import Table, load_table
-from tunekit.tuning.final import Roles, hold_final
-from tunekit.tuning.log import LogWriter
-from tunekit.tuning.outcomes import Candidate, Final
-from tunekit.tuning.verify import from_entry
-from tunekit.tuning.worker import Worker
+from tunekit.tuning.check.verify import from_entry
+from tunekit.tuning.search.final import Roles, hold_final
+from tunekit.tuning.store.derive import update_table
+from tunekit.tuning.store.log import LogWriter
+from tunekit.tuning.workers.outcomes import Candidate, Final
+from tunekit.tuning.workers.worker import Worker
 
 CHECKERS = 6
 

@@ -12,9 +12,9 @@ from tunekit.kernels.target import Target
 from tunekit.problem import Problem
 from tunekit.shapes import read_shapes
 from tunekit.table import load_table
-from tunekit.tuning.outcomes import Candidate
-from tunekit.tuning.space import load_space
-from tunekit.tuning.worker import Worker
+from tunekit.tuning.search.space import load_space
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.worker import Worker
 
 
 def changes(family: Family, best: Config, problem: Problem, target: Target) -> Iterator[tuple[str, Config]]:

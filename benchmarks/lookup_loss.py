@@ -7,12 +7,12 @@ search's winner and SDPA meet in one final. Prints CSV.
 import statistics
 import sys
 
-from tunekit.kernels.choice import Chooser
+from tunekit.select.choice import Chooser
 from tunekit.shapes import read_shapes
 from tunekit.table import load_table
-from tunekit.tuning.final import SDPA, candidate_of
-from tunekit.tuning.outcomes import Candidate
-from tunekit.tuning.worker import Worker
+from tunekit.tuning.search.final import SDPA, candidate_of
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.worker import Worker
 
 
 def main(shapes_path: str, results: str) -> None:

@@ -30,9 +30,9 @@ _HOMES = {
     "api": ("load_results", "search"),
     "runtime.attention": ("attention", "attention_varlen", "explain"),
     "runtime.dispatch": ("stats", "use_table", "warmup"),
-    "runtime.huggingface": ("register_transformers",),
-    "runtime.patch": ("patch_sdpa",),
-    "runtime.record": ("record",),
+    "runtime.integrations.huggingface": ("register_transformers",),
+    "runtime.integrations.patch": ("patch_sdpa",),
+    "runtime.integrations.record": ("record",),
     "table": ("Entry", "Table", "load_table"),
 }
 
@@ -40,9 +40,9 @@ if TYPE_CHECKING:
     from tunekit.api import load_results, search
     from tunekit.runtime.attention import attention, attention_varlen, explain
     from tunekit.runtime.dispatch import stats, use_table, warmup
-    from tunekit.runtime.huggingface import register_transformers
-    from tunekit.runtime.patch import patch_sdpa
-    from tunekit.runtime.record import record
+    from tunekit.runtime.integrations.huggingface import register_transformers
+    from tunekit.runtime.integrations.patch import patch_sdpa
+    from tunekit.runtime.integrations.record import record
     from tunekit.table import Entry, Table, load_table
 else:
 

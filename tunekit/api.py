@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.errors import TunekitError
 from tunekit.shapes import Shape, expand, read_shapes
-from tunekit.tuning.log import read_logs
+from tunekit.tuning.store.log import read_logs
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tunekit.tuning.cards import Devices, Fleet
-    from tunekit.tuning.search import Observer, Task
-    from tunekit.tuning.settings import Settings
+    from tunekit.tuning.search.search import Observer, Task
+    from tunekit.tuning.search.settings import Settings
+    from tunekit.tuning.workers.cards import Devices, Fleet
 
 StrPath = str | os.PathLike[str]
 
@@ -44,8 +44,8 @@ def search(
     A problem that cannot be tuned draws a warning; if none can, the error is raised.
     """
     from tunekit.reports.frames import trials_frame
-    from tunekit.tuning.search import Observer
-    from tunekit.tuning.settings import Settings
+    from tunekit.tuning.search.search import Observer
+    from tunekit.tuning.search.settings import Settings
 
     chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
@@ -76,10 +76,10 @@ def run_search(
     scheduler: str | None = None,
 ) -> "list[Task]":
     """Internal: the search behind both the function and the command."""
-    from tunekit.reports.derive import update_table
-    from tunekit.tuning.cards import LocalFleet
-    from tunekit.tuning.ledger import Ledger
-    from tunekit.tuning.search import Search
+    from tunekit.tuning.search.search import Search
+    from tunekit.tuning.store.derive import update_table
+    from tunekit.tuning.store.results import ResultsFolder
+    from tunekit.tuning.workers.cards import LocalFleet
 
     if time_limit is not None and not time_limit > 0:
         raise TunekitError(f"the time limit must be a positive number of seconds, not {time_limit}")
@@ -91,10 +91,10 @@ def run_search(
     if scheduler is None:
         fleet = LocalFleet(devices, settings)
     else:
-        from tunekit.tuning.cluster import Cluster
+        from tunekit.tuning.workers.cluster import Cluster
 
         fleet = Cluster(scheduler, settings)
-    with contextlib.closing(fleet), Ledger(results.expanduser(), update_table) as ledger:
+    with contextlib.closing(fleet), ResultsFolder(results.expanduser(), update_table) as ledger:
         return Search(shapes, settings.trials, ledger, observer, deadline).run(fleet)
 
 

@@ -2,6 +2,6 @@
 
 from tunekit.kernels.family import Family, Knob
 from tunekit.kernels.launch import Launch, Pointer, Scalar, Step, Struct, TensorMap
-from tunekit.kernels.triton_launch import triton_launch
+from tunekit.kernels.triton.launch import triton_launch
 
 __all__ = ["Family", "Knob", "Launch", "Pointer", "Scalar", "Step", "Struct", "TensorMap", "triton_launch"]

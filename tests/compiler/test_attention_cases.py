@@ -7,8 +7,8 @@ import torch
 
 import tunekit
 from tests.support.serving import assert_attention, attend_and_check
-from tunekit.runtime.operands import Operands, Options
-from tunekit.tuning.check import assert_right
+from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.tuning.check.check import assert_right
 
 
 @pytest.mark.parametrize("additive", [False, True])

@@ -6,7 +6,7 @@ import torch
 import tunekit
 from tests.support.serving import Everywhere, assert_attention
 from tunekit.runtime.compiled import attention_op
-from tunekit.runtime.driver import target_of
+from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Table
 
 

@@ -9,8 +9,8 @@ import torch
 import tunekit
 from tests.support.serving import attend_and_check
 from tunekit.problem import Problem
-from tunekit.tuning.check import assert_right
-from tunekit.tuning.inputs import make_inputs
+from tunekit.tuning.check.check import assert_right
+from tunekit.tuning.check.inputs import make_inputs
 
 
 def test_a_window_keeps_its_edges(server):

@@ -14,14 +14,14 @@ import torch
 
 import tunekit
 from tests.support.serving import entry_for
-from tunekit.kernels.build import cache_path
-from tunekit.kernels.bundle import write_bundle
-from tunekit.kernels.choice import Chooser
+from tunekit.kernels.build.cache import cache_path
 from tunekit.kernels.registry import BUILT_IN, built_in
-from tunekit.kernels.shelf import Shelf
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
-from tunekit.runtime.driver import target_of
+from tunekit.runtime.launch.driver import target_of
+from tunekit.select.bundle import write_bundle
+from tunekit.select.bundled import BundledBinaries
+from tunekit.select.choice import Chooser
 from tunekit.table import Table
 
 TESTS = Path(__file__).parents[1]
@@ -61,8 +61,8 @@ def in_a_fresh_process(code, **environment):
 def test_choosing_from_a_bundle_imports_no_compiler(bundle):
     code = f"""
 import torch, tunekit
-from tunekit.kernels.choice import Chooser, Problem, Target
-from tunekit.runtime import launcher
+from tunekit.select.choice import Chooser, Problem, Target
+from tunekit.runtime.launch import launcher
 chooser = Chooser(tunekit.use_table({str(bundle)!r}))
 for problem in ({TUNED!r}, {replace(CAPPED, seq=300)!r}):
     assert chooser.choose(problem, None, False, {H100!r})[1].cubins
@@ -159,5 +159,5 @@ def test_a_results_folder_is_not_overwritten(tmp_path):
 
 
 def test_version_1_still_opens():
-    (default,) = Shelf(tunekit.load_table(TESTS / "samples" / "bundle-v1").sources).defaults
+    (default,) = BundledBinaries(tunekit.load_table(TESTS / "samples" / "bundle-v1").sources).defaults
     assert (default.arch, default.problem, default.family) == ("sm_90", CAPPED, "cuda_sm90")

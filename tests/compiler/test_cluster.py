@@ -7,7 +7,7 @@ import pytest
 import tunekit
 from tests.support.cluster import ROOT, running_cluster, wait_for
 from tunekit.cli import main
-from tunekit.tuning.log import read_logs
+from tunekit.tuning.store.log import read_logs
 
 pytest.importorskip("distributed")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -12,11 +12,11 @@ from cuda.bindings import driver as cuda
 
 from tests.support.cpp import STATUS, Library, Params, build_example, needs_nvcc, variant_of
 from tunekit.errors import TunekitError
-from tunekit.kernels.binary import Binary
+from tunekit.export.cpp import export_cpp
+from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import TENSORS, UNBOUNDED, Call
 from tunekit.kernels.launch import TensorMap
 from tunekit.kernels.target import for_arch
-from tunekit.reports.cpp import export_cpp
 
 HOPPER, AMPERE = for_arch("sm_90"), for_arch("sm_80")
 SPLIT = {"split_keys": 2, "pack_heads": True}

@@ -5,16 +5,16 @@ import itertools
 import pytest
 
 from tests.support.contract import Kernel, named
-from tunekit.kernels.binary import BuildError
-from tunekit.kernels.build import build
+from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.build.cache import build
+from tunekit.kernels.build.cubin import _section, check_layout
 from tunekit.kernels.call import Call
-from tunekit.kernels.cubin import _section, check_layout
-from tunekit.kernels.cuda_sm80 import FAMILY
+from tunekit.kernels.cuda.sm80.family import FAMILY
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import ARCHITECTURES, INTERPRETER
 from tunekit.problem import Problem
-from tunekit.tuning.candidates import Candidates
-from tunekit.tuning.space import load_space
+from tunekit.tuning.search.candidates import Candidates
+from tunekit.tuning.search.space import load_space
 
 A10, H100 = ARCHITECTURES["sm_86"], ARCHITECTURES["sm_90"]
 SMALL = {"block_m": 64, "block_n": 32, "warps": 4, "stages": 2}

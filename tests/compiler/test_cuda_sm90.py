@@ -3,16 +3,16 @@ import random
 
 import pytest
 
-from tunekit.kernels.binary import Binary, BuildError, RejectedError
-from tunekit.kernels.build import build, cache_path, cached
+from tunekit.kernels.build.binary import Binary, BuildError, RejectedError
+from tunekit.kernels.build.cache import build, cache_path, cached
+from tunekit.kernels.build.cubin import check_layout, parameter_sizes
 from tunekit.kernels.call import Call
-from tunekit.kernels.cubin import check_layout, parameter_sizes
-from tunekit.kernels.cuda_sm90 import FAMILY
+from tunekit.kernels.cuda.sm90.family import FAMILY
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
-from tunekit.tuning.space import load_space
+from tunekit.tuning.search.space import load_space
 
 HOPPER = for_arch("sm_90")
 PROBLEMS = [
@@ -102,10 +102,10 @@ def test_a_damaged_cached_binary_is_named_and_not_used(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("flags", PROBLEMS, ids=str)
 def test_any_valid_config_is_right(flags, seed):
-    from tunekit.runtime.operands import describe
-    from tunekit.runtime.plan import make_plan
-    from tunekit.tuning.check import assert_right
-    from tunekit.tuning.inputs import make_inputs
+    from tunekit.runtime.inputs.operands import describe
+    from tunekit.runtime.launch.plan import make_plan
+    from tunekit.tuning.check.check import assert_right
+    from tunekit.tuning.check.inputs import make_inputs
 
     problem = Problem.of(**{"batch": 7, "heads": 12, "kv_heads": 2, "seq": 601} | flags)
     operands, options = make_inputs(problem, "cuda", "peaked", seed)
@@ -117,10 +117,10 @@ def test_any_valid_config_is_right(flags, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rescale", ["always", "lazy", "optimistic"])
 def test_sums_from_the_matmul_do_not_fall_short_over_many_keys(rescale):
-    from tunekit.runtime.operands import describe
-    from tunekit.runtime.plan import make_plan
-    from tunekit.tuning.inputs import make_inputs
-    from tunekit.tuning.reference import reference
+    from tunekit.runtime.inputs.operands import describe
+    from tunekit.runtime.launch.plan import make_plan
+    from tunekit.tuning.check.inputs import make_inputs
+    from tunekit.tuning.check.reference import reference
 
     operands, options = make_inputs(Problem.of(batch=1, heads=1, seq=64, kv_seq=2**18, dim=64), "cuda")
     options = options._replace(return_lse=True)

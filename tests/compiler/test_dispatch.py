@@ -8,12 +8,12 @@ import torch
 
 import tunekit
 from tests.support.serving import attend_and_check, entry_for
-from tunekit.kernels.binary import BuildError
+from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
 from tunekit.runtime import dispatch, routes
-from tunekit.runtime.driver import target_of
+from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Choice, Table, dumps
 
 PROBLEM = Problem.of(batch=1, heads=2, seq=32, dim=64)

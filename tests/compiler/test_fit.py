@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunekit.kernels.bundle import write_bundle
-from tunekit.kernels.choice import Chooser
-from tunekit.kernels.cuda_sm90 import FAMILY
-from tunekit.kernels.cuda_sm90_time import Load, Tiling, estimate_us, least_us
+from tunekit.kernels.cuda.sm90.estimate import Load, Tiling, estimate_us, least_us
+from tunekit.kernels.cuda.sm90.family import FAMILY
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
+from tunekit.select.bundle import write_bundle
+from tunekit.select.choice import Chooser
 from tunekit.table import Choice, Entry, Table, load_table
 
 CARD = for_arch("sm_90")._replace(gpu="Example GPU")

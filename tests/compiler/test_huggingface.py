@@ -5,7 +5,7 @@ import torch
 
 import tunekit
 from tests.support.serving import servers, serving
-from tunekit.runtime import huggingface
+from tunekit.runtime.integrations import huggingface
 
 transformers = pytest.importorskip("transformers")
 

@@ -11,7 +11,7 @@ import pytest
 import tunekit
 from tests.support.cluster import ROOT, wait_for
 from tunekit.cli import main
-from tunekit.tuning.log import read_logs
+from tunekit.tuning.store.log import read_logs
 
 
 def test_a_search_survives_kill_and_ctrl_c_and_distrusts_an_edited_template(tmp_path):

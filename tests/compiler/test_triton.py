@@ -10,17 +10,17 @@ import triton
 import triton.language as tl
 
 from tests.support.contract import Kernel
-from tunekit.kernels.binary import RejectedError
-from tunekit.kernels.build import build
+from tunekit.kernels.build.binary import RejectedError
+from tunekit.kernels.build.cache import build
+from tunekit.kernels.build.cubin import check_layout
 from tunekit.kernels.call import Call
-from tunekit.kernels.cubin import check_layout
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Pointer
 from tunekit.kernels.target import ARCHITECTURES, INTERPRETER
-from tunekit.kernels.triton_family import FAMILY
+from tunekit.kernels.triton.forward import FAMILY
 from tunekit.problem import Problem
-from tunekit.tuning.candidates import Candidates
-from tunekit.tuning.space import load_space
+from tunekit.tuning.search.candidates import Candidates
+from tunekit.tuning.search.space import load_space
 
 SMALL = {"block_m": 16, "block_n": 16, "stages": 2}
 

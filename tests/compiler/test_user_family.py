@@ -8,10 +8,10 @@ import pytest
 from tests.support.contract import Kernel
 from tunekit.cli import main
 from tunekit.errors import TunekitError
-from tunekit.kernels.binary import BuildError
-from tunekit.kernels.build import build
+from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.build.cache import build
+from tunekit.kernels.build.cubin import check_layout
 from tunekit.kernels.call import Call
-from tunekit.kernels.cubin import check_layout
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import ARCHITECTURES, INTERPRETER

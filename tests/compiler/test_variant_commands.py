@@ -4,12 +4,12 @@ import pytest
 
 from tests.support.results import entry, problem, run, table_file
 from tunekit import Table, load_table
-from tunekit.kernels.build import compiler_version
+from tunekit.export.winner import cuda_winner
+from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
-from tunekit.kernels.stale import staleness
 from tunekit.kernels.target import for_arch
-from tunekit.reports.winner import cuda_winner
+from tunekit.select.stale import staleness
 from tunekit.table import Choice
 
 

@@ -13,9 +13,9 @@ from tunekit.cli import verify as command
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.problem import Problem
 from tunekit.table import Choice, Entry, dumps
-from tunekit.tuning.settings import Settings
-from tunekit.tuning.verify import from_spaces
-from tunekit.tuning.worker import Worker
+from tunekit.tuning.check.verify import from_spaces
+from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.workers.worker import Worker
 
 SMALL = ["--seq", "20", "--dim", "16"]
 

@@ -5,15 +5,15 @@ import pytest
 from tests.support.planted import BREAKING, WRONG, plant, planted
 from tests.support.processes import children
 from tunekit import TunekitError
-from tunekit.kernels.binary import BuildError
+from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import for_arch
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.tuning.compiling import Compilers
-from tunekit.tuning.outcomes import Candidate
-from tunekit.tuning.process import ChildError, ChildTimeoutError
-from tunekit.tuning.worker import Worker
+from tunekit.tuning.workers.compiling import Compilers
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.process import ChildError, ChildTimeoutError
+from tunekit.tuning.workers.worker import Worker
 
 DEVICES = ["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")]
 

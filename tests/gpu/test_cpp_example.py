@@ -6,7 +6,7 @@ import torch
 from tests.support.cpp import build_example, needs_nvcc, variant_of
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
-from tunekit.runtime.driver import target_of
+from tunekit.runtime.launch.driver import target_of
 
 # batch, heads, kv_heads, seq, kv_seq: several tiles; decoding; no keys
 SIZES = [(3, 4, 2, 200, 777), (2, 8, 1, 1, 5000), (2, 3, 3, 5, 0)]

@@ -1,6 +1,6 @@
 import torch
 
-from tunekit.runtime.driver import target_of
+from tunekit.runtime.launch.driver import target_of
 from tunekit.table.gpus import architecture, local_card
 
 

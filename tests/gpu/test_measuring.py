@@ -7,13 +7,13 @@ import torch
 from tunekit.cli import main
 from tunekit.kernels.registry import supporting
 from tunekit.problem import Problem
-from tunekit.runtime.driver import target_at
-from tunekit.tuning.inputs import make_inputs
-from tunekit.tuning.outcomes import Candidate
-from tunekit.tuning.peers import PEERS
-from tunekit.tuning.reference import reference
-from tunekit.tuning.timing import course
-from tunekit.tuning.worker import Worker
+from tunekit.runtime.launch.driver import target_at
+from tunekit.tuning.check.inputs import make_inputs
+from tunekit.tuning.check.reference import reference
+from tunekit.tuning.measure.peers import PEERS
+from tunekit.tuning.measure.timing import course
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.worker import Worker
 
 
 def default(problem):

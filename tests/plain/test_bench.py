@@ -8,9 +8,9 @@ from torch.nn.attention import SDPBackend
 
 from tunekit.cli import main
 from tunekit.problem import Problem
-from tunekit.tuning import bench, peers
-from tunekit.tuning.inputs import make_inputs
-from tunekit.tuning.reference import reference
+from tunekit.tuning.check.inputs import make_inputs
+from tunekit.tuning.check.reference import reference
+from tunekit.tuning.measure import bench, peers
 
 PROBLEMS = [
     {},

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.results import H100, final, logged, problem, trial
 from tunekit import TunekitError, load_table
-from tunekit.reports.derive import derive_table, update_table
+from tunekit.tuning.store.derive import derive_table, update_table
 
 
 def times(table):
@@ -81,7 +81,7 @@ def test_a_kill_while_writing_leaves_the_table_whole_and_the_lock_free(tmp_path)
     update_table(logged(tmp_path, final()))
     logged(tmp_path, final(problem(seq=8)))
     script = (
-        "import os, pathlib, sys; from tunekit.reports.derive import update_table\n"
+        "import os, pathlib, sys; from tunekit.tuning.store.derive import update_table\n"
         "os.fsync = lambda _: os.kill(os.getpid(), 9); update_table(pathlib.Path(sys.argv[1]))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[2]).returncode == -9

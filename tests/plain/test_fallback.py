@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunekit
 from tests.support.serving import assert_attention, attend_and_check
-from tunekit.kernels.choice import reach
 from tunekit.runtime import fallback
+from tunekit.select.choice import reach
 
 
 @pytest.fixture

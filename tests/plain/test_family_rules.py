@@ -8,7 +8,7 @@ from tunekit.kernels.family import API_VERSION
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import ARCHITECTURES, INTERPRETER
 from tunekit.problem import Problem
-from tunekit.tuning.space import load_space
+from tunekit.tuning.search.space import load_space
 
 DIMS = [(8, 8), (40, 40), (64, 64), (72, 72), (128, 128), (192, 128), (256, 256), (264, 264), (16, 512), (512, 512)]
 SIZES = [

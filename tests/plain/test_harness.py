@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from tunekit.problem import Problem
-from tunekit.runtime.plan import Plan
-from tunekit.tuning import harness as harness_module
-from tunekit.tuning.cases import full_cases
-from tunekit.tuning.harness import Harness
-from tunekit.tuning.inputs import make_inputs
-from tunekit.tuning.outcomes import Candidate
-from tunekit.tuning.reference import _fp8_products, reference
+from tunekit.runtime.launch.plan import Plan
+from tunekit.tuning.check import harness as harness_module
+from tunekit.tuning.check.cases import full_cases
+from tunekit.tuning.check.harness import Harness
+from tunekit.tuning.check.inputs import make_inputs
+from tunekit.tuning.check.reference import _fp8_products, reference
+from tunekit.tuning.workers.outcomes import Candidate
 
 A, B = Candidate("a", {}), Candidate("b", {})
 

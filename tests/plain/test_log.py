@@ -10,7 +10,7 @@ import pytest
 import tunekit
 from tunekit.errors import TunekitError
 from tunekit.problem import Problem
-from tunekit.tuning.log import LogWriter, decode, encode, read_logs
+from tunekit.tuning.store.log import LogWriter, decode, encode, read_logs
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "log-v1.jsonl"
 LINES = SAMPLE.read_bytes().splitlines(keepends=True)

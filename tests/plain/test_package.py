@@ -33,7 +33,7 @@ def test_lookups_and_shapes_need_the_standard_library_only():
 
 
 def test_the_lookup_command_and_deriving_a_table_import_nothing_heavy():
-    script = "import sys, tunekit.cli.lookup, tunekit.reports.derive; print(*sys.modules)"
+    script = "import sys, tunekit.cli.lookup, tunekit.tuning.store.derive; print(*sys.modules)"
     assert not {"torch", "triton", "optuna", "pandas", "jinja2"} & set(python("-c", script).stdout.split())
 
 

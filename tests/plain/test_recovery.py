@@ -58,10 +58,10 @@ def test_the_table_catches_up_while_the_next_problem_runs(card, monkeypatch, cap
 
     def before_trial(problem):
         if problem.seq == 2048:
-            monkeypatch.setattr("tunekit.tuning.ledger._TABLE_SECONDS", -1)
+            monkeypatch.setattr("tunekit.tuning.store.results._TABLE_SECONDS", -1)
             seen.append(Path("results/best.json").exists())
 
-    monkeypatch.setattr("tunekit.tuning.ledger._TABLE_SECONDS", 10**6)
+    monkeypatch.setattr("tunekit.tuning.store.results._TABLE_SECONDS", 10**6)
     card.before_trial = before_trial
     run(capsys, *SEARCH, "1024,2048")
     assert seen[:2] == [False, True]

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from tunekit.problem import Problem
-from tunekit.runtime.operands import Operands, Options, describe
-from tunekit.tuning import reference as reference_module
-from tunekit.tuning.check import assert_right, sample_rows
-from tunekit.tuning.inputs import make_inputs
-from tunekit.tuning.reference import Formula, reference
+from tunekit.runtime.inputs.operands import Operands, Options, describe
+from tunekit.tuning.check import reference as reference_module
+from tunekit.tuning.check.check import assert_right, sample_rows
+from tunekit.tuning.check.inputs import make_inputs
+from tunekit.tuning.check.reference import Formula, reference
 
 FEATURES = [
     {},

@@ -6,11 +6,11 @@ import pytest
 
 from tunekit.cli import main
 from tunekit.problem import Problem
-from tunekit.tuning.candidates import Grid
-from tunekit.tuning.log import LogWriter, Trial
-from tunekit.tuning.outcomes import Candidate
-from tunekit.tuning.replay import CLOSE, TRIALS, read_recordings
-from tunekit.tuning.sampler import RATHER_BUILT, RATHER_NEW, Sampler
+from tunekit.tuning.search.candidates import Grid
+from tunekit.tuning.search.replay import CLOSE, TRIALS, read_recordings
+from tunekit.tuning.search.sampler import RATHER_BUILT, RATHER_NEW, Sampler
+from tunekit.tuning.store.log import LogWriter, Trial
+from tunekit.tuning.workers.outcomes import Candidate
 
 KNOBS = {"rows": (64, 128, 192, 256), "keys": (32, 64, 96, 128, 160), "depth": (2, 3, 4)}
 KNOBS |= dict.fromkeys("abcd", (False, True))

@@ -13,7 +13,7 @@ import tunekit
 from tests.support.search import GPU, SIX, SIX_FLAGS, SimulatedWorker, simulate, tile
 from tunekit.cli import main
 from tunekit.errors import TunekitError
-from tunekit.tuning.log import LogWriter, read_logs
+from tunekit.tuning.store.log import LogWriter, read_logs
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_adding_a_value_keeps_the_old_trials(card):
 
 def test_a_new_compiler_sets_the_old_trials_aside(card, monkeypatch, capsys):
     search()
-    for module in ("tests.support.search", "tunekit.tuning.tuner"):
+    for module in ("tests.support.search", "tunekit.tuning.search.tuner"):
         monkeypatch.setattr(f"{module}.compiler_version", lambda _: "triton 99")
     assert main(["search", *SIX_FLAGS]) == 0
     assert len(card.measured) == 12 and "6 earlier trials of another template or compiler" in capsys.readouterr().err
@@ -213,7 +213,7 @@ def test_a_full_disk_ends_the_search_and_keeps_what_was_written(card, monkeypatc
 
     command = ["search", *SIX_FLAGS, "--seq", "1024,2048,4096", "--dim", "64"]
     with monkeypatch.context() as patch:
-        patch.setattr("tunekit.tuning.ledger.LogWriter", small_log)
+        patch.setattr("tunekit.tuning.store.results.LogWriter", small_log)
         assert main(command) == 2
     assert "No space left on device" in capsys.readouterr().err
     assert len(card.measured) == 9 and len(tunekit.load_results()) == 8 and entry().match == "exact"

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tunekit.kernels.family import Variant
-from tunekit.kernels.fit import Fit
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
+from tunekit.select.fit import Fit
 from tunekit.shapes import read_shapes
 from tunekit.table import TORCH, load_table
 

@@ -10,9 +10,9 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import ARCHITECTURES
 from tunekit.problem import Problem
-from tunekit.tuning.candidates import Candidates, Grid
-from tunekit.tuning.settings import Settings
-from tunekit.tuning.space import MAX_FILE_BYTES, Space, load_space, parse_pins
+from tunekit.tuning.search.candidates import Candidates, Grid
+from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.space import MAX_FILE_BYTES, Space, load_space, parse_pins
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "space-v1.yaml"
 CLEAN = SAMPLE.read_text()
@@ -125,7 +125,7 @@ def test_a_rule_runs_once_for_all_values_of_the_knobs_it_does_not_read():
 
 
 def test_a_census_that_would_take_long_is_an_estimate(monkeypatch):
-    monkeypatch.setattr("tunekit.tuning.candidates._COUNTED_BOXES", 1000)
+    monkeypatch.setattr("tunekit.tuning.search.candidates._COUNTED_BOXES", 1000)
     calls = []
 
     def odd(config):

@@ -8,11 +8,11 @@ import torch
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
-from tunekit.runtime.driver import target_of
-from tunekit.runtime.operands import describe
-from tunekit.runtime.plan import make_plan
-from tunekit.tuning.check import assert_right
-from tunekit.tuning.inputs import make_inputs
+from tunekit.runtime.inputs.operands import describe
+from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.launch.plan import make_plan
+from tunekit.tuning.check.check import assert_right
+from tunekit.tuning.check.inputs import make_inputs
 
 ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in BUILT_IN]
 EVERYWHERE = [pytest.param(("triton", "cpu"), id="interpreter"), *ON_A_GPU]

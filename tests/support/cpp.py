@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from tunekit.export.cpp import export_cpp, export_name, nvcc_flag
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import size_of
 from tunekit.kernels.registry import built_in
 from tunekit.paths import TEMPLATES
 from tunekit.problem import Problem
-from tunekit.reports.cpp import export_cpp, export_name, nvcc_flag
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc, from the CUDA toolkit, on the PATH")
 

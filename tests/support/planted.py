@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tunekit.tuning.outcomes import Candidate
+from tunekit.tuning.workers.outcomes import Candidate
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_family"
 _SCORES = "        scores = tl.where(visible"

@@ -4,11 +4,11 @@ import hashlib
 import math
 from contextlib import nullcontext
 
-from tunekit.kernels.build import compiler_version
+from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import ARCHITECTURES
 from tunekit.kernels.user_family import resolve_family
-from tunekit.tuning.outcomes import Conditions, Final, Finding, Outcome, Timing
+from tunekit.tuning.workers.outcomes import Conditions, Final, Finding, Outcome, Timing
 
 GPU = "Simulated H100"
 # Six configs of the Triton family that are valid at head dim 64.
@@ -93,8 +93,8 @@ class SimulatedWorker(nullcontext):
 def simulate(monkeypatch, *workers):
     """Make these the machine's cards, and leave the shipped table out. Returns the first."""
     workers = workers or [SimulatedWorker()]
-    monkeypatch.setattr("tunekit.tuning.cards.gpu_count", lambda: len(workers))
-    monkeypatch.setattr("tunekit.tuning.cards.Worker", lambda device, compilers=None: workers[device or 0])
-    monkeypatch.setattr("tunekit.tuning.worker.Worker", lambda device: workers[device or 0])
-    monkeypatch.setattr("tunekit.tuning.ledger.load_table", lambda _: ())
+    monkeypatch.setattr("tunekit.tuning.workers.cards.gpu_count", lambda: len(workers))
+    monkeypatch.setattr("tunekit.tuning.workers.cards.Worker", lambda device, compilers=None: workers[device or 0])
+    monkeypatch.setattr("tunekit.tuning.workers.worker.Worker", lambda device: workers[device or 0])
+    monkeypatch.setattr("tunekit.tuning.store.results.load_table", lambda _: ())
     return workers[0]

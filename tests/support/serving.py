@@ -9,10 +9,10 @@ import torch
 import tunekit
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.runtime import dispatch
-from tunekit.runtime.driver import target_of
-from tunekit.runtime.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Entry, Table
-from tunekit.tuning.check import assert_right
+from tunekit.tuning.check.check import assert_right
 
 
 def entry_for(problem, target, family="triton", knobs=(), **fields):

@@ -17,7 +17,7 @@ from tunekit.spreadsheet import write_csv
 from tunekit.table import load_table
 
 if TYPE_CHECKING:
-    from tunekit.tuning.bench import Row
+    from tunekit.tuning.measure.bench import Row
 
 COLUMNS = (
     *("name", "gpu", *FIELDS, "served_by", "time_us", "spread_us", "tflops", "peak_bytes"),
@@ -49,8 +49,8 @@ def bench(
     import torch
 
     from tunekit.runtime.dispatch import use_table
-    from tunekit.runtime.driver import target_of
-    from tunekit.tuning.bench import host_times, race
+    from tunekit.runtime.launch.driver import target_of
+    from tunekit.tuning.measure.bench import host_times, race
 
     if family:
         use_table(loaded, families=family)
@@ -89,7 +89,7 @@ def bench(
 
 def _contest(shape: Shape, peers: str | None) -> tuple[list[str], dict[str, float]]:
     """The peers of this row, and the ratio that it is to reach against its own."""
-    from tunekit.tuning.peers import PEERS, usual_peer
+    from tunekit.tuning.measure.peers import PEERS, usual_peer
 
     own = shape.extra.get("peer", "").strip().lower() or usual_peer(shape.problem)
     asked = [name.strip() for name in (peers or own).lower().split(",")]

@@ -10,10 +10,10 @@ import typer
 from tunekit.cli.options import ProblemFlags, SetOption, problem_flags
 from tunekit.cli.variant import ArchOption, FamilyOption, chosen_variant
 from tunekit.errors import TunekitError
-from tunekit.kernels.binary import BuildError, RejectedError
-from tunekit.kernels.build import SOURCE_SUFFIX
-from tunekit.kernels.build import build as binary_of
-from tunekit.kernels.render import render
+from tunekit.kernels.build.binary import BuildError, RejectedError
+from tunekit.kernels.build.cache import SOURCE_SUFFIX
+from tunekit.kernels.build.cache import build as binary_of
+from tunekit.kernels.build.render import render
 from tunekit.spreadsheet import write_output
 
 

@@ -6,12 +6,12 @@ import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tunekit.kernels.build import compiler_version
+from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.registry import BUILT_IN, built_in
-from tunekit.kernels.stale import staleness
 from tunekit.kernels.target import INTERPRETER, KB, Target
 from tunekit.paths import cache_dir
 from tunekit.problem import Spec
+from tunekit.select.stale import staleness
 from tunekit.table import load_table
 from tunekit.table.gpus import local_card, model
 from tunekit.version import __version__
@@ -41,7 +41,7 @@ def doctor() -> None:
 def _targets() -> list[Target]:
     import torch
 
-    from tunekit.runtime.driver import target_of
+    from tunekit.runtime.launch.driver import target_of
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [target_of(torch.device("cuda", index)) for index in range(count)]
@@ -73,7 +73,7 @@ def _driver() -> Iterator[str]:
     if local_card().gpu == INTERPRETER.gpu:
         yield "none with a GPU"
     else:
-        from tunekit.runtime.driver import driver_version
+        from tunekit.runtime.launch.driver import driver_version
 
         yield f"CUDA {driver_version()}"
 

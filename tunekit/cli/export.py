@@ -8,12 +8,12 @@ import typer
 
 from tunekit.cli.options import ProblemFlags, problem_flags
 from tunekit.errors import TunekitError, unknown
+from tunekit.export.winner import cuda_winner
 from tunekit.kernels.target import for_arch
-from tunekit.reports.derive import derive_table
-from tunekit.reports.winner import cuda_winner
 from tunekit.spreadsheet import write_output
 from tunekit.table import Table, dumps, load_table
 from tunekit.table.gpus import model
+from tunekit.tuning.store.derive import derive_table
 
 _FORMATS = ("json", "csv", "bundle", "cpp")
 
@@ -95,7 +95,7 @@ def _narrowed(source: Table, flags: ProblemFlags) -> Table:
 
 
 def _bundle(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> str:
-    from tunekit.kernels.bundle import write_bundle
+    from tunekit.select.bundle import write_bundle
 
     adds = bool(flags.file or archs)
     problems = [shape.problem for shape in flags.shapes()] if adds else []
@@ -111,7 +111,7 @@ def _cpp(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> str
     problem = selected.pop() if len(selected) == 1 else flags.one()
     variant, origin = cuda_winner(source, problem, archs[0] if archs else None)
 
-    from tunekit.reports.cpp import export_cpp
+    from tunekit.export.cpp import export_cpp
 
     export_cpp(variant, out)
     return f"{variant} ({origin})"

@@ -9,7 +9,7 @@ import typer
 
 from tunekit.cli.options import ProblemFlags, TableOption, problem_flags
 from tunekit.kernels.family import format_config
-from tunekit.kernels.stale import staleness
+from tunekit.select.stale import staleness
 from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, Entry, Table, load_table
 from tunekit.table.format import entry_to_json

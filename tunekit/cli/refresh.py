@@ -19,8 +19,8 @@ from tunekit.table import TABLE_FILE, TORCH, load_table
 from tunekit.table.gpus import model
 
 if TYPE_CHECKING:
-    from tunekit.tuning.log import Record
-    from tunekit.tuning.refresh import Review
+    from tunekit.tuning.search.refresh import Review
+    from tunekit.tuning.store.log import Record
 
 _COMPILED_AHEAD = 8
 
@@ -43,10 +43,10 @@ def refresh(
     devices: Annotated[str | None, typer.Option(metavar="N|cpu", help="The card to use.")] = None,
 ) -> None:
     """Check and time again each entry's leaders and SDPA, from the table alone, and print what changed."""
-    from tunekit.tuning.cards import parse_devices
-    from tunekit.tuning.refresh import precompile, review
-    from tunekit.tuning.settings import family_sources
-    from tunekit.tuning.worker import Worker
+    from tunekit.tuning.search.refresh import precompile, review
+    from tunekit.tuning.search.settings import family_sources
+    from tunekit.tuning.workers.cards import parse_devices
+    from tunekit.tuning.workers.worker import Worker
 
     source, families = load_table(table or results or "results"), family_sources(family or ())
     device, *others = parse_devices(devices)
@@ -86,9 +86,9 @@ def refresh(
 @contextlib.contextmanager
 def _recorder(tables: tuple[Path, ...], results: Path | None, check: bool) -> "Iterator[Callable[[Record], None]]":
     """Where the new finals go: nowhere, to a results folder, or into a table that stands alone."""
-    from tunekit.reports.derive import update_table
-    from tunekit.tuning.ledger import Ledger
-    from tunekit.tuning.log import log_files
+    from tunekit.tuning.store.derive import update_table
+    from tunekit.tuning.store.log import log_files
+    from tunekit.tuning.store.results import ResultsFolder
 
     if check:
         yield lambda _: None
@@ -100,14 +100,14 @@ def _recorder(tables: tuple[Path, ...], results: Path | None, check: bool) -> "I
             "a shipped, bundled or layered table is not changed in place: give --results DIR, or --check"
         )
     if results or tables[0].name == TABLE_FILE:
-        with Ledger(results or tables[0].parent, update_table) as ledger:
+        with ResultsFolder(results or tables[0].parent, update_table) as ledger:
             yield ledger.add
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, TABLE_FILE)
         copy.write_bytes(tables[0].read_bytes())
         try:
-            with Ledger(copy.parent, update_table) as ledger:
+            with ResultsFolder(copy.parent, update_table) as ledger:
                 yield ledger.add
         finally:  # after Ctrl-C too: the changes that were printed must be kept
             if log_files(copy.parent):

@@ -5,8 +5,8 @@ import sys
 from tunekit.cli.options import ProblemFlags, SetOption, problem_flags
 from tunekit.cli.variant import ArchOption, FamilyOption, chosen_variant
 from tunekit.errors import TunekitError
-from tunekit.kernels.binary import BuildError
-from tunekit.kernels.render import render as source_of
+from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.build.render import render as source_of
 
 
 @problem_flags

@@ -9,10 +9,10 @@ import typer
 from tunekit.cli.options import ProblemFlags, problem_flags
 from tunekit.errors import TunekitError
 from tunekit.reports.ceilings import Ceilings
-from tunekit.reports.derive import derive_table
 from tunekit.spreadsheet import write_output
 from tunekit.table.gpus import model
-from tunekit.tuning.log import read_logs
+from tunekit.tuning.store.derive import derive_table
+from tunekit.tuning.store.log import read_logs
 
 
 @problem_flags

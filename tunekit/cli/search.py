@@ -50,8 +50,8 @@ def search(
     ] = None,
 ) -> None:
     """Find the fastest correct kernel for each problem, and update the table. The same command resumes."""
-    from tunekit.tuning.settings import Settings
-    from tunekit.tuning.space import parse_pins
+    from tunekit.tuning.search.settings import Settings
+    from tunekit.tuning.search.space import parse_pins
 
     if arch and not dry_run:
         raise TunekitError("--arch goes with --dry-run: a search runs on the card that is there")
@@ -73,7 +73,7 @@ def search(
 
     from tunekit.api import run_search
     from tunekit.cli.search_screen import Progress, show_results
-    from tunekit.tuning.tuner import AllFailedError
+    from tunekit.tuning.search.tuner import AllFailedError
 
     with Progress() as progress:
         tasks = run_search(shapes, settings, results, progress, time_limit, devices, scheduler)

@@ -7,11 +7,11 @@ from tunekit.cli.columns import print_columns
 from tunekit.cli.options import ProblemFlags
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, for_arch
-from tunekit.runtime.driver import device_count, target_at
+from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
-from tunekit.tuning.replay import BATCH, CLOSE, TRIALS, read_recordings
-from tunekit.tuning.search import agenda
-from tunekit.tuning.settings import Settings
+from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, read_recordings
+from tunekit.tuning.search.search import agenda
+from tunekit.tuning.search.settings import Settings
 
 
 def show_dry_run(shapes: Sequence[Shape], settings: Settings, arch: str | None) -> None:

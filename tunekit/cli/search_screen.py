@@ -15,8 +15,8 @@ from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
 from tunekit.table import TABLE_FILE
-from tunekit.tuning.log import TORCH, Contestant, Final
-from tunekit.tuning.search import Observer, Task
+from tunekit.tuning.search.search import Observer, Task
+from tunekit.tuning.store.log import TORCH, Contestant, Final
 
 _SLOW_TO_INTERPRET = 2048 * 2048  # (query, key) pairs
 

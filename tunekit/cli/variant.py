@@ -11,7 +11,7 @@ from tunekit.kernels.registry import BUILT_IN, built_in, supporting
 from tunekit.kernels.target import ARCHITECTURES, for_arch
 from tunekit.kernels.user_family import resolve_family
 from tunekit.table.gpus import local_card
-from tunekit.tuning.space import parse_pins
+from tunekit.tuning.search.space import parse_pins
 
 FamilyOption = Annotated[
     str | None,

@@ -15,11 +15,11 @@ from tunekit.problem import FIELDS
 from tunekit.spreadsheet import write_csv
 from tunekit.table import load_table
 from tunekit.table.gpus import model
-from tunekit.tuning.outcomes import Outcome
-from tunekit.tuning.settings import Settings
-from tunekit.tuning.space import parse_pins
-from tunekit.tuning.verify import Subject, command_for, examine, from_entry, from_spaces, has_failed
-from tunekit.tuning.worker import Worker
+from tunekit.tuning.check.verify import Subject, command_for, examine, from_entry, from_spaces, has_failed
+from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.space import parse_pins
+from tunekit.tuning.workers.outcomes import Outcome
+from tunekit.tuning.workers.worker import Worker
 
 _RESULTS = ("family", "config", "status", "reason", "used", "apart")
 
@@ -67,7 +67,7 @@ def verify(
 
 def _posed(flags: ProblemFlags, inputs: Path | None, target: Target) -> list[Subject]:
     if inputs:
-        from tunekit.tuning.tensor_file import describe_file
+        from tunekit.tuning.check.tensor_file import describe_file
 
         if flags.file or any(len(values) > 1 for values in flags.given.values()):
             raise TunekitError("--inputs holds one problem: it takes no --shapes and no lists")

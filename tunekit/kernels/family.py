@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.kernels.binary import Binary
+from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import Target

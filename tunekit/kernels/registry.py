@@ -9,7 +9,7 @@ from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 # Fastest first, where several serve a problem.
-_MODULES = {"cuda_sm90": "cuda_sm90", "cuda_sm80": "cuda_sm80", "triton": "triton_family"}
+_MODULES = {"cuda_sm90": "cuda.sm90.family", "cuda_sm80": "cuda.sm80.family", "triton": "triton.forward"}
 BUILT_IN = tuple(_MODULES)
 
 

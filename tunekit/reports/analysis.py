@@ -13,7 +13,7 @@ from tunekit.kernels.family import Config, Value
 from tunekit.problem import Problem
 from tunekit.table import Entry
 from tunekit.table.gpus import model
-from tunekit.tuning.log import Trial
+from tunekit.tuning.store.log import Trial
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")

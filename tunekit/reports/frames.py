@@ -12,7 +12,7 @@ from tunekit.reports.analysis import current
 from tunekit.spreadsheet import write_csv
 from tunekit.table import Entry
 from tunekit.table.format import order
-from tunekit.tuning.log import Trial
+from tunekit.tuning.store.log import Trial
 
 _VERSIONS = ("tunekit", "torch", "cudnn", "driver")
 _TYPES = {

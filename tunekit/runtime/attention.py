@@ -8,9 +8,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.runtime.dispatch import Explanation, TableSource, explanation_of, serve
-from tunekit.runtime.operands import Operands
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.routes import ROUTES
-from tunekit.runtime.settings import Settings
 
 
 def attention(

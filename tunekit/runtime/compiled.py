@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tunekit.runtime.dispatch import in_pytorch, serve, why_pytorch
 from tunekit.runtime.fallback import fallback, readable
-from tunekit.runtime.normalise import normalised, restored
-from tunekit.runtime.operands import Operands
-from tunekit.runtime.settings import Result, Settings, accepted
+from tunekit.runtime.inputs.normalise import normalised, restored
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.table import Table
 
 _TABLES: dict[str, Table] = {}  # those that graphs name

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tunekit.kernels.binary import BuildError
+from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.call import ALIGNMENT, UNBOUNDED, Call
-from tunekit.kernels.choice import Chooser, padded
 from tunekit.kernels.family import Config, Family
 from tunekit.runtime import routes
-from tunekit.runtime.driver import DriverError, target_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, needs_gradients, nested
-from tunekit.runtime.layout import for_kernel, is_ordinary
-from tunekit.runtime.normalise import normalised, restored
-from tunekit.runtime.operands import Description, Operands, Options, describe
-from tunekit.runtime.plan import Plan, make_plan
+from tunekit.runtime.inputs.layout import for_kernel, is_ordinary
+from tunekit.runtime.inputs.normalise import normalised, restored
+from tunekit.runtime.inputs.operands import Description, Operands, Options, describe
+from tunekit.runtime.inputs.settings import HALF, Result, Settings, accepted, check_table
+from tunekit.runtime.launch.driver import DriverError, target_of
+from tunekit.runtime.launch.plan import Plan, make_plan
 from tunekit.runtime.routes import ROUTES, Route, Tally
-from tunekit.runtime.settings import HALF, Result, Settings, accepted, check_table
+from tunekit.select.choice import Chooser, padded
 from tunekit.shapes import read_shapes
 from tunekit.table import Table, load_table
 

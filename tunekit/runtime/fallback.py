@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.kernels.choice import reach
-from tunekit.runtime.layout import has_aligned_strides
-from tunekit.runtime.operands import Operands, Options
-from tunekit.runtime.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype
+from tunekit.runtime.inputs.layout import has_aligned_strides
+from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype
+from tunekit.select.choice import reach
 
 sdpa = torch._C._nn.scaled_dot_product_attention  # the public name may have been patched
 BLOCK_SCORES = 2**26  # scores held at once

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunekit.runtime.settings import Result, autocast_dtype
+from tunekit.runtime.inputs.settings import Result, autocast_dtype
 
 MAX_KEYS = 1024
 MAX_LAYOUTS = 8  # routes under one key: the same settings and element counts, with other shapes, strides or dtypes

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tunekit.kernels.build import build
+from tunekit.kernels.build.cache import build
+from tunekit.kernels.build.cubin import check_layout
 from tunekit.kernels.call import Call
-from tunekit.kernels.cubin import check_layout
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import supporting
 from tunekit.kernels.target import ARCHITECTURES

@@ -6,9 +6,9 @@ import torch
 from tests.support.contract import gpu_only, named
 from tunekit.kernels.family import Variant
 from tunekit.problem import Spec
-from tunekit.runtime.operands import describe
-from tunekit.tuning.check import Expected, sample_rows
-from tunekit.tuning.reference import Formula
+from tunekit.runtime.inputs.operands import describe
+from tunekit.tuning.check.check import Expected, sample_rows
+from tunekit.tuning.check.reference import Formula
 
 LOADS = pytest.mark.parametrize("knobs", [{}, {"loads": "descriptor"}], ids=named)
 

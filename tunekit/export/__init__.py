@@ -1,0 +1,1 @@
+"""Internal: kernels for use without Python."""

@@ -1,0 +1,50 @@
+"""Internal: a CUDA variant as a .cu file and a C header that need neither Python nor torch."""
+
+import os
+import re
+import textwrap
+from pathlib import Path
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.render import environment, render
+from tunekit.kernels.cuda import common
+from tunekit.kernels.family import Variant
+from tunekit.paths import TEMPLATES
+from tunekit.spreadsheet import write_output
+from tunekit.version import __version__
+
+_FAMILIES = ("cuda_sm90", "cuda_sm80")
+
+
+def export_cpp(variant: Variant, folder: Path) -> None:
+    """Write NAME.cu and NAME.h. The name, which also prefixes every symbol, is made from the folder's."""
+    if variant.family.name not in _FAMILIES:
+        raise TunekitError(f"only {' and '.join(_FAMILIES)} can be exported to C++, not {variant.family.name}")
+    name = export_name(folder)
+    values = {
+        **variant.spec._asdict(),
+        "name": name,
+        "version": __version__,
+        "family": variant.family.name,
+        "config": variant.config,
+        "constants": variant.constants,
+        "description": textwrap.wrap(str(variant), 110),
+        "nvcc_flag": nvcc_flag(variant),
+        "common": common,
+        # With C++ linkage, the kernels of several exports are told apart by their namespaces.
+        "kernels": render(variant).replace('extern "C" __global__', "__global__"),
+    }
+    templates = environment((TEMPLATES / "cpp",), "cuda")
+    for suffix in (".cu", ".h"):
+        write_output(folder / (name + suffix), templates.get_template(f"export{suffix}.j2").render(values).encode())
+
+
+def export_name(folder: Path) -> str:
+    words = re.findall("[a-z0-9]+", os.path.basename(os.path.abspath(folder)).lower().removeprefix("tunekit"))
+    return "_".join(["tunekit", *(words or ["attention"])])
+
+
+def nvcc_flag(variant: Variant) -> str:
+    if variant.family.name == "cuda_sm90":
+        return "-gencode=arch=compute_90a,code=sm_90a"
+    return f"-arch={variant.target.arch}"

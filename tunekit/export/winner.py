@@ -1,0 +1,42 @@
+"""Internal: choosing the CUDA variant that a problem is exported to C++ as."""
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.family import Variant
+from tunekit.kernels.registry import BUILT_IN, built_in, supporting
+from tunekit.kernels.target import for_arch
+from tunekit.problem import Problem
+from tunekit.table import Table
+from tunekit.tuning.search.final import candidate_of
+
+
+def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tuple[Variant, str]:
+    """The nearest entry's best CUDA variant, and words on where it is from. With `arch`, failing that, a default."""
+    gpus = sorted({entry.gpu for entry in table if entry.arch == arch or (not arch and entry.arch.startswith("sm_"))})
+    nearest = {gpu: entries for gpu in gpus if (entries := list(table.candidates(problem, gpu, same_arch=False)))}
+    if len(nearest) > 1:
+        raise TunekitError(f"several GPUs have an entry: choose among {', '.join(map(repr, nearest))} with --gpu")
+    faults = []
+    for entry in next(iter(nearest.values()), []):
+        target = for_arch(entry.arch)._replace(sms=entry.sms, gpu=entry.gpu)
+        for choice in entry.leaders:
+            if choice.family not in BUILT_IN or (family := built_in(choice.family)).language != "cuda":
+                continue
+            try:
+                config = candidate_of(choice, {}, problem, target).config
+            except TunekitError as error:  # of another release, or for other head dims
+                faults.append(error)
+                continue
+            place = "the winner" if choice is entry else f"the best CUDA variant, behind {entry.family},"
+            return Variant(family, problem.spec, config, target), f"{place} of {entry.problem} on {entry.gpu}"
+
+    if arch is None and faults:
+        raise TunekitError(f"no CUDA variant of an entry near {problem} works: {faults[0]}. Give --arch for a default")
+    if arch is None:
+        raise TunekitError(
+            f"no entry near {problem} has a CUDA variant: search with a CUDA --family, or give --arch for a default"
+        )
+    target = for_arch(arch)
+    for family in supporting(problem.spec, target):
+        if family.language == "cuda":
+            return Variant(family, problem.spec, family.default(problem, target), target), f"untuned, for {arch}"
+    raise TunekitError(f"no CUDA family serves {problem} on {arch}")

@@ -1,0 +1,1 @@
+"""Internal: from a variant to its binary: rendering, the compilers and the disk cache."""

@@ -1,0 +1,1 @@
+"""Internal: the CUDA families, and what they share."""

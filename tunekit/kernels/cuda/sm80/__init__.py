@@ -1,0 +1,1 @@
+"""Internal: the `cuda_sm80` family, for Ampere and later."""

@@ -1,0 +1,1 @@
+"""Internal: the `cuda_sm90` family, for Hopper."""

@@ -1,0 +1,131 @@
+"""Internal: users' arguments in their plain types. torch.compile traces this module."""
+
+import operator
+import os
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tunekit.errors import TunekitError, unknown
+from tunekit.problem import CHOICES
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.table import Table
+
+HALF = (torch.float16, torch.bfloat16)
+EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
+Result = Tensor | tuple[Tensor, Tensor]
+_NAMES = ("key", "value", "attn_mask", "alibi_slopes", "q_lengths", "kv_lengths", "q_scale", "k_scale")
+
+
+class Settings(NamedTuple):
+    """The arguments that are not tensors. `attention` spells out this order in its cache key."""
+
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    window_size: tuple[int, int] | None = None
+    softcap: float | None = None
+    align: str = "top_left"
+    return_lse: bool = False
+    max_seqlens: tuple[int, int] | None = None
+    table: Any = None
+
+
+def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
+    """Tensors on one device, cast by autocast as SDPA's are, and settings that can be hashed and never change."""
+    q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale = given
+    for name, tensor in (("query", q), ("key", k), ("value", v)):
+        if not isinstance(tensor, Tensor):
+            raise TunekitError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    settings, device = _plain(settings), q.device
+    if is_causal_bias(mask):
+        mask, settings = None, settings._replace(is_causal=True, align=_alignment(mask))
+    if isinstance(q_scale, (int, float)):
+        q_scale = torch.full((1,), q_scale, dtype=torch.float32, device=device)
+    if isinstance(k_scale, (int, float)):
+        k_scale = torch.full((1,), k_scale, dtype=torch.float32, device=device)
+
+    for name, other in zip(_NAMES, (k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale), strict=True):
+        if other is None:
+            continue
+        if settings.max_seqlens is not None and name.endswith("lengths"):
+            name = f"cu_seqlens_{name[0]}"
+        if not isinstance(other, Tensor):
+            raise TunekitError(f"{name} must be a tensor, not {type(other).__name__}")
+        if other.device != device:
+            raise TunekitError(f"{name} is on {other.device}, but query is on {device}")
+    dtype = autocast_dtype(device.type)
+    if dtype is not None:
+        q, k, v = _cast(q, dtype), _cast(k, dtype), _cast(v, dtype)
+        mask = None if mask is None else _cast(mask, dtype)
+    return Operands(q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale), settings
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def check_table(table: object) -> None:
+    if table is not None and not isinstance(table, (Table, str, os.PathLike)):
+        raise TunekitError(f"table must be a Table or a path, not {type(table).__name__}")
+
+
+def is_causal_bias(mask: object) -> bool:
+    """Whether it is a `torch.nn.attention.bias.CausalBias`, a mask that holds no data."""
+    return mask is not None and type(mask).__name__ == "CausalBias"
+
+
+def _alignment(bias: Any) -> str:
+    variants = sys.modules["torch.nn.attention.bias"].CausalVariant
+    return "bottom_right" if bias.variant == variants.LOWER_RIGHT else "top_left"
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype in (*HALF, torch.float32) else tensor
+
+
+def _plain(settings: Settings) -> Settings:
+    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table = settings
+    dropout_p = _number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise TunekitError(f"dropout_p must be between 0 and 1, not {dropout_p}")
+    if scale is not None:
+        scale = _number("scale", scale)
+    if softcap is not None:
+        softcap = _number("softcap", softcap)
+        if not 0 <= softcap < 1e30:
+            raise TunekitError(f"softcap must be a positive number, not {softcap}")
+    if align not in CHOICES["align"]:
+        raise unknown("align", align, CHOICES["align"])
+    if window is not None:
+        window = _pair("window_size", window, least=-1)
+    if longest is not None:
+        least = None if torch.compiler.is_dynamo_compiling() else 0  # a graph may learn them only when it runs
+        longest = _pair("max_seqlen_q and max_seqlen_k", longest, least)
+    check_table(table)
+    return Settings(dropout_p, bool(causal), scale, bool(grouped), window, softcap, align, bool(lse), longest, table)
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, (int, float)) or (hasattr(value, "__float__") and not getattr(value, "is_cuda", False)):
+        return float(value)
+    raise TunekitError(f"{name} must be a number on the host, not {type(value).__name__}")
+
+
+def _pair(name: str, values: Any, least: int | None) -> tuple[Any, Any]:
+    two = isinstance(values, (tuple, list)) and len(values) == 2
+    if two and all(_is_whole(n) and (least is None or n >= least) for n in values):
+        first, second = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in values)
+        return first, second
+    raise TunekitError(f"{name} must be two whole numbers on the host, each at least {least or 0}, not {values!r}")
+
+
+def _is_whole(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_cpu and value.numel() == 1 and not value.is_floating_point()
+    return isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")

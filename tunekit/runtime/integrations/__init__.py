@@ -1,0 +1,1 @@
+"""Internal: tunekit inside other libraries and unmodified models."""

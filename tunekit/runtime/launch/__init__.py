@@ -1,0 +1,1 @@
+"""Internal: running a variant, on a GPU or in Triton's interpreter."""

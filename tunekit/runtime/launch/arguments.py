@@ -1,0 +1,74 @@
+"""Internal: a launch's arguments as the bytes that the driver reads."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from tunekit.kernels.call import TENSORS
+from tunekit.kernels.launch import Argument, Pointer, Scalar, Step, TensorMap
+from tunekit.runtime.launch.tensor_maps import Prepared, encode, prepared
+
+_ALIGNMENT, _MAP_BYTES = 64, 128
+_SLOTS = {name: slot for slot, name in enumerate(TENSORS)}
+_put_address = struct.Struct("Q").pack_into
+
+
+class Arguments:
+    """The arguments of all steps, laid out once. `bind` copies them and fills in the tensors' addresses."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._image = bytearray()
+        self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot in TENSORS, offset
+        self._maps: list[tuple[int, int, int, Prepared]] = []
+        self._places = [[self._append(argument) for argument in step.arguments] for step in steps]
+        self._count = sum(map(len, self._places))
+
+    def _append(self, argument: Argument) -> int:
+        place = len(self._image)
+        if isinstance(argument, TensorMap):
+            self._maps.append((place, _SLOTS[argument.tensor], argument.offset, prepared(argument)))
+            self._image += bytes(_MAP_BYTES)
+            return place
+        pointers: Sequence[Pointer] = ()
+        if isinstance(argument, Scalar):
+            self._image += struct.pack(*argument)
+        elif isinstance(argument, Pointer):
+            pointers = [argument]
+            self._image += bytes(8)
+        else:
+            pointers = argument.pointers
+            self._image += struct.pack(argument.format, *bytes(len(pointers)), *argument.values)
+        self._image += bytes(-len(self._image) % _ALIGNMENT)
+        self._pointers += _slots(place, tuple(pointers))
+        return place
+
+    def bind(self, addresses: Sequence[int], device: int) -> tuple[object, list[int]]:
+        """The memory, which must outlive the launches, and the address of each step's parameter list."""
+        size = len(self._image)
+        memory = _buffer_type(size + 8 * self._count + _ALIGNMENT)()
+        start = -ctypes.addressof(memory) % _ALIGNMENT
+        base = ctypes.addressof(memory) + start
+        struct.pack_into(f"{size}s", memory, start, self._image)
+        for place, slot, offset, tensor_map in self._maps:
+            encode(base + place, addresses[slot] + offset, tensor_map, device)
+        for place, slot, offset in self._pointers:
+            if slot < len(addresses) and addresses[slot]:
+                _put_address(memory, start + place, addresses[slot] + offset)
+        lists = []
+        for places in self._places:
+            struct.pack_into(f"{len(places)}Q", memory, start + size, *[base + place for place in places])
+            lists.append(base + size)
+            size += 8 * len(places)
+        return memory, lists
+
+
+@lru_cache(maxsize=256)
+def _slots(place: int, pointers: tuple[Pointer, ...]) -> list[tuple[int, int, int]]:
+    return [(place + 8 * i, _SLOTS[name], offset) for i, (name, offset) in enumerate(pointers) if name]
+
+
+@lru_cache(maxsize=64)
+def _buffer_type(size: int) -> Any:
+    return ctypes.c_char * size

@@ -1,0 +1,1 @@
+"""Internal: which variant serves a problem, and the bundles that bring its binary along."""

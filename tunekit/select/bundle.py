@@ -1,0 +1,97 @@
+"""Internal: writing a table together with its binaries. Needs the compilers but no GPU."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.binary import Binary, BuildError
+from tunekit.kernels.build.cache import build
+from tunekit.kernels.family import Variant
+from tunekit.kernels.target import ARCHITECTURES, INTERPRETER, Target, for_arch
+from tunekit.paths import write_atomically
+from tunekit.problem import Problem
+from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest
+from tunekit.select.choice import Chooser, padded, simplified
+from tunekit.table import TABLE_FILE, Table, dumps
+
+
+def write_bundle(
+    table: Table,
+    out: Path,
+    problems: Sequence[Problem] = (),
+    archs: Sequence[str] = (),
+    progress: Callable[[str], None] | None = None,
+) -> int:
+    """Write the folder `out` and return its number of binaries.
+
+    It holds what serves each entry, and what serves each of `problems` on each of `archs` (by default the table's).
+    """
+    if (out / TABLE_FILE).exists() and not (out / MANIFEST).exists():
+        raise TunekitError(f"{out} holds a table that is no bundle's: choose another folder")
+    variants, defaults = _contents(table, problems, archs)
+    try:
+        (out / "binaries").mkdir(parents=True, exist_ok=True)
+        pool = ThreadPoolExecutor()
+        try:
+            for number, (variant, binary) in enumerate(zip(variants, pool.map(_built, variants), strict=True), 1):
+                write_atomically(binary_path(out, variant), binary.to_bytes())
+                if progress:
+                    progress(f"{number}/{len(variants)} {variant.target.arch} {variant}")
+        finally:
+            pool.shutdown(cancel_futures=True)
+        write_atomically(out / MANIFEST, manifest(defaults))
+        write_atomically(out / TABLE_FILE, dumps(table))  # last, so that no entry is ever without its binary
+    except OSError as error:
+        raise TunekitError(f"cannot write the bundle {out}: {error.strerror}") from None
+    return len(variants)
+
+
+def _contents(table: Table, problems: Sequence[Problem], archs: Sequence[str]) -> tuple[list[Variant], list[Default]]:
+    cards = _cards(table)
+    wanted = [for_arch(arch) for arch in archs or sorted({card.arch for card in cards.values()})]
+    if problems and not wanted:
+        raise TunekitError("the table names no GPU, so these shapes need --arch")
+    # An architecture's bare target stands for its models that have no entries.
+    targets = wanted + [card for card in cards.values() if any(card.arch == target.arch for target in wanted)]
+    questions = [(e.problem, e.problem.mask, False, cards[e.gpu]) for e in table if e.gpu in cards]
+    questions += [(padded(p), *form, target) for p in problems for form in _forms(p) for target in targets]
+
+    chooser = Chooser(Table(table, same_arch=table.same_arch))  # without the bundles that it may have come from
+    variants: dict[str, Variant] = {}
+    defaults: dict[tuple[str, Problem], Default] = {}
+    for problem, mask, lse, target in questions:
+        pick = next(chooser.picks(problem, mask, lse, target), None)
+        if pick is None and (mask, lse) == (problem.mask, False):
+            warnings.warn(f"no kernel serves {problem} on {target.arch}", stacklevel=3)
+        if pick is not None and (variant := pick.variant):
+            variants |= {each.source_hash: each for each in (variant, *chooser.stand_ins(pick))}
+            if pick.entry is None:
+                default = Default(target.arch, simplified(problem), variant.family.name, variant.config)
+                defaults.setdefault((target.arch, problem), default)
+    return list(variants.values()), list(defaults.values())
+
+
+def _forms(problem: Problem) -> list[tuple[str | None, bool]]:
+    """A problem names neither its mask's width nor the LSE, and either can call for a kernel where SDPA would do."""
+    masks = [problem.mask, "additive_fp32"] if problem.mask == "additive" else [problem.mask]
+    return [(mask, lse) for mask in masks for lse in (False, True)]
+
+
+def _cards(table: Table) -> dict[str, Target]:
+    cards = {}
+    for gpu, arch, sms in sorted({(entry.gpu, entry.arch, entry.sms) for entry in table}):
+        if arch in ARCHITECTURES:
+            cards[gpu] = ARCHITECTURES[arch]._replace(gpu=gpu, sms=sms)
+        elif gpu != INTERPRETER.gpu:
+            warnings.warn(f"the bundle has no binaries for {gpu}: the limits of {arch} are not known", stacklevel=4)
+    return cards
+
+
+def _built(variant: Variant) -> Binary:
+    try:
+        return build(variant)
+    except BuildError as error:
+        cause = str(error).partition("\n")[0]
+        raise TunekitError(f"{variant} does not build for {variant.target.arch}: {cause}") from error

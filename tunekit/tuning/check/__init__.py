@@ -1,0 +1,1 @@
+"""Internal: whether a variant computes the right result."""

@@ -1,0 +1,1 @@
+"""Internal: timing variants and their peers."""

@@ -1,0 +1,1 @@
+"""Internal: choosing which configs to try, and which of them wins."""

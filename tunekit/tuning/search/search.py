@@ -1,0 +1,270 @@
+"""Internal: a whole search. Every problem is tuned once for each GPU model, by whichever such card is free."""
+
+import contextlib
+import itertools
+import math
+import signal
+import threading
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.target import INTERPRETER, Target
+from tunekit.problem import Problem, Spec
+from tunekit.shapes import INTERPRETED_SIZES, Shape
+from tunekit.tuning.search.tuner import Begun, Event, Job, Standing
+from tunekit.tuning.store.log import Final, Trial
+from tunekit.tuning.store.results import ResultsFolder
+from tunekit.tuning.workers.cards import Card, CardLostError, Fleet
+
+# A problem that follows another of its spec starts from that one's winner and binaries, so it needs fewer trials.
+FIRST_TRIALS, LATER_TRIALS, INTERPRETED_TRIALS = 80, 32, 4
+_PREPARED_AHEAD = 2
+_ATTEMPTS = 3
+_PATIENCE_SECONDS = 60  # for a cluster to replace the last card of a model
+_POLL_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class Task:
+    """One problem on one GPU model, and what has become of it. It was never reached if it has no final or error."""
+
+    shape: Shape
+    target: Target
+    total: int  # trials
+    trials: list[Trial] = field(default_factory=list)
+    resumed: int = 0  # how many of them came from an earlier run
+    outdated: int = 0
+    final: Final | None = None
+    standing: bool = False  # the final is an earlier run's
+    cut_short: bool = False  # by Ctrl-C or the time limit
+    error: TunekitError | None = None
+    attempts: int = 0
+
+
+class Observer:
+    """Told of a search's progress, by one thread at a time."""
+
+    def waiting(self) -> None: ...
+    def planned(self, tasks: Sequence[Task]) -> None: ...
+    def begun(self, task: Task) -> None: ...
+    def measured(self, task: Task) -> None: ...
+    def finished(self, task: Task) -> None: ...
+    def interrupted(self) -> None: ...
+
+
+class Search:
+    def __init__(
+        self,
+        shapes: Sequence[Shape],
+        trials: int | None,
+        ledger: ResultsFolder,
+        observer: Observer,
+        deadline: float = math.inf,
+    ) -> None:
+        """`deadline` is on the clock of `time.monotonic`."""
+        self.tasks: list[Task] = []
+        self._shapes, self._trials, self._ledger, self._observer = shapes, trials, ledger, observer
+        self._deadline = deadline
+        self._lock = threading.Lock()
+        self._waiting: dict[str, deque[Task]] = {}  # by GPU model
+        self._interrupted = False
+        self._aborted: BaseException | None = None
+
+    def run(self, fleet: Fleet) -> list[Task]:
+        with self._catching_interrupt():
+            cards = list(fleet.new_cards())
+            if len(cards) == 1 and not fleet.can_grow:
+                self._plan(cards[0].target)
+                self._work(cards[0], _PREPARED_AHEAD)
+            else:
+                try:
+                    self._share_out(cards, fleet)
+                except BaseException as error:
+                    with self._lock:
+                        self._aborted = error
+                    raise
+        return self.tasks
+
+    def _share_out(self, idle: list[Card], fleet: Fleet) -> None:
+        busy: dict[Card, Future[bool]] = {}
+        if not idle:
+            self._observer.waiting()
+        last_busy = time.monotonic()
+        while True:
+            for card in [card for card, work in busy.items() if work.done()]:
+                if busy.pop(card).result():
+                    idle.append(card)
+            with self._lock:
+                for card in list(idle):
+                    self._plan(card.target)
+                    if self._waiting[card.target.gpu] and self._may_begin():
+                        idle.remove(card)
+                        busy[card] = self._in_thread(card)
+            if busy:
+                last_busy = time.monotonic()
+            elif self._stopped() or (self.tasks and not any(self._waiting.values())):
+                return
+            elif self.tasks and time.monotonic() > last_busy + _PATIENCE_SECONDS:
+                for gpu, tasks in self._waiting.items():
+                    for task in tasks:
+                        self._finish(task, TunekitError(f"no worker with a {gpu} is left"))
+                return
+            time.sleep(_POLL_SECONDS)
+            idle += fleet.new_cards()
+
+    def _in_thread(self, card: Card) -> "Future[bool]":
+        """A daemon, unlike a pool's thread, so that a second Ctrl-C need not wait for it."""
+
+        def work() -> None:
+            try:
+                result.set_result(self._work(card, ahead=0))
+            except BaseException as error:
+                result.set_exception(error)
+
+        result: Future[bool] = Future()
+        threading.Thread(target=work, daemon=True).start()
+        return result
+
+    def _work(self, card: Card, ahead: int) -> bool:
+        """Tune waiting problems until there are none. Returns whether the card is still there."""
+        waiting, prepared = self._waiting[card.target.gpu], set()
+        while True:
+            with self._lock:
+                if not (waiting and self._may_begin()):
+                    return True
+                task = waiting.popleft()
+                task.attempts += 1
+                job = self._job(task)
+            # The first problem's compiles go first; those of the next ones are queued behind them.
+            for each in [task, *itertools.islice(waiting, ahead)] if ahead else ():
+                if each not in prepared:
+                    prepared.add(each)
+                    with contextlib.suppress(TunekitError):  # it is raised again in that problem's turn
+                        card.prepare(job if each is task else self._job(each))
+            if not self._tune(card, task, job):
+                return False
+
+    def _tune(self, card: Card, task: Task, job: Job) -> bool:
+        try:
+            card.tune(job, lambda event: self._note(task, event), self._stopped)
+        except CardLostError as error:
+            with self._lock:
+                if task.attempts == _ATTEMPTS:
+                    self._finish(task, TunekitError(f"{_ATTEMPTS} workers were lost while they tuned it"))
+                else:
+                    warnings.warn(f"{error}; {task.shape} goes on elsewhere", stacklevel=2)
+                    self._waiting[task.target.gpu].appendleft(task)
+            return False
+        except TunekitError as error:
+            if self._aborted:
+                raise
+            with self._lock:
+                self._finish(task, error)
+        else:
+            with self._lock:
+                task.cut_short = self._stopped() and len(task.trials) < task.total
+                self._finish(task)
+        return True
+
+    def _note(self, task: Task, event: Event) -> None:
+        with self._lock:
+            if self._aborted:
+                raise self._aborted
+            if isinstance(event, Begun):
+                task.total, task.trials, task.outdated = event
+                task.resumed = len(task.trials)
+                return self._observer.begun(task)
+            if isinstance(event, Standing):
+                task.final, task.standing = event.final, True
+                return
+            try:
+                self._ledger.add(event)
+            except TunekitError as error:  # a folder that takes no more records ends the whole search
+                self._aborted = error
+                raise
+            if isinstance(event, Final):
+                task.final = event
+            else:
+                if event.status != "ok":  # it may have passed its trial, and failed in the final
+                    task.trials = [trial for trial in task.trials if trial.identity != event.identity]
+                task.trials.append(event)
+                self._observer.measured(task)
+
+    def _finish(self, task: Task, error: TunekitError | None = None) -> None:
+        task.error = error
+        self._observer.finished(task)
+
+    def _job(self, task: Task) -> Job:
+        shape = task.shape
+        labels = {"name": shape.name, "calls": str(shape.calls or ""), **shape.extra}
+        return self._ledger.job(shape.problem, task.target, task.total, {k: v for k, v in labels.items() if v})
+
+    def _plan(self, target: Target) -> None:
+        if target.gpu in self._waiting:
+            return
+        tasks, specs = [], Counter[Spec]()
+        for shape in agenda(self._shapes, target):
+            usual = LATER_TRIALS if specs[shape.problem.spec] else FIRST_TRIALS
+            tasks.append(Task(shape, target, self._trials or (INTERPRETED_TRIALS if target == INTERPRETER else usual)))
+            specs[shape.problem.spec] += 1
+        self._waiting[target.gpu] = deque(tasks)
+        self.tasks += tasks
+        self._observer.planned(tasks)
+
+    def _stopped(self) -> bool:
+        return self._interrupted or self._aborted is not None or time.monotonic() > self._deadline
+
+    def _may_begin(self) -> bool:
+        """However short its time, a search tries for one new result, or the same command would never get further."""
+        if self._interrupted or self._aborted is not None:
+            return False
+        return not self._stopped() or all(not task.attempts or task.standing or task.error for task in self.tasks)
+
+    @contextlib.contextmanager
+    def _catching_interrupt(self) -> Iterator[None]:
+        """The first Ctrl-C ends the trials and leaves the final to run. A second acts as usual."""
+        usual = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(usual):
+            yield
+            return
+
+        def stop(*_: object) -> None:
+            self._interrupted = True
+            signal.signal(signal.SIGINT, usual)
+            self._observer.interrupted()
+
+        signal.signal(signal.SIGINT, stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)
+
+
+def agenda(shapes: Sequence[Shape], target: Target) -> list[Shape]:
+    """The distinct problems as this card is to tune them; where their calls are counted, the costliest first."""
+    if any(shape.calls is not None for shape in shapes):
+        totals = _merged(shapes)
+        shapes = sorted(totals, key=lambda shape: -(shape.calls or 0) * _rough_us(shape.problem))
+    if target == INTERPRETER:
+        shapes = [replace(shape, problem=replace(shape.problem, **INTERPRETED_SIZES)) for shape in shapes]
+    return _merged(shapes)
+
+
+def _merged(shapes: Sequence[Shape]) -> list[Shape]:
+    distinct: dict[Problem, Shape] = {}
+    for shape in shapes:
+        if (first := distinct.get(shape.problem)) is None:
+            distinct[shape.problem] = shape
+        elif shape.calls:
+            distinct[shape.problem] = replace(first, calls=(first.calls or 0) + shape.calls)
+    return list(distinct.values())
+
+
+def _rough_us(problem: Problem) -> float:
+    """Only for ordering: a launch, and the longer of the matmuls at 400 TFLOP/s and the traffic at 2 TB/s."""
+    return 5 + max(problem.flops / 4e8, problem.bytes_moved / 2e6)

@@ -1,0 +1,205 @@
+"""Internal: the search of one problem on one card: trials in batches, then the final."""
+
+import contextlib
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.family import Variant
+from tunekit.kernels.target import INTERPRETER
+from tunekit.problem import Problem
+from tunekit.select.fit import best_of_each_kind
+from tunekit.table import Entry
+from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_of, versions
+from tunekit.tuning.search.sampler import EITHER, RATHER_BUILT, RATHER_NEW, Sampler
+from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.store.log import Final, Trial
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.worker import Worker
+
+MAX_EXHAUSTIVE = 50_000
+_LEADERS, _INTERPRETED_LEADERS = 4, 2
+_KIND_LAG = 1.25  # a kind's best joins the leaders if it is this close, to serve where they cannot
+_LEAST_BATCH, _EXHAUSTIVE_BATCH = 4, 256
+_NEVER_RAN = ("compile_error", "crashed", "timeout")
+
+
+class AllFailedError(TunekitError):
+    """Every variant that was tried failed. Unlike bad input, this is a failed check."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A problem, and all that the results folder knows that bears on it. Families go by name."""
+
+    problem: Problem
+    trials: int
+    labels: Mapping[str, str] = field(default_factory=dict)
+    past: Sequence[Trial] = ()  # of this problem on this GPU, oldest first
+    last_final: Final | None = None
+    incumbent: Entry | None = None
+    winners: Sequence[Candidate] = ()  # of other problems, nearest first
+    # From the nearest problems with the same binaries: a time over that problem's best, or None if it did not compile.
+    related: Mapping[Candidate, float | None] = field(default_factory=dict)
+
+
+class Begun(NamedTuple):
+    """What a search starts with."""
+
+    total: int  # the trials that it is to end with
+    kept: list[Trial]
+    outdated: int  # earlier trials of another template or compiler
+
+
+class Standing(NamedTuple):
+    """Nothing has changed since this earlier final, so it stands."""
+
+    final: Final
+
+
+Event = Begun | Trial | Final | Standing
+
+
+class Tuner:
+    """Making one starts the compiles of its first batch, so that they can overlap the problem before it."""
+
+    def __init__(self, job: Job, settings: Settings, worker: Worker) -> None:
+        self.job, self._settings, self._worker = job, settings, worker
+        grids = settings.candidates(job.problem, worker.target)
+        self._grids = {source: grid for source, grid in grids.items() if grid.any()}
+        if not self._grids:
+            reasons = "; ".join(f"{grid.family.name}: {grid.why_none()}" for grid in grids.values())
+            raise TunekitError(f"no config can serve this problem on {worker.target.gpu} ({reasons})")
+        self._trials, self._outdated = self._trusted(job.past)
+        self._batch_size = max(_LEAST_BATCH, worker.compilers)
+
+        self._queue: list[Candidate] = []
+        self._sampler = Sampler(self._grids, f"{settings.seed} {job.problem}")
+        if settings.exhaustive:
+            every = (Candidate(source, config) for source, grid in self._grids.items() for config in grid)
+            self._queue = [each for each in itertools.islice(every, MAX_EXHAUSTIVE + 1) if each not in self._trials]
+            self._total = len(self._queue) + len(self._trials)
+            if self._total > MAX_EXHAUSTIVE:
+                raise TunekitError(f"an exhaustive search takes at most {MAX_EXHAUSTIVE:,} configs: narrow the space")
+        else:
+            self._total = max(job.trials, len(self._trials))
+            for candidate, trial in self._trials.items() if self._left else ():
+                self._sampler.tell(candidate, trial.time_us)
+            first = min(self._batch_size, self._left)
+            self._learn_from(job, first // 8)
+            # New configs compile while the card is busy. The rest of the batch is left for those that will be built
+            # by then, among them the winners of the problems that finish meanwhile.
+            self._queue = self._sampler.ask(first - 3 * first // 8, RATHER_NEW)
+        worker.precompile(job.problem, self._queue[: self._batch_size])
+
+    def run(self, job: Job, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
+        """`job` is the one that this tuner was made for, as things stand now. Ends by emitting the deciding final."""
+        self.job, earlier = job, len(self._trials)
+        emit(Begun(self._total, list(self._trials.values()), self._outdated))
+        self._learn_from(job, self._batch_size // 3)
+
+        def done() -> bool:
+            return stopped() and any(trial.status == "ok" for trial in self._trials.values())
+
+        while not done() and (batch := self._next_batch()):
+            for outcome in self._worker.measure(job.problem, batch):
+                emit(trial := trial_of(outcome, self._worker, job.problem, job.labels))
+                self._trials[outcome.candidate] = trial
+                if not self._settings.exhaustive:
+                    self._sampler.tell(outcome.candidate, trial.time_us)
+                if done():
+                    break
+            if stopped():
+                break
+        if len(self._trials) == earlier and job.last_final and self._stands(job.last_final):
+            emit(Standing(job.last_final))
+        else:
+            self._decide(emit)
+
+    @property
+    def _left(self) -> int:
+        return self._total - len(self._trials)
+
+    def _next_batch(self) -> list[Candidate]:
+        if self._settings.exhaustive:
+            batch, self._queue = self._queue[:_EXHAUSTIVE_BATCH], self._queue[_EXHAUSTIVE_BATCH:]
+            return batch
+        batch, self._queue = self._queue, []
+        return batch + self._sampler.ask(
+            min(self._batch_size, self._left) - len(batch), RATHER_BUILT if batch else EITHER
+        )
+
+    def _learn_from(self, job: Job, starts: int) -> None:
+        def by_source(candidate: Candidate) -> Candidate:
+            return Candidate(self._settings.sources.get(candidate.family, ""), candidate.config)
+
+        self._sampler.relate({by_source(each): slowdown for each, slowdown in job.related.items()})
+        self._sampler.start_from(map(by_source, job.winners), max(1, starts))
+
+    def _trusted(self, past: Sequence[Trial]) -> tuple[dict[Candidate, Trial], int]:
+        """The earlier trials within today's space that today's template and compiler would repeat, and how many not."""
+        trusted, outdated = {}, set()
+        for trial in past:
+            grid = self._grids.get(source := self._settings.sources.get(trial.family, ""))
+            with contextlib.suppress(TunekitError):
+                if grid is None or not grid.holds(config := grid.family.complete(trial.config)):
+                    continue
+                variant = Variant(grid.family, trial.problem.spec, config, self._worker.target)
+                if (trial.source_hash, trial.compiler) == (variant.source_hash, compiler_version(grid.family.language)):
+                    trusted[Candidate(source, config)] = trial
+                else:
+                    outdated.add(Candidate(source, config))
+        # Where nothing of a family has run, the machine may have been at fault: a full disk, say, or a missing library.
+        ran = {each.family for each, trial in trusted.items() if trial.status not in _NEVER_RAN}
+        return {each: trial for each, trial in trusted.items() if each.family in ran}, len(outdated - trusted.keys())
+
+    def _leaders(self) -> list[Candidate]:
+        times = {each: trial.time_us for each, trial in self._trials.items() if trial.time_us}
+        ranked = sorted(times, key=times.__getitem__)
+        leaders = ranked[: _INTERPRETED_LEADERS if self._worker.target == INTERPRETER else _LEADERS]
+        return leaders + [each for each in best_of_each_kind(ranked) if times[each] <= _KIND_LAG * times[ranked[0]]]
+
+    def _stands(self, final: Final) -> bool:
+        """Whether that final made the entry, on today's versions, with today's best trial among its contestants."""
+        if not (self.job.incumbent and final.versions == versions(self._worker) and (leaders := self._leaders())):
+            return False
+        best = self._trials[leaders[0]]
+        raced = [(each.config, each.source_hash, each.compiler) for each in final.ranking]
+        return final.at > best.at and (best.config, best.source_hash, best.compiler) in raced
+
+    def _decide(self, emit: Callable[[Event], None]) -> None:
+        job, worker, incumbent = self.job, self._worker, self._incumbent()
+        source, grid = next(iter(self._grids.items()))
+        default = Candidate(source, grid.default or {})
+        outside = self._settings.narrowed and grid.point(default.config) is None and default != incumbent
+        roles = Roles(incumbent, default, onlookers=[default] if outside else [])
+        in_doubt = False
+        while leaders := self._leaders():
+            final, failures = hold_final(worker, job.problem, job.labels, leaders, roles, check_all=in_doubt)
+            in_doubt = True
+            for outcome in failures:
+                emit(trial := trial_of(outcome, worker, job.problem, job.labels))
+                if outcome.candidate in self._trials:
+                    self._trials[outcome.candidate] = trial
+            if any(self._trials[leader].status == "ok" for leader in leaders):
+                return emit(final)
+            if any(outcome.candidate == incumbent for outcome in failures):
+                emit(replace(final, contestants=final.contestants[len(final.ranking) :]))  # a wrong entry must go
+        counts = Counter(trial.status for trial in self._trials.values())
+        first = next(iter(self._trials.values()))
+        summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+        raise AllFailedError(f"all {counts.total()} variants failed ({summary}); the first: {first.reason}")
+
+    def _incumbent(self) -> Candidate | None:
+        if (job := self.job).incumbent is None:
+            return None
+        try:
+            return candidate_of(job.incumbent, self._settings.sources, job.problem, self._worker.target)
+        except TunekitError as error:
+            warnings.warn(f"the standing winner for {job.problem} cannot defend its entry: {error}", stacklevel=2)
+            return None

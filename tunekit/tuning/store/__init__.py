@@ -1,0 +1,1 @@
+"""Internal: trial logs, and the table that is derived from them."""

@@ -1,0 +1,132 @@
+"""Internal: a results folder as one run sees it: its log, its table, and what they suggest for the next problem."""
+
+import contextlib
+import heapq
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
+
+from tunekit.kernels.target import Target
+from tunekit.problem import Problem, Spec
+from tunekit.table import TABLE_FILE, Entry, Table, load_table
+from tunekit.table.distance import Point, features, point
+from tunekit.table.gpus import model
+from tunekit.tuning.search.tuner import Job
+from tunekit.tuning.store.log import TORCH, Final, LogWriter, Record, Trial, read_logs
+from tunekit.tuning.workers.outcomes import Candidate
+
+UpdateTable = Callable[[Path], Table]  # rebuilds a folder's best.json from its logs
+_TABLE_SECONDS = 10  # the log is the record, so the table may lag behind it while a search runs
+_NEIGHBOURS = 8  # problems whose winners a search starts from
+_KIN, _RELATED = 16, 128  # problems of its spec that it learns from, and their trials in all
+
+
+class ResultsFolder:
+    """Not safe for threads. Leaving it brings best.json up to date."""
+
+    def __init__(self, folder: Path, update_table: UpdateTable) -> None:
+        self.folder, self._update_table = folder, update_table
+        self._log = LogWriter(folder)
+        self._trials: dict[tuple[str, Spec], dict[Problem, list[Trial]]] = defaultdict(dict)
+        self._finals: dict[tuple[str, Problem], Final] = {}
+        # By architecture, then by GPU model and problem: the best kernels, best first.
+        self._leaders: dict[str, dict[tuple[str, Problem], list[Candidate]]] = defaultdict(dict)
+        self._table, self._behind, self._updated = Table(), False, time.monotonic()
+
+    def __enter__(self) -> "ResultsFolder":
+        try:
+            history = read_logs(self.folder)
+            if history.finals or (self.folder / TABLE_FILE).exists():
+                self._table = self._update_table(self.folder)  # a killed run may have left it behind its log
+            for entry in (*load_table("shipped"), *self._table):
+                self._note_leaders(entry)
+        except BaseException:
+            self._log.__exit__()
+            raise
+        for trial in history.trials:
+            self._note_trial(trial)
+        self._finals = {(final.gpu, final.problem): final for final in history.finals}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._log.__exit__()
+        if self._behind:
+            self._update()
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Trial):
+            self._log.write(record)
+            self._note_trial(record)
+        else:
+            self._log.write(self._newest(record))
+            self._note_leaders(record)
+            self._behind = True
+        if self._behind and time.monotonic() > self._updated + _TABLE_SECONDS:
+            self._update()
+
+    def job(self, problem: Problem, target: Target, trials: int, labels: Mapping[str, str]) -> Job:
+        kin = self._trials[target.gpu, problem.spec]
+        others = [other for other in kin if other != problem]
+        related: dict[Candidate, float | None] = {}
+        for other in heapq.nsmallest(_KIN, others, key=lambda each: _distance(problem, each, target.sms)):
+            best = min((trial.time_us for trial in kin[other] if trial.time_us), default=1.0)
+            for trial in heapq.nsmallest(
+                _RELATED - len(related), kin[other], key=lambda each: each.time_us or math.inf
+            ):
+                if trial.status in ("ok", "rejected", "compile_error"):
+                    related.setdefault(Candidate(trial.family, trial.config), trial.time_us and trial.time_us / best)
+
+        leaders, own = self._leaders[target.arch], model(target.gpu)
+        nearest = heapq.nsmallest(
+            _NEIGHBOURS, leaders, key=lambda key: _distance(problem, key[1], target.sms) + (key[0] != own)
+        )
+        return Job(
+            problem,
+            trials,
+            labels,
+            past=list(kin.get(problem, ())),
+            last_final=self._finals.get((target.gpu, problem)),
+            incumbent=self._table.get(problem, target.gpu),
+            winners=[each for place in (slice(1), slice(1, 3)) for key in nearest for each in leaders[key][place]],
+            related=related,
+        )
+
+    def _newest(self, final: Final) -> Final:
+        """A final replaces the entry that it has raced, even one from a machine whose clock is ahead."""
+        if (entry := self._table.get(final.problem, final.gpu)) and entry.measured >= final.at:
+            with contextlib.suppress(ValueError, OverflowError):
+                later = datetime.fromisoformat(entry.measured) + timedelta(seconds=1)
+                return replace(final, at=later.isoformat(timespec="microseconds"))
+        return final
+
+    def _update(self) -> None:
+        self._behind = False
+        self._table, self._updated = self._update_table(self.folder), time.monotonic()
+
+    def _note_trial(self, trial: Trial) -> None:
+        self._trials[trial.gpu, trial.problem.spec].setdefault(trial.problem, []).append(trial)
+
+    def _note_leaders(self, result: Entry | Final) -> None:
+        ranking = result.leaders if isinstance(result, Entry) else result.ranking
+        kernels = [Candidate(each.family, each.config) for each in ranking if each.family != TORCH]
+        self._leaders[result.arch][model(result.gpu), result.problem] = kernels
+
+
+def _distance(ours: Problem, theirs: Problem, sms: int) -> float:
+    """The lookup's distance in sizes, but with no bound: a start needs only be better than none."""
+    (sizes, dims), (their_sizes, their_dims) = _place(ours, sms), _place(theirs, sms)
+    apart = math.dist(sizes, their_sizes)
+    if ours.spec != theirs.spec:
+        unlike = sum(a != b for a, b in zip(features(ours), features(theirs), strict=True))
+        apart += 4 * math.dist(dims, their_dims) + 1.5 * unlike - (ours.dtype != theirs.dtype)
+    return apart
+
+
+@lru_cache(maxsize=16384)
+def _place(problem: Problem, sms: int) -> tuple[Point, Point]:
+    return point(problem, sms), (math.log2(problem.dim), math.log2(problem.v_dim))

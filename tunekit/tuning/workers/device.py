@@ -1,0 +1,139 @@
+"""Internal: what the worker process does. It keeps a problem's inputs and references from one request to the next."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.binary import RejectedError
+from tunekit.kernels.call import Call
+from tunekit.kernels.family import Variant
+from tunekit.kernels.user_family import resolve_family
+from tunekit.problem import Problem
+from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.launch.driver import driver_version, target_of
+from tunekit.runtime.launch.plan import Plan, make_plan
+from tunekit.tuning.check.cases import Case, Effort
+from tunekit.tuning.check.harness import Harness
+from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
+from tunekit.tuning.measure.peers import baseline
+from tunekit.tuning.measure.timing import Timer, course, timer_on
+from tunekit.tuning.workers.outcomes import Candidate, Conditions, Finding, Job, Timing
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_device = torch.device("cpu")
+
+
+def start(ordinal: int | None) -> dict[str, str | None]:
+    """Open a GPU, or the interpreter, and return the versions that times depend on."""
+    global _device
+    torch.set_grad_enabled(False)
+    if ordinal is None:
+        import tunekit.runtime.launch.interpreter  # noqa: F401  (slow, and no variant's fault)
+
+        return {"torch": str(torch.__version__), "cudnn": None, "driver": None}
+    if not torch.cuda.is_available():
+        raise TunekitError(f"there is a GPU, but torch {torch.__version__} cannot use it: see `tunekit doctor`")
+    _device = torch.device("cuda", ordinal)
+    torch.cuda.set_device(_device)
+    _timer()
+    cudnn = torch.backends.cudnn.version()
+    gc.freeze()  # a full collection would walk all of torch, in the middle of a race
+    return {"torch": str(torch.__version__), "cudnn": str(cudnn) if cudnn else None, "driver": driver_version()}
+
+
+def prepare(case: Case) -> None:
+    """Set a case up, so that no variant is blamed for the time or the memory that this takes."""
+    require_room(case.problem, _device)
+    _with_room(too_large(case.problem), _harness, case)
+
+
+def examine(case: Case, job: Job, thorough: bool) -> dict[Candidate, Finding]:
+    def run() -> dict[Candidate, Finding]:
+        harness = _harness(case)
+        findings = harness.examine(job.candidate, _plan(job, harness.call), thorough)
+        if harness.spoiled:
+            _forget()
+        return findings
+
+    return _with_room(RejectedError("its output and workspace do not fit in the card's memory"), run)
+
+
+def warm_baseline(problem: Problem) -> None:
+    """SDPA takes a second to load and some more to plan each shape."""
+    if sdpa := baseline(problem):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            sdpa(*_timed_inputs(problem)[1][0])
+
+
+def race(
+    problem: Problem, jobs: Sequence[Job], effort: Effort, with_baseline: bool
+) -> tuple[list[Timing], Timing | None, Conditions]:
+    def run() -> tuple[list[Timing], Timing | None, Conditions]:
+        call, inputs = _timed_inputs(problem)
+        laps = [_timer().lap(_plan(job, call), inputs) for job in jobs]
+        if with_baseline and (sdpa := baseline(problem)):
+            # Where no fused kernel serves it, SDPA keeps all scores in memory. It may also refuse a size.
+            with contextlib.suppress(RuntimeError):
+                laps.append(_timer().lap(sdpa, inputs))
+        timings, conditions = _timer().race(laps, len(inputs), effort) if laps else ([], Conditions())
+        return timings[: len(jobs)], next(iter(timings[len(jobs) :]), None), conditions
+
+    return _with_room(too_large(problem), run)
+
+
+def recover() -> None:
+    """Raises if the CUDA context is beyond use, as it is after an illegal access."""
+    if _device.type == "cuda":
+        torch.cuda.synchronize()
+    _forget()
+
+
+@functools.cache
+def _timer() -> Timer:
+    return timer_on(_device)
+
+
+@functools.lru_cache(maxsize=2)  # the gate's cases
+def _harness(case: Case) -> Harness:
+    if case.file:
+        from tunekit.tuning.check.tensor_file import read_inputs
+
+        operands, options = read_inputs(case.file, case.problem, _device)
+    else:
+        operands, options = make_inputs(case.problem, _device, case.kind, case.seed)
+    return Harness(case.name, operands, options._replace(return_lse=case.lse), None if case.file else case.seed)
+
+
+@functools.lru_cache(maxsize=1)
+def _timed_inputs(problem: Problem) -> tuple[Call, list[Operands]]:
+    operands, options = make_inputs(problem, _device)
+    return describe(operands, options).call, course(problem, operands)
+
+
+def _plan(job: Job, call: Call) -> Plan:
+    variant = Variant(resolve_family(job.candidate.family), job.spec, job.candidate.config, target_of(_device))
+    return make_plan(variant, call, _device, job.binary)
+
+
+def _forget() -> None:
+    _harness.cache_clear()
+    _timed_inputs.cache_clear()
+
+
+def _with_room(error: Exception, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """If memory runs out, try once more with all else dropped, and then raise `error`."""
+    for _ in range(2):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return function(*args, **kwargs)
+        _forget()
+        _timer.cache_clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+    raise error

@@ -1,0 +1,100 @@
+"""Internal: what a worker is asked about, and what it answers. Plain data, so that its caller needs no torch."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.family import Config, format_config
+from tunekit.problem import Spec
+
+NOISE = 0.01  # a kernel raced against itself reads within this share of its own time
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config with a value for every knob."""
+
+    family: str  # a built-in family's name, or the path of a user's
+    config: Config
+
+    def __hash__(self) -> int:
+        return hash((self.family, frozenset(self.config.items())))
+
+    def __str__(self) -> str:
+        return f"{self.family} {format_config(self.config)}"
+
+
+class Job(NamedTuple):
+    """A candidate that has been built."""
+
+    candidate: Candidate
+    spec: Spec
+    binary: Binary | None  # the interpreter needs none
+
+
+class Timing(NamedTuple):
+    time_us: float  # the median over the rounds
+    spread_us: float  # their interquartile range
+
+    @classmethod
+    def of(cls, rounds_us: Sequence[float]) -> "Timing":
+        if len(rounds_us) == 1:
+            return cls(rounds_us[0], 0.0)
+        low, median, high = statistics.quantiles(rounds_us, method="inclusive")
+        return cls(median, high - low)
+
+    def beats(self, other: "Timing") -> bool:
+        """Whether this is a clear win in one race. Two timings of which neither beats the other are a tie."""
+        return other.time_us - self.time_us > max(NOISE * other.time_us, (self.spread_us + other.spread_us) / 2)
+
+
+class Finding(NamedTuple):
+    """One variant on one set of inputs."""
+
+    case: str
+    error: float  # the output's largest absolute difference from the reference
+    used: float  # the largest share of the allowed error, over output and LSE
+    fault: str | None = None
+    apart: float | None = None  # the largest difference from another variant, over the whole output
+
+
+@dataclass(frozen=True)
+class Outcome:
+    candidate: Candidate
+    status: str  # ok, wrong, rejected, compile_error, crashed or timeout
+    reason: str | None = None  # one line, unless the status is ok
+    source_hash: str = ""
+    compiler: str = ""
+    registers: int | None = None
+    shared_bytes: int | None = None
+    findings: tuple[Finding, ...] = ()
+    timing: Timing | None = None
+
+    @property
+    def error(self) -> float | None:
+        """The largest absolute error over the inputs that were tried; infinite where the output was not finite."""
+        return max((finding.error for finding in self.findings), default=None)
+
+
+class Conditions(NamedTuple):
+    """The card's state during a race. What NVML could not tell is None."""
+
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    temperature_c: int | None = None
+    throttling: str | None = None  # the reasons, such as "power, thermal"; empty if the card ran free
+    other_processes: int | None = None
+
+    @property
+    def warning(self) -> str | None:
+        return "another process is using the GPU, so times may be disturbed" if self.other_processes else None
+
+
+class Final(NamedTuple):
+    """One interleaved race. Only its own times can be compared with each other."""
+
+    outcomes: list[Outcome]  # in the order asked; those that are ok have a timing
+    baseline: Timing | None  # default SDPA, where its own arguments express the problem and it ran
+    conditions: Conditions
