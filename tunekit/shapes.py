@@ -15,6 +15,7 @@ from typing import Any
 from tunekit.errors import TunekitError
 from tunekit.problem import CHOICES, FIELDS, Problem
 from tunekit.spreadsheet import DELIMITERS, read_rows, read_text, write_csv
+from tunekit.terminal import printable
 
 MAX_SHAPES = 10_000
 MAX_COLUMNS = 256
@@ -49,7 +50,7 @@ class Shape:
     extra: Mapping[str, str] = field(default_factory=dict)  # the other columns, by lower-case name
 
     def __str__(self) -> str:
-        return self.name or str(self.problem)
+        return printable(self.name) or str(self.problem)
 
 
 def expand(**flags: Any) -> list[Problem]:

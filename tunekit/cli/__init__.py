@@ -1,5 +1,6 @@
 """Internal: the `tunekit` command. Each command is the function of its name in the module of its name."""
 
+import contextlib
 import importlib
 import io
 import os
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from tunekit.errors import TunekitError, unknown
+from tunekit.terminal import PlainStream, printable
 from tunekit.version import __version__
 
 COMMANDS = {
@@ -30,7 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a shape's name need not fit the terminal's encoding
     try:
-        with warnings.catch_warnings():
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(PlainStream(sys.stdout)),  # type: ignore[type-var]
+            contextlib.redirect_stderr(PlainStream(sys.stderr)),  # type: ignore[type-var]
+        ):
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             status = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
@@ -88,4 +94,4 @@ def _place_in_users_family(error: Exception) -> str | None:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    print(f"{kind}: {printable(message)}", file=sys.stderr)

@@ -15,6 +15,7 @@ from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
 from tunekit.table import TABLE_FILE
+from tunekit.terminal import printable
 from tunekit.tuning.search.search import Observer, Task
 from tunekit.tuning.store.log import TORCH, Contestant, Final
 
@@ -25,7 +26,7 @@ class Progress(Observer):
     """A bar for each running problem on a terminal; elsewhere, a line as each one ends."""
 
     def __init__(self) -> None:
-        console = Console(stderr=True, soft_wrap=True)
+        console = Console(file=getattr(sys.stderr, "unfiltered", sys.stderr), soft_wrap=True)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -216,4 +217,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _say(line: str) -> None:
-    print(" ".join(line.splitlines()), file=sys.stderr, flush=True)
+    print(printable(line), file=sys.stderr, flush=True)

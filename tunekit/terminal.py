@@ -1,0 +1,30 @@
+"""Internal: text from users' files, made safe to print. A terminal would obey the control characters in it."""
+
+import re
+from typing import Any, TextIO
+
+# The C0 and C1 controls but for tab and line feed, and the marks that reverse the direction of text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """One line, with each control character spelt out, as in `\\x1b`."""
+    return _spell_out(" ".join(str(text).splitlines()))
+
+
+class PlainStream:
+    """Stands in for stdout or stderr, and spells out the control characters in all that a command prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unfiltered = stream
+
+    def write(self, text: str) -> int:
+        self.unfiltered.write(_spell_out(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
+
+
+def _spell_out(text: str) -> str:
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
