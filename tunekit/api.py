@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tunekit.tuning.search.search import Observer, Task
-    from tunekit.tuning.search.settings import Settings
-    from tunekit.tuning.workers.cards import Devices, Fleet
+    from tunekit.tuning.search.settings import SearchSettings
+    from tunekit.tuning.workers.pool import Devices, Pool
 
 StrPath = str | os.PathLike[str]
 
@@ -45,11 +45,11 @@ def search(
     """
     from tunekit.reports.frames import trials_frame
     from tunekit.tuning.search.search import Observer
-    from tunekit.tuning.search.settings import Settings
+    from tunekit.tuning.search.settings import SearchSettings
 
     chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
-    settings = Settings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed)
+    settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed)
     tasks = run_search(chosen, settings, Path(results), Observer(), time_limit, devices, scheduler)
     errors = [(task, task.error) for task in tasks if task.error]
     if errors and len(errors) == len(tasks):
@@ -68,7 +68,7 @@ def load_results(results: StrPath = "results", *more: StrPath) -> "pd.DataFrame"
 
 def run_search(
     shapes: Sequence[Shape],
-    settings: "Settings",
+    settings: "SearchSettings",
     results: Path,
     observer: "Observer",
     time_limit: float | None = None,
@@ -77,9 +77,8 @@ def run_search(
 ) -> "list[Task]":
     """Internal: the search behind both the function and the command."""
     from tunekit.tuning.search.search import Search
-    from tunekit.tuning.store.derive import update_table
     from tunekit.tuning.store.results import ResultsFolder
-    from tunekit.tuning.workers.cards import LocalFleet
+    from tunekit.tuning.workers.pool import LocalPool
 
     if time_limit is not None and not time_limit > 0:
         raise TunekitError(f"the time limit must be a positive number of seconds, not {time_limit}")
@@ -87,15 +86,15 @@ def run_search(
         raise TunekitError("give devices or a scheduler, not both: each of a cluster's workers has its own GPU")
     deadline = time.monotonic() + (time_limit or math.inf)
 
-    fleet: Fleet
+    pool: Pool
     if scheduler is None:
-        fleet = LocalFleet(devices, settings)
+        pool = LocalPool(devices, settings)
     else:
-        from tunekit.tuning.workers.cluster import Cluster
+        from tunekit.tuning.workers.cluster import DaskPool
 
-        fleet = Cluster(scheduler, settings)
-    with contextlib.closing(fleet), ResultsFolder(results.expanduser(), update_table) as ledger:
-        return Search(shapes, settings.trials, ledger, observer, deadline).run(fleet)
+        pool = DaskPool(scheduler, settings)
+    with contextlib.closing(pool), ResultsFolder(results.expanduser()) as folder:
+        return Search(shapes, settings.trials, folder, observer, deadline).run(pool)
 
 
 def _listed(values: object) -> list[Any]:

@@ -41,7 +41,8 @@ def test_a_lost_workers_problem_is_finished_by_the_other(cluster, tmp_path):
 
 def test_a_worker_with_another_version_is_refused(cluster, tmp_path, capsys):
     (tmp_path / "old" / "tunekit").mkdir(parents=True)
-    (tmp_path / "old" / "tunekit" / "__init__.py").write_text('__version__ = "0.0.1"')
+    (tmp_path / "old" / "tunekit" / "__init__.py").touch()
+    (tmp_path / "old" / "tunekit" / "version.py").write_text('__version__ = "0.0.1"')
     cluster.add_worker(PYTHONPATH=str(tmp_path / "old"))
     assert main(["search", "--scheduler", cluster.address, "--results", str(tmp_path / "results")]) == 2
     assert "is refused: it has tunekit 0.0.1" in capsys.readouterr().err

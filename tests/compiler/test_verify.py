@@ -14,7 +14,7 @@ from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.problem import Problem
 from tunekit.table import Choice, Entry, dumps
 from tunekit.tuning.check.verify import from_spaces
-from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.workers.worker import Worker
 
 SMALL = ["--seq", "20", "--dim", "16"]
@@ -59,10 +59,10 @@ def test_variants_of_different_families_are_compared(verify, family, tmp_path):
 
 
 def test_all_sample_and_set_choose_the_variants(family):
-    problem, target, settings = Problem.of(seq=1024, dim=64), for_arch("sm_90"), Settings.of([family])
+    problem, target, settings = Problem.of(seq=1024, dim=64), for_arch("sm_90"), SearchSettings.of([family])
     assert len(from_spaces(problem, target, settings, varied=(), sample=None)) == 1
     assert len(from_spaces(problem, target, settings, varied=None, sample=None)) == 2
-    sample = from_spaces(problem, target, Settings.of([family, "triton"]), varied=None, sample=7)
+    sample = from_spaces(problem, target, SearchSettings.of([family, "triton"]), varied=None, sample=7)
     assert [each.family for each in sample] == [family] * 2 + ["triton"] * 5
 
 

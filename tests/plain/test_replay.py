@@ -8,7 +8,7 @@ from tunekit.cli import main
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Grid
 from tunekit.tuning.search.replay import CLOSE, TRIALS, read_recordings
-from tunekit.tuning.search.sampler import RATHER_BUILT, RATHER_NEW, Sampler
+from tunekit.tuning.search.sampler import AVOID_COMPILED, PREFER_COMPILED, Sampler
 from tunekit.tuning.store.log import LogWriter, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 
@@ -76,8 +76,8 @@ def test_like_problems_lend_their_good_binaries_and_warn_of_those_that_failed():
     related = {each: time_of(each.config) and time_of(each.config) / best for each in seen}
     sampler = Sampler({"one": grid}, seed=0)
     sampler.relate(related)
-    assert not related.keys() & sampler.ask(8, RATHER_NEW)
-    assert max(related[each] for each in sampler.ask(8, RATHER_BUILT)) <= 1.15
+    assert not related.keys() & sampler.ask(8, AVOID_COMPILED)
+    assert max(related[each] for each in sampler.ask(8, PREFER_COMPILED)) <= 1.15
     assert all(related.get(each, 1) for each in sampler.ask(100))
 
 

@@ -11,7 +11,7 @@ from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import ARCHITECTURES
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Candidates, Grid
-from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.space import MAX_FILE_BYTES, Space, load_space, parse_pins
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "space-v1.yaml"
@@ -23,7 +23,7 @@ H100, PROBLEM = ARCHITECTURES["sm_90"], Problem.of(seq=1024, dim=64)
 def read(tmp_path, content):
     path = tmp_path / "space.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Settings.of(spaces=[path]).values
+    return SearchSettings.of(spaces=[path]).values
 
 
 @pytest.mark.parametrize(
@@ -78,13 +78,13 @@ def test_a_space_has_a_largest_size():
 
 
 def test_a_pin_applies_to_the_families_that_have_the_knob():
-    values = Settings.of(pins=parse_pins(["loads = pointer", "stages=2, 3"])).values
+    values = SearchSettings.of(pins=parse_pins(["loads = pointer", "stages=2, 3"])).values
     assert values["triton"]["loads"] == ("pointer",) and "loads" not in values["cuda_sm90"]
     assert [values[name]["stages"] for name in BUILT_IN] == [(2, 3)] * 3
 
 
 def test_a_family_that_cannot_take_a_pinned_value_is_left_out():
-    values = Settings.of(pins={"block_n": [80]}).values
+    values = SearchSettings.of(pins={"block_n": [80]}).values
     assert "triton" not in values and values["cuda_sm90"]["block_n"] == (80,)
 
 
@@ -94,16 +94,16 @@ def test_a_family_that_cannot_take_a_pinned_value_is_left_out():
 )
 def test_a_bad_pin_is_refused(setting, cause):
     with pytest.raises(TunekitError, match=cause):
-        Settings.of(pins=parse_pins([setting]))
+        SearchSettings.of(pins=parse_pins([setting]))
 
 
 def test_a_knob_left_out_keeps_the_default_value():
-    (candidates,) = Settings.of(spaces=[SAMPLE]).candidates(PROBLEM, H100).values()
+    (candidates,) = SearchSettings.of(spaces=[SAMPLE]).candidates(PROBLEM, H100).values()
     assert {config["warps"] for config in candidates} == {built_in("triton").default(PROBLEM, H100)["warps"]}
 
 
 def test_pinning_a_redundant_value_still_leaves_configs():
-    (candidates,) = Settings.of(["triton"], pins={"pack_heads": [True]}).candidates(PROBLEM, H100).values()
+    (candidates,) = SearchSettings.of(["triton"], pins={"pack_heads": [True]}).candidates(PROBLEM, H100).values()
     assert next(iter(candidates))["pack_heads"] is True
 
 

@@ -45,7 +45,7 @@ def refresh(
     """Check and time again each entry's leaders and SDPA, from the table alone, and print what changed."""
     from tunekit.tuning.search.refresh import precompile, review
     from tunekit.tuning.search.settings import family_sources
-    from tunekit.tuning.workers.cards import parse_devices
+    from tunekit.tuning.workers.pool import parse_devices
     from tunekit.tuning.workers.worker import Worker
 
     source, families = load_table(table or results or "results"), family_sources(family or ())
@@ -86,7 +86,6 @@ def refresh(
 @contextlib.contextmanager
 def _recorder(tables: tuple[Path, ...], results: Path | None, check: bool) -> "Iterator[Callable[[Record], None]]":
     """Where the new finals go: nowhere, to a results folder, or into a table that stands alone."""
-    from tunekit.tuning.store.derive import update_table
     from tunekit.tuning.store.log import log_files
     from tunekit.tuning.store.results import ResultsFolder
 
@@ -100,15 +99,15 @@ def _recorder(tables: tuple[Path, ...], results: Path | None, check: bool) -> "I
             "a shipped, bundled or layered table is not changed in place: give --results DIR, or --check"
         )
     if results or tables[0].name == TABLE_FILE:
-        with ResultsFolder(results or tables[0].parent, update_table) as ledger:
-            yield ledger.add
+        with ResultsFolder(results or tables[0].parent) as recorder:
+            yield recorder.add
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, TABLE_FILE)
         copy.write_bytes(tables[0].read_bytes())
         try:
-            with ResultsFolder(copy.parent, update_table) as ledger:
-                yield ledger.add
+            with ResultsFolder(copy.parent) as recorder:
+                yield recorder.add
         finally:  # after Ctrl-C too: the changes that were printed must be kept
             if log_files(copy.parent):
                 write_output(tables[0], copy.read_bytes())

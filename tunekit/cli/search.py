@@ -50,7 +50,7 @@ def search(
     ] = None,
 ) -> None:
     """Find the fastest correct kernel for each problem, and update the table. The same command resumes."""
-    from tunekit.tuning.search.settings import Settings
+    from tunekit.tuning.search.settings import SearchSettings
     from tunekit.tuning.search.space import parse_pins
 
     if arch and not dry_run:
@@ -65,7 +65,7 @@ def search(
         return show_replay(replay, flags, trials, seed, seeds)
 
     shapes = flags.shapes() if flags else flags.shapes(seq=1024, dim=64)
-    settings = Settings.of(family or (), space or (), parse_pins(set_ or ()), trials, exhaustive, seed)
+    settings = SearchSettings.of(family or (), space or (), parse_pins(set_ or ()), trials, exhaustive, seed)
     if dry_run:
         from tunekit.cli.search_offline import show_dry_run
 

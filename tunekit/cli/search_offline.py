@@ -10,15 +10,15 @@ from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
 from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, read_recordings
-from tunekit.tuning.search.search import agenda
-from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.search import tuning_order
+from tunekit.tuning.search.settings import SearchSettings
 
 
-def show_dry_run(shapes: Sequence[Shape], settings: Settings, arch: str | None) -> None:
+def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | None) -> None:
     target = for_arch(arch) if arch else target_at(0) if device_count() else INTERPRETER
     if target == INTERPRETER:
         print("There is no GPU here, so these counts are the interpreter's. Give --arch sm_90, say, for a GPU's.\n")
-    for shape in agenda(shapes, target):
+    for shape in tuning_order(shapes, target):
         print(f"{shape} on {target.gpu or target.arch}")
         for candidates in settings.candidates(shape.problem, target).values():
             census = candidates.summary()

@@ -60,7 +60,7 @@ class Progress(Observer):
         if any(task.shape.problem.seq * task.shape.problem.kv_seq > _SLOW_TO_INTERPRET for task in tasks):
             _say("The interpreter needs minutes for each trial of a long sequence; --seq 1024 takes seconds.")
 
-    def begun(self, task: Task) -> None:
+    def started(self, task: Task) -> None:
         if task.resumed:
             _say(f"Resuming {task.shape}: {task.resumed} of {_count(task.total, 'trial')} are done.")
         if task.outdated:
@@ -136,7 +136,7 @@ def _show_final(task: Task, final: Final) -> None:
         print(f"Out of the final as {each.status}: {each.family} {format_config(each.config)}: {each.reason}")
     if final.telemetry.get("throttling"):
         print(f"The card was throttled during the final ({final.telemetry['throttling']}).")
-    if task.standing:
+    if task.unchanged:
         print("This is the earlier final. A larger --trials searches further, and `tunekit refresh` times it again.")
     _show_saving([(task, final)])
     print()

@@ -16,7 +16,7 @@ from tunekit.spreadsheet import write_csv
 from tunekit.table import load_table
 from tunekit.table.gpus import model
 from tunekit.tuning.check.verify import Subject, command_for, examine, from_entry, from_spaces, has_failed
-from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.space import parse_pins
 from tunekit.tuning.workers.outcomes import Outcome
 from tunekit.tuning.workers.worker import Worker
@@ -49,7 +49,7 @@ def verify(
             "--table names its own variants and problems: it takes no --sample, --space, --set or --inputs"
         )
     pins = parse_pins(settings or ())
-    chosen = Settings.of(family or (), space or (), pins, seed=seed)
+    chosen = SearchSettings.of(family or (), space or (), pins, seed=seed)
     with Worker(device) as worker:
         target = worker.target
         if table:
@@ -78,7 +78,7 @@ def _posed(flags: ProblemFlags, inputs: Path | None, target: Target) -> list[Sub
 
 
 def _of_table(
-    table: str, flags: ProblemFlags, target: Target, chosen: Settings, by_family: bool, runners_up: bool
+    table: str, flags: ProblemFlags, target: Target, chosen: SearchSettings, by_family: bool, runners_up: bool
 ) -> list[Subject]:
     entries = [entry for entry in load_table(table) if model(entry.gpu) == model(target.gpu)]
     if not entries:

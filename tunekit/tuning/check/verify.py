@@ -15,7 +15,7 @@ from tunekit.problem import Problem, Spec
 from tunekit.table import TORCH, Entry
 from tunekit.tuning.check.cases import Case, full_cases
 from tunekit.tuning.search.final import candidate_of
-from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.workers.outcomes import Candidate, Outcome
 from tunekit.tuning.workers.worker import Worker
 
@@ -38,7 +38,7 @@ class Subject(NamedTuple):
 
 
 def from_spaces(
-    problem: Problem, target: Target, settings: Settings, varied: Collection[str] | None, sample: int | None
+    problem: Problem, target: Target, settings: SearchSettings, varied: Collection[str] | None, sample: int | None
 ) -> list[Candidate]:
     """Every config, or a sample spread over the families. With `varied`, other knobs keep their default."""
     if varied is not None:

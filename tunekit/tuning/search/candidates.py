@@ -14,7 +14,7 @@ from tunekit.problem import Problem
 from tunekit.tuning.search.space import Space
 
 Point = tuple[int, ...]  # for each knob, the position of its value
-_LISTED = 512  # a grid of at most this many points is cheaper to list than to wander in
+_LISTED = 512  # a grid of at most this many points is cheaper to list than to walk in
 _STEPS_BETWEEN_SAMPLES = 8
 # A census looks at every box until it has seen this many, and then at a sample of this size for each further knob.
 _COUNTED_BOXES, _SAMPLED_BOXES = 100_000, 8_000
@@ -78,7 +78,7 @@ class Grid:
             moved[knob] = int(rng.random() * self.shape[knob])
         return tuple(moved)
 
-    def wander(self, count: int, rng: random.Random) -> list[Point]:
+    def random_walk(self, count: int, rng: random.Random) -> list[Point]:
         """Up to `count` allowed points, about evenly drawn, by a random walk that never leaves the allowed ones."""
         if math.prod(self.shape) <= _LISTED:
             points = list(self.points())
@@ -213,7 +213,7 @@ class Candidates(Grid):
 
     def sample(self, count: int, rng: random.Random) -> list[dict[str, Value]]:
         """`count` different configs at random, or all where there are fewer."""
-        points = dict.fromkeys(self.wander(2 * count, rng))
+        points = dict.fromkeys(self.random_walk(2 * count, rng))
         if len(points) < count:
             points |= dict.fromkeys(itertools.islice(self.points(), count))
         return [self.config(point) for point in list(points)[:count]]

@@ -22,7 +22,7 @@ SDPA = Candidate(TORCH, {})
 class Roles(NamedTuple):
     incumbent: Candidate | None = None
     default: Candidate | None = None
-    onlookers: Collection[Candidate] = ()  # timed for comparison, but placed last
+    compared_only: Collection[Candidate] = ()  # timed for comparison, but placed last
 
 
 def candidate_of(choice: Choice | Trial, families: Mapping[str, str], problem: Problem, target: Target) -> Candidate:
@@ -68,7 +68,7 @@ def hold_final(
 
     The best of each kind of tile gets the full check. All get it once one has failed, or with `check_all`.
     """
-    incumbent, default, onlookers = roles
+    incumbent, default, compared_only = roles
     entrants = [each for each in dict.fromkeys([*kernels, incumbent, default]) if each and each != SDPA]
     race = worker.final(problem, entrants)
     outcomes = {outcome.candidate: outcome for outcome in race.outcomes}
@@ -76,8 +76,8 @@ def hold_final(
         outcomes[SDPA] = Outcome(SDPA, "ok", timing=race.baseline)
     timings = {each: outcome.timing for each, outcome in outcomes.items() if outcome.status == "ok" and outcome.timing}
 
-    # The interpreter's times say nothing against PyTorch's, so there it is an onlooker too.
-    last = [*onlookers, SDPA] if worker.target == INTERPRETER else onlookers
+    # The interpreter's times say nothing against PyTorch's, so there it is only compared.
+    last = [*compared_only, SDPA] if worker.target == INTERPRETER else compared_only
     passed = {SDPA}
     while True:
         ranking = rank(timings, incumbent, last)

@@ -16,7 +16,7 @@ from tunekit.tuning.search.surrogate import Surrogate, scores
 from tunekit.tuning.workers.outcomes import Candidate
 
 # What comes off the score of a config that did well on a like problem, and so needs no compile.
-RATHER_NEW, EITHER, RATHER_BUILT = -10.0, 0.4, 10.0
+AVOID_COMPILED, SLIGHTLY_PREFER_COMPILED, PREFER_COMPILED = -10.0, 0.4, 10.0
 # The next config has the lowest predicted score less this many deviations: by turns it refines and explores.
 _OPTIMISM = (0.5, 2.5)
 _WINNER_SCORE, _DEFAULT_SCORE = -2.5, -1.5  # assumed of the starting configs until the first results are in
@@ -58,9 +58,9 @@ class Sampler:
             if (arm := self._arms.get(each.family)) and (point := arm.grid.point(each.config)):
                 arm.related[point] = slowdown
 
-    def ask(self, count: int, thrift: float = EITHER) -> list[Candidate]:
+    def ask(self, count: int, compiled_bonus: float = SLIGHTLY_PREFER_COMPILED) -> list[Candidate]:
         """Fewer than `count` only when no valid config is left."""
-        self._sampler.thrift = thrift
+        self._sampler.compiled_bonus = compiled_bonus
         batch = []
         for _ in range(count):
             try:
@@ -101,7 +101,7 @@ class _SurrogateSampler(optuna.samplers.BaseSampler):
 
     def __init__(self, arms: Mapping[str, "_Arm"]) -> None:
         self.starts: deque[tuple[str, Point]] = deque()
-        self.thrift = EITHER
+        self.compiled_bonus = SLIGHTLY_PREFER_COMPILED
         self._arms = dict(arms)
         self._open = dict(arms)
         self._learnt: set[int] = set()
@@ -141,7 +141,7 @@ class _SurrogateSampler(optuna.samplers.BaseSampler):
                 return family, point
         while self._open:
             family = max(self._open, key=lambda family: self._promise(family) / (len(self._arms[family].taken) + 1))
-            if (proposal := self._arms[family].propose(self.thrift)) is not None:
+            if (proposal := self._arms[family].propose(self.compiled_bonus)) is not None:
                 return family, proposal
             del self._open[family]
         raise _ExhaustedError
@@ -184,9 +184,9 @@ class _Arm:
         self.taken[point], self.times[point], self._model = None, time_us, None
         self.best = min(self.best, time_us or math.inf)
 
-    def propose(self, thrift: float) -> Point | None:
+    def propose(self, compiled_bonus: float) -> Point | None:
         model = self._model or self._new_model()
-        outlook = model.mean - _OPTIMISM[len(self.taken) % 2] * model.deviation - thrift * self._merit
+        outlook = model.mean - _OPTIMISM[len(self.taken) % 2] * model.deviation - compiled_bonus * self._merit
         outlook[self._barred] = math.inf
         for index in map(int, np.argsort(outlook, kind="stable")):
             if outlook[index] == math.inf:
@@ -200,7 +200,7 @@ class _Arm:
         """Of this problem's times. Until there are any, of what other problems suggest."""
         known = scores(self.times) if self.times else self.hints | scores(self.related)
         ranked = sorted(known, key=known.__getitem__)
-        pool = [*self.grid.wander(_RANDOM_POINTS, self._rng), *self.related]
+        pool = [*self.grid.random_walk(_RANDOM_POINTS, self._rng), *self.related]
         for leader in ranked[:_LEADERS]:
             pool += self.grid.neighbours(leader)
             pool += (self.grid.jump(leader, self._rng.choice((2, 3)), self._rng) for _ in range(_JUMPS))

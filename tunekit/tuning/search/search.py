@@ -16,16 +16,16 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import Problem, Spec
 from tunekit.shapes import INTERPRETED_SIZES, Shape
-from tunekit.tuning.search.tuner import Begun, Event, Job, Standing
+from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
 from tunekit.tuning.store.log import Final, Trial
 from tunekit.tuning.store.results import ResultsFolder
-from tunekit.tuning.workers.cards import Card, CardLostError, Fleet
+from tunekit.tuning.workers.pool import Pool, Runner, WorkerLostError
 
 # A problem that follows another of its spec starts from that one's winner and binaries, so it needs fewer trials.
 FIRST_TRIALS, LATER_TRIALS, INTERPRETED_TRIALS = 80, 32, 4
 _PREPARED_AHEAD = 2
 _ATTEMPTS = 3
-_PATIENCE_SECONDS = 60  # for a cluster to replace the last card of a model
+_REPLACEMENT_SECONDS = 60  # for a cluster to replace the last worker of a GPU model
 _POLL_SECONDS = 0.25
 
 
@@ -40,7 +40,7 @@ class Task:
     resumed: int = 0  # how many of them came from an earlier run
     outdated: int = 0
     final: Final | None = None
-    standing: bool = False  # the final is an earlier run's
+    unchanged: bool = False  # the final is an earlier run's
     cut_short: bool = False  # by Ctrl-C or the time limit
     error: TunekitError | None = None
     attempts: int = 0
@@ -51,7 +51,7 @@ class Observer:
 
     def waiting(self) -> None: ...
     def planned(self, tasks: Sequence[Task]) -> None: ...
-    def begun(self, task: Task) -> None: ...
+    def started(self, task: Task) -> None: ...
     def measured(self, task: Task) -> None: ...
     def finished(self, task: Task) -> None: ...
     def interrupted(self) -> None: ...
@@ -62,67 +62,67 @@ class Search:
         self,
         shapes: Sequence[Shape],
         trials: int | None,
-        ledger: ResultsFolder,
+        results: ResultsFolder,
         observer: Observer,
         deadline: float = math.inf,
     ) -> None:
         """`deadline` is on the clock of `time.monotonic`."""
         self.tasks: list[Task] = []
-        self._shapes, self._trials, self._ledger, self._observer = shapes, trials, ledger, observer
+        self._shapes, self._trials, self._results, self._observer = shapes, trials, results, observer
         self._deadline = deadline
         self._lock = threading.Lock()
         self._waiting: dict[str, deque[Task]] = {}  # by GPU model
         self._interrupted = False
         self._aborted: BaseException | None = None
 
-    def run(self, fleet: Fleet) -> list[Task]:
+    def run(self, pool: Pool) -> list[Task]:
         with self._catching_interrupt():
-            cards = list(fleet.new_cards())
-            if len(cards) == 1 and not fleet.can_grow:
-                self._plan(cards[0].target)
-                self._work(cards[0], _PREPARED_AHEAD)
+            runners = list(pool.new_runners())
+            if len(runners) == 1 and not pool.can_grow:
+                self._plan(runners[0].target)
+                self._work(runners[0], _PREPARED_AHEAD)
             else:
                 try:
-                    self._share_out(cards, fleet)
+                    self._share_out(runners, pool)
                 except BaseException as error:
                     with self._lock:
                         self._aborted = error
                     raise
         return self.tasks
 
-    def _share_out(self, idle: list[Card], fleet: Fleet) -> None:
-        busy: dict[Card, Future[bool]] = {}
+    def _share_out(self, idle: list[Runner], pool: Pool) -> None:
+        busy: dict[Runner, Future[bool]] = {}
         if not idle:
             self._observer.waiting()
         last_busy = time.monotonic()
         while True:
-            for card in [card for card, work in busy.items() if work.done()]:
-                if busy.pop(card).result():
-                    idle.append(card)
+            for runner in [runner for runner, work in busy.items() if work.done()]:
+                if busy.pop(runner).result():
+                    idle.append(runner)
             with self._lock:
-                for card in list(idle):
-                    self._plan(card.target)
-                    if self._waiting[card.target.gpu] and self._may_begin():
-                        idle.remove(card)
-                        busy[card] = self._in_thread(card)
+                for runner in list(idle):
+                    self._plan(runner.target)
+                    if self._waiting[runner.target.gpu] and self._may_begin():
+                        idle.remove(runner)
+                        busy[runner] = self._in_thread(runner)
             if busy:
                 last_busy = time.monotonic()
             elif self._stopped() or (self.tasks and not any(self._waiting.values())):
                 return
-            elif self.tasks and time.monotonic() > last_busy + _PATIENCE_SECONDS:
+            elif self.tasks and time.monotonic() > last_busy + _REPLACEMENT_SECONDS:
                 for gpu, tasks in self._waiting.items():
                     for task in tasks:
                         self._finish(task, TunekitError(f"no worker with a {gpu} is left"))
                 return
             time.sleep(_POLL_SECONDS)
-            idle += fleet.new_cards()
+            idle += pool.new_runners()
 
-    def _in_thread(self, card: Card) -> "Future[bool]":
+    def _in_thread(self, runner: Runner) -> "Future[bool]":
         """A daemon, unlike a pool's thread, so that a second Ctrl-C need not wait for it."""
 
         def work() -> None:
             try:
-                result.set_result(self._work(card, ahead=0))
+                result.set_result(self._work(runner, ahead=0))
             except BaseException as error:
                 result.set_exception(error)
 
@@ -130,29 +130,29 @@ class Search:
         threading.Thread(target=work, daemon=True).start()
         return result
 
-    def _work(self, card: Card, ahead: int) -> bool:
-        """Tune waiting problems until there are none. Returns whether the card is still there."""
-        waiting, prepared = self._waiting[card.target.gpu], set()
+    def _work(self, runner: Runner, ahead: int) -> bool:
+        """Tune waiting problems until there are none. Returns whether the runner is still there."""
+        waiting, prepared = self._waiting[runner.target.gpu], set()
         while True:
             with self._lock:
                 if not (waiting and self._may_begin()):
                     return True
                 task = waiting.popleft()
                 task.attempts += 1
-                job = self._job(task)
+                assignment = self._assignment(task)
             # The first problem's compiles go first; those of the next ones are queued behind them.
             for each in [task, *itertools.islice(waiting, ahead)] if ahead else ():
                 if each not in prepared:
                     prepared.add(each)
                     with contextlib.suppress(TunekitError):  # it is raised again in that problem's turn
-                        card.prepare(job if each is task else self._job(each))
-            if not self._tune(card, task, job):
+                        runner.prepare(assignment if each is task else self._assignment(each))
+            if not self._tune(runner, task, assignment):
                 return False
 
-    def _tune(self, card: Card, task: Task, job: Job) -> bool:
+    def _tune(self, runner: Runner, task: Task, assignment: Assignment) -> bool:
         try:
-            card.tune(job, lambda event: self._note(task, event), self._stopped)
-        except CardLostError as error:
+            runner.tune(assignment, lambda event: self._note(task, event), self._stopped)
+        except WorkerLostError as error:
             with self._lock:
                 if task.attempts == _ATTEMPTS:
                     self._finish(task, TunekitError(f"{_ATTEMPTS} workers were lost while they tuned it"))
@@ -175,15 +175,15 @@ class Search:
         with self._lock:
             if self._aborted:
                 raise self._aborted
-            if isinstance(event, Begun):
+            if isinstance(event, Started):
                 task.total, task.trials, task.outdated = event
                 task.resumed = len(task.trials)
-                return self._observer.begun(task)
-            if isinstance(event, Standing):
-                task.final, task.standing = event.final, True
+                return self._observer.started(task)
+            if isinstance(event, Unchanged):
+                task.final, task.unchanged = event.final, True
                 return
             try:
-                self._ledger.add(event)
+                self._results.add(event)
             except TunekitError as error:  # a folder that takes no more records ends the whole search
                 self._aborted = error
                 raise
@@ -199,16 +199,16 @@ class Search:
         task.error = error
         self._observer.finished(task)
 
-    def _job(self, task: Task) -> Job:
+    def _assignment(self, task: Task) -> Assignment:
         shape = task.shape
         labels = {"name": shape.name, "calls": str(shape.calls or ""), **shape.extra}
-        return self._ledger.job(shape.problem, task.target, task.total, {k: v for k, v in labels.items() if v})
+        return self._results.assignment(shape.problem, task.target, task.total, {k: v for k, v in labels.items() if v})
 
     def _plan(self, target: Target) -> None:
         if target.gpu in self._waiting:
             return
         tasks, specs = [], Counter[Spec]()
-        for shape in agenda(self._shapes, target):
+        for shape in tuning_order(self._shapes, target):
             usual = LATER_TRIALS if specs[shape.problem.spec] else FIRST_TRIALS
             tasks.append(Task(shape, target, self._trials or (INTERPRETED_TRIALS if target == INTERPRETER else usual)))
             specs[shape.problem.spec] += 1
@@ -223,7 +223,7 @@ class Search:
         """However short its time, a search tries for one new result, or the same command would never get further."""
         if self._interrupted or self._aborted is not None:
             return False
-        return not self._stopped() or all(not task.attempts or task.standing or task.error for task in self.tasks)
+        return not self._stopped() or all(not task.attempts or task.unchanged or task.error for task in self.tasks)
 
     @contextlib.contextmanager
     def _catching_interrupt(self) -> Iterator[None]:
@@ -245,7 +245,7 @@ class Search:
             signal.signal(signal.SIGINT, usual)
 
 
-def agenda(shapes: Sequence[Shape], target: Target) -> list[Shape]:
+def tuning_order(shapes: Sequence[Shape], target: Target) -> list[Shape]:
     """The distinct problems as this card is to tune them; where their calls are counted, the costliest first."""
     if any(shape.calls is not None for shape in shapes):
         totals = _merged(shapes)

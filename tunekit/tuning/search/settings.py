@@ -15,7 +15,7 @@ from tunekit.tuning.search.space import Space, SpaceFile, load_space, pinned
 
 
 @dataclass(frozen=True)
-class Settings:
+class SearchSettings:
     sources: Mapping[str, str]  # by family name: that name, or the path of a user's family
     values: Mapping[str, Mapping[str, tuple[Value, ...]]]  # by family name: its space
     trials: int | None = None  # for each problem, those of earlier runs included. None: by the kind of problem
@@ -32,7 +32,7 @@ class Settings:
         trials: int | None = None,
         exhaustive: bool = False,
         seed: int = 0,
-    ) -> "Settings":
+    ) -> "SearchSettings":
         """The families are those named, else those of the space files, else the built-in ones."""
         if trials is not None and (not isinstance(trials, int) or trials < 1):
             raise TunekitError(f"trials must be a whole number from 1, not {trials!r}")

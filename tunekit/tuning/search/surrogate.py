@@ -12,7 +12,7 @@ Floats = NDArray[np.float64]
 
 # Variances, where that of the scores is 1: a measurement's noise, the error of a score taken from another problem,
 # and a level that all configs share.
-_NOISE, _HEARSAY, _LEVEL = 0.03, 0.2, 0.3
+_NOISE, _BORROWED_NOISE, _LEVEL = 0.03, 0.2, 0.3
 # Before there is evidence, a size is taken to matter ten times as much as a switch.
 _SIZE_WEIGHT, _SWITCH_WEIGHT = 0.9, 0.09
 _FIT_FROM, _FIT_STEPS = 8, 12
@@ -31,8 +31,8 @@ def scores(times: Mapping[Point, float | None]) -> dict[Point, float]:
 class Surrogate:
     """Predicts the score of each point of `pool`. Two configs are alike by exp(-sum of weight * gap) over the knobs."""
 
-    def __init__(self, grid: Grid, known: Mapping[Point, float], pool: Sequence[Point], hearsay: bool) -> None:
-        self._noise = _HEARSAY if hearsay else _NOISE
+    def __init__(self, grid: Grid, known: Mapping[Point, float], pool: Sequence[Point], borrowed: bool) -> None:
+        self._noise = _BORROWED_NOISE if borrowed else _NOISE
         self._tables = [_gap_table(choices) for choices in grid.values.values()]
         self._pool = np.array(pool, dtype=np.intp).reshape(len(pool), len(grid.shape))
         points = np.array(list(known), dtype=np.intp).reshape(len(known), len(grid.shape))
@@ -54,7 +54,7 @@ class Surrogate:
         return deviation
 
     def expect(self, index: int) -> None:
-        """Lower the doubt around a point of the pool whose result is on its way, so that a batch spreads out."""
+        """Lower the variance around a point of the pool whose result is on its way, so that a batch spreads out."""
         prior = self._covariance(self._pool[[index]], self._pool)[0]
         row = (prior - self._explained[:, index] @ self._explained) / np.sqrt(self._variance[index] + _NOISE)
         self._explained = np.vstack([self._explained, row])

@@ -16,8 +16,8 @@ from tunekit.problem import Problem
 from tunekit.select.fit import best_of_each_kind
 from tunekit.table import Entry
 from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_of, versions
-from tunekit.tuning.search.sampler import EITHER, RATHER_BUILT, RATHER_NEW, Sampler
-from tunekit.tuning.search.settings import Settings
+from tunekit.tuning.search.sampler import AVOID_COMPILED, PREFER_COMPILED, SLIGHTLY_PREFER_COMPILED, Sampler
+from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.store.log import Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
@@ -34,7 +34,7 @@ class AllFailedError(TunekitError):
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     """A problem, and all that the results folder knows that bears on it. Families go by name."""
 
     problem: Problem
@@ -48,7 +48,7 @@ class Job:
     related: Mapping[Candidate, float | None] = field(default_factory=dict)
 
 
-class Begun(NamedTuple):
+class Started(NamedTuple):
     """What a search starts with."""
 
     total: int  # the trials that it is to end with
@@ -56,30 +56,30 @@ class Begun(NamedTuple):
     outdated: int  # earlier trials of another template or compiler
 
 
-class Standing(NamedTuple):
+class Unchanged(NamedTuple):
     """Nothing has changed since this earlier final, so it stands."""
 
     final: Final
 
 
-Event = Begun | Trial | Final | Standing
+Event = Started | Trial | Final | Unchanged
 
 
 class Tuner:
     """Making one starts the compiles of its first batch, so that they can overlap the problem before it."""
 
-    def __init__(self, job: Job, settings: Settings, worker: Worker) -> None:
-        self.job, self._settings, self._worker = job, settings, worker
-        grids = settings.candidates(job.problem, worker.target)
+    def __init__(self, assignment: Assignment, settings: SearchSettings, worker: Worker) -> None:
+        self.assignment, self._settings, self._worker = assignment, settings, worker
+        grids = settings.candidates(assignment.problem, worker.target)
         self._grids = {source: grid for source, grid in grids.items() if grid.any()}
         if not self._grids:
             reasons = "; ".join(f"{grid.family.name}: {grid.why_none()}" for grid in grids.values())
             raise TunekitError(f"no config can serve this problem on {worker.target.gpu} ({reasons})")
-        self._trials, self._outdated = self._trusted(job.past)
+        self._trials, self._outdated = self._trusted(assignment.past)
         self._batch_size = max(_LEAST_BATCH, worker.compilers)
 
         self._queue: list[Candidate] = []
-        self._sampler = Sampler(self._grids, f"{settings.seed} {job.problem}")
+        self._sampler = Sampler(self._grids, f"{settings.seed} {assignment.problem}")
         if settings.exhaustive:
             every = (Candidate(source, config) for source, grid in self._grids.items() for config in grid)
             self._queue = [each for each in itertools.islice(every, MAX_EXHAUSTIVE + 1) if each not in self._trials]
@@ -87,28 +87,28 @@ class Tuner:
             if self._total > MAX_EXHAUSTIVE:
                 raise TunekitError(f"an exhaustive search takes at most {MAX_EXHAUSTIVE:,} configs: narrow the space")
         else:
-            self._total = max(job.trials, len(self._trials))
+            self._total = max(assignment.trials, len(self._trials))
             for candidate, trial in self._trials.items() if self._left else ():
                 self._sampler.tell(candidate, trial.time_us)
             first = min(self._batch_size, self._left)
-            self._learn_from(job, first // 8)
+            self._learn_from(assignment, first // 8)
             # New configs compile while the card is busy. The rest of the batch is left for those that will be built
             # by then, among them the winners of the problems that finish meanwhile.
-            self._queue = self._sampler.ask(first - 3 * first // 8, RATHER_NEW)
-        worker.precompile(job.problem, self._queue[: self._batch_size])
+            self._queue = self._sampler.ask(first - 3 * first // 8, AVOID_COMPILED)
+        worker.precompile(assignment.problem, self._queue[: self._batch_size])
 
-    def run(self, job: Job, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
-        """`job` is the one that this tuner was made for, as things stand now. Ends by emitting the deciding final."""
-        self.job, earlier = job, len(self._trials)
-        emit(Begun(self._total, list(self._trials.values()), self._outdated))
-        self._learn_from(job, self._batch_size // 3)
+    def run(self, assignment: Assignment, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
+        """`assignment` is the one that this tuner was made for, brought up to date. The last event is the final."""
+        self.assignment, earlier = assignment, len(self._trials)
+        emit(Started(self._total, list(self._trials.values()), self._outdated))
+        self._learn_from(assignment, self._batch_size // 3)
 
         def done() -> bool:
             return stopped() and any(trial.status == "ok" for trial in self._trials.values())
 
         while not done() and (batch := self._next_batch()):
-            for outcome in self._worker.measure(job.problem, batch):
-                emit(trial := trial_of(outcome, self._worker, job.problem, job.labels))
+            for outcome in self._worker.measure(assignment.problem, batch):
+                emit(trial := trial_of(outcome, self._worker, assignment.problem, assignment.labels))
                 self._trials[outcome.candidate] = trial
                 if not self._settings.exhaustive:
                     self._sampler.tell(outcome.candidate, trial.time_us)
@@ -116,8 +116,8 @@ class Tuner:
                     break
             if stopped():
                 break
-        if len(self._trials) == earlier and job.last_final and self._stands(job.last_final):
-            emit(Standing(job.last_final))
+        if len(self._trials) == earlier and assignment.last_final and self._stands(assignment.last_final):
+            emit(Unchanged(assignment.last_final))
         else:
             self._decide(emit)
 
@@ -131,15 +131,15 @@ class Tuner:
             return batch
         batch, self._queue = self._queue, []
         return batch + self._sampler.ask(
-            min(self._batch_size, self._left) - len(batch), RATHER_BUILT if batch else EITHER
+            min(self._batch_size, self._left) - len(batch), PREFER_COMPILED if batch else SLIGHTLY_PREFER_COMPILED
         )
 
-    def _learn_from(self, job: Job, starts: int) -> None:
+    def _learn_from(self, assignment: Assignment, starts: int) -> None:
         def by_source(candidate: Candidate) -> Candidate:
             return Candidate(self._settings.sources.get(candidate.family, ""), candidate.config)
 
-        self._sampler.relate({by_source(each): slowdown for each, slowdown in job.related.items()})
-        self._sampler.start_from(map(by_source, job.winners), max(1, starts))
+        self._sampler.relate({by_source(each): slowdown for each, slowdown in assignment.related.items()})
+        self._sampler.start_from(map(by_source, assignment.winners), max(1, starts))
 
     def _trusted(self, past: Sequence[Trial]) -> tuple[dict[Candidate, Trial], int]:
         """The earlier trials within today's space that today's template and compiler would repeat, and how many not."""
@@ -166,24 +166,28 @@ class Tuner:
 
     def _stands(self, final: Final) -> bool:
         """Whether that final made the entry, on today's versions, with today's best trial among its contestants."""
-        if not (self.job.incumbent and final.versions == versions(self._worker) and (leaders := self._leaders())):
+        if not (
+            self.assignment.incumbent and final.versions == versions(self._worker) and (leaders := self._leaders())
+        ):
             return False
         best = self._trials[leaders[0]]
         raced = [(each.config, each.source_hash, each.compiler) for each in final.ranking]
         return final.at > best.at and (best.config, best.source_hash, best.compiler) in raced
 
     def _decide(self, emit: Callable[[Event], None]) -> None:
-        job, worker, incumbent = self.job, self._worker, self._incumbent()
+        assignment, worker, incumbent = self.assignment, self._worker, self._incumbent()
         source, grid = next(iter(self._grids.items()))
         default = Candidate(source, grid.default or {})
         outside = self._settings.narrowed and grid.point(default.config) is None and default != incumbent
-        roles = Roles(incumbent, default, onlookers=[default] if outside else [])
-        in_doubt = False
+        roles = Roles(incumbent, default, compared_only=[default] if outside else [])
+        after_failure = False
         while leaders := self._leaders():
-            final, failures = hold_final(worker, job.problem, job.labels, leaders, roles, check_all=in_doubt)
-            in_doubt = True
+            final, failures = hold_final(
+                worker, assignment.problem, assignment.labels, leaders, roles, check_all=after_failure
+            )
+            after_failure = True
             for outcome in failures:
-                emit(trial := trial_of(outcome, worker, job.problem, job.labels))
+                emit(trial := trial_of(outcome, worker, assignment.problem, assignment.labels))
                 if outcome.candidate in self._trials:
                     self._trials[outcome.candidate] = trial
             if any(self._trials[leader].status == "ok" for leader in leaders):
@@ -196,10 +200,10 @@ class Tuner:
         raise AllFailedError(f"all {counts.total()} variants failed ({summary}); the first: {first.reason}")
 
     def _incumbent(self) -> Candidate | None:
-        if (job := self.job).incumbent is None:
+        if (assignment := self.assignment).incumbent is None:
             return None
         try:
-            return candidate_of(job.incumbent, self._settings.sources, job.problem, self._worker.target)
+            return candidate_of(assignment.incumbent, self._settings.sources, assignment.problem, self._worker.target)
         except TunekitError as error:
-            warnings.warn(f"the standing winner for {job.problem} cannot defend its entry: {error}", stacklevel=2)
+            warnings.warn(f"the incumbent of {assignment.problem} is left out of the final: {error}", stacklevel=2)
             return None

@@ -5,7 +5,7 @@ import heapq
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -16,21 +16,22 @@ from tunekit.problem import Problem, Spec
 from tunekit.table import TABLE_FILE, Entry, Table, load_table
 from tunekit.table.distance import Point, features, point
 from tunekit.table.gpus import model
-from tunekit.tuning.search.tuner import Job
+from tunekit.tuning.search.tuner import Assignment
+from tunekit.tuning.store.derive import update_table
 from tunekit.tuning.store.log import TORCH, Final, LogWriter, Record, Trial, read_logs
 from tunekit.tuning.workers.outcomes import Candidate
 
-UpdateTable = Callable[[Path], Table]  # rebuilds a folder's best.json from its logs
 _TABLE_SECONDS = 10  # the log is the record, so the table may lag behind it while a search runs
 _NEIGHBOURS = 8  # problems whose winners a search starts from
-_KIN, _RELATED = 16, 128  # problems of its spec that it learns from, and their trials in all
+_RELATED_PROBLEMS = 16  # of its spec, from whose trials it learns
+_RELATED_TRIALS = 128  # of those problems together
 
 
 class ResultsFolder:
     """Not safe for threads. Leaving it brings best.json up to date."""
 
-    def __init__(self, folder: Path, update_table: UpdateTable) -> None:
-        self.folder, self._update_table = folder, update_table
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._log = LogWriter(folder)
         self._trials: dict[tuple[str, Spec], dict[Problem, list[Trial]]] = defaultdict(dict)
         self._finals: dict[tuple[str, Problem], Final] = {}
@@ -42,7 +43,7 @@ class ResultsFolder:
         try:
             history = read_logs(self.folder)
             if history.finals or (self.folder / TABLE_FILE).exists():
-                self._table = self._update_table(self.folder)  # a killed run may have left it behind its log
+                self._table = update_table(self.folder)  # a killed run may have left it behind its log
             for entry in (*load_table("shipped"), *self._table):
                 self._note_leaders(entry)
         except BaseException:
@@ -69,14 +70,14 @@ class ResultsFolder:
         if self._behind and time.monotonic() > self._updated + _TABLE_SECONDS:
             self._update()
 
-    def job(self, problem: Problem, target: Target, trials: int, labels: Mapping[str, str]) -> Job:
-        kin = self._trials[target.gpu, problem.spec]
-        others = [other for other in kin if other != problem]
+    def assignment(self, problem: Problem, target: Target, trials: int, labels: Mapping[str, str]) -> Assignment:
+        same_spec = self._trials[target.gpu, problem.spec]
+        others = [other for other in same_spec if other != problem]
         related: dict[Candidate, float | None] = {}
-        for other in heapq.nsmallest(_KIN, others, key=lambda each: _distance(problem, each, target.sms)):
-            best = min((trial.time_us for trial in kin[other] if trial.time_us), default=1.0)
+        for other in heapq.nsmallest(_RELATED_PROBLEMS, others, key=lambda each: _distance(problem, each, target.sms)):
+            best = min((trial.time_us for trial in same_spec[other] if trial.time_us), default=1.0)
             for trial in heapq.nsmallest(
-                _RELATED - len(related), kin[other], key=lambda each: each.time_us or math.inf
+                _RELATED_TRIALS - len(related), same_spec[other], key=lambda each: each.time_us or math.inf
             ):
                 if trial.status in ("ok", "rejected", "compile_error"):
                     related.setdefault(Candidate(trial.family, trial.config), trial.time_us and trial.time_us / best)
@@ -85,11 +86,11 @@ class ResultsFolder:
         nearest = heapq.nsmallest(
             _NEIGHBOURS, leaders, key=lambda key: _distance(problem, key[1], target.sms) + (key[0] != own)
         )
-        return Job(
+        return Assignment(
             problem,
             trials,
             labels,
-            past=list(kin.get(problem, ())),
+            past=list(same_spec.get(problem, ())),
             last_final=self._finals.get((target.gpu, problem)),
             incumbent=self._table.get(problem, target.gpu),
             winners=[each for place in (slice(1), slice(1, 3)) for key in nearest for each in leaders[key][place]],
@@ -106,7 +107,7 @@ class ResultsFolder:
 
     def _update(self) -> None:
         self._behind = False
-        self._table, self._updated = self._update_table(self.folder), time.monotonic()
+        self._table, self._updated = update_table(self.folder), time.monotonic()
 
     def _note_trial(self, trial: Trial) -> None:
         self._trials[trial.gpu, trial.problem.spec].setdefault(trial.problem, []).append(trial)

@@ -1,4 +1,4 @@
-"""Internal: the cards of a Dask cluster, one for each worker. Records stream back through the scheduler."""
+"""Internal: a Dask cluster as a pool, with a runner for each worker. Records stream back through the scheduler."""
 
 import contextlib
 import logging
@@ -13,9 +13,9 @@ from typing import Any
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
-from tunekit.tuning.search.settings import Settings
-from tunekit.tuning.search.tuner import Event, Job, Tuner
-from tunekit.tuning.workers.cards import Card, CardLostError
+from tunekit.tuning.search.settings import SearchSettings
+from tunekit.tuning.search.tuner import Assignment, Event, Tuner
+from tunekit.tuning.workers.pool import Runner, WorkerLostError
 from tunekit.tuning.workers.worker import Worker
 from tunekit.version import __version__
 
@@ -28,10 +28,10 @@ _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.1
 
 
-class Cluster:
+class DaskPool:
     can_grow = True
 
-    def __init__(self, address: str, settings: Settings) -> None:
+    def __init__(self, address: str, settings: SearchSettings) -> None:
         self._settings = settings
         self._seen: set[str] = set()
         self._used: list[str] = []
@@ -42,12 +42,12 @@ class Cluster:
         except (OSError, ValueError) as error:
             raise TunekitError(f"cannot reach a Dask scheduler at {address}: {error}") from None
 
-    def new_cards(self) -> Sequence[Card]:
-        cards, refusals = [], []
+    def new_runners(self) -> Sequence[Runner]:
+        runners, refusals = [], []
         for address in sorted(_workers(self._client) - self._seen):
             self._seen.add(address)
             try:
-                cards.append(RemoteCard(self._client, address, self._settings))
+                runners.append(DaskRunner(self._client, address, self._settings))
                 self._used.append(address)
             except TunekitError as error:
                 refusals.append(f"the worker {address} is refused: {error}")
@@ -57,7 +57,7 @@ class Cluster:
             raise TunekitError(refusals[0])
         for refusal in refusals:
             warnings.warn(refusal, stacklevel=2)
-        return cards
+        return runners
 
     def close(self) -> None:
         with contextlib.suppress(OSError, TunekitError):
@@ -72,28 +72,28 @@ class Cluster:
             logger.disabled = disabled
 
 
-class RemoteCard:
-    def __init__(self, client: Any, address: str, settings: Settings) -> None:
+class DaskRunner:
+    def __init__(self, client: Any, address: str, settings: SearchSettings) -> None:
         def version() -> str | None:  # nested, so that it travels whole and runs whatever is installed there
             try:
-                import tunekit
+                from tunekit.version import __version__ as installed
             except ImportError:
                 return None
-            return getattr(tunekit, "__version__", None)
+            return installed
 
         self._client, self._address, self._settings = client, address, settings
         if (theirs := self._ask(version)) != __version__:
             raise TunekitError(f"it has {f'tunekit {theirs}' if theirs else 'no tunekit'}, and this is {__version__}")
         self.target: Target = self._ask(_target)
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, assignment: Assignment) -> None:
         pass
 
-    def tune(self, job: Job, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
+    def tune(self, assignment: Assignment, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
         client, name = self._client, f"tunekit-{uuid.uuid4().hex}"
         events, stop = distributed.Queue(name, client), distributed.Event(name, client)
-        # As bytes, or Dask would take the job apart in search of futures.
-        work = pickle.dumps((job, self._settings))
+        # As bytes, or Dask would take the assignment apart in search of futures.
+        work = pickle.dumps((assignment, self._settings))
         future = client.submit(_tune, work, name, key=name, workers=[self._address], allow_other_workers=False)
         try:
             while True:
@@ -104,7 +104,7 @@ class RemoteCard:
                 if done and future.status == "finished":
                     break
                 if lost or future.status == "cancelled":
-                    raise CardLostError(f"the worker {self._address} was lost")
+                    raise WorkerLostError(f"the worker {self._address} was lost")
                 if done:
                     raise TunekitError(f"on the worker {self._address}: {future.exception()!r}")
                 if stopped():
@@ -153,13 +153,15 @@ def _release() -> None:
 
 
 def _tune(work: bytes, name: str) -> TunekitError | None:
-    job, settings = pickle.loads(work)
+    assignment, settings = pickle.loads(work)
     client = distributed.get_client()
     events, stop = distributed.Queue(name, client), distributed.Event(name, client)
     try:
         with _busy, warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: events.put(pickle.dumps(UserWarning(str(message))))
-            Tuner(job, settings, _own_worker()).run(job, lambda event: events.put(pickle.dumps(event)), stop.is_set)
+            Tuner(assignment, settings, _own_worker()).run(
+                assignment, lambda event: events.put(pickle.dumps(event)), stop.is_set
+            )
     except TunekitError as error:
         return error
     finally:

@@ -1,4 +1,4 @@
-"""Internal: the cards that a search runs on, and those of this machine."""
+"""Internal: what a search runs on. A runner tunes problems on one GPU, and a pool supplies the runners."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,38 +8,38 @@ from typing import Protocol
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
-from tunekit.tuning.search.settings import Settings
-from tunekit.tuning.search.tuner import Event, Job, Tuner
+from tunekit.tuning.search.settings import SearchSettings
+from tunekit.tuning.search.tuner import Assignment, Event, Tuner
 from tunekit.tuning.workers.worker import Worker, gpu_count
 
 Devices = str | int | Sequence[int] | None
 
 
-class CardLostError(Exception):
-    """The card went away through no fault of the problem, which can be redone elsewhere."""
+class WorkerLostError(Exception):
+    """The worker went away through no fault of the problem, which can be redone elsewhere."""
 
 
-class Card(Protocol):
+class Runner(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def prepare(self, job: Job) -> None:
-        """A hint that this job comes soon."""
+    def prepare(self, assignment: Assignment) -> None:
+        """A hint that this assignment comes soon."""
 
-    def tune(self, job: Job, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None: ...
+    def tune(self, assignment: Assignment, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None: ...
 
 
-class Fleet(Protocol):
+class Pool(Protocol):
     can_grow: bool
 
-    def new_cards(self) -> Sequence[Card]:
+    def new_runners(self) -> Sequence[Runner]:
         """Those that have come since the last call."""
 
     def close(self) -> None: ...
 
 
-class LocalCard:
-    def __init__(self, worker: Worker, settings: Settings) -> None:
+class LocalRunner:
+    def __init__(self, worker: Worker, settings: SearchSettings) -> None:
         self._worker, self._settings = worker, settings
         self._prepared: dict[Problem, Tuner] = {}
 
@@ -47,29 +47,29 @@ class LocalCard:
     def target(self) -> Target:
         return self._worker.target
 
-    def prepare(self, job: Job) -> None:
-        self._prepared[job.problem] = Tuner(job, self._settings, self._worker)
+    def prepare(self, assignment: Assignment) -> None:
+        self._prepared[assignment.problem] = Tuner(assignment, self._settings, self._worker)
 
-    def tune(self, job: Job, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
-        tuner = self._prepared.pop(job.problem, None) or Tuner(job, self._settings, self._worker)
-        tuner.run(job, emit, stopped)
+    def tune(self, assignment: Assignment, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
+        tuner = self._prepared.pop(assignment.problem, None) or Tuner(assignment, self._settings, self._worker)
+        tuner.run(assignment, emit, stopped)
 
 
-class LocalFleet:
+class LocalPool:
     """One worker for each chosen card. They share the machine's cores for compiling."""
 
     can_grow = False
 
-    def __init__(self, devices: Devices, settings: Settings) -> None:
+    def __init__(self, devices: Devices, settings: SearchSettings) -> None:
         ordinals = parse_devices(devices)
         compilers = max(1, len(os.sched_getaffinity(0)) // len(ordinals))
         with ExitStack() as stack:
-            self._cards = [LocalCard(stack.enter_context(Worker(each, compilers)), settings) for each in ordinals]
+            self._runners = [LocalRunner(stack.enter_context(Worker(each, compilers)), settings) for each in ordinals]
             self._workers = stack.pop_all()
 
-    def new_cards(self) -> Sequence[Card]:
-        cards, self._cards = self._cards, []
-        return cards
+    def new_runners(self) -> Sequence[Runner]:
+        runners, self._runners = self._runners, []
+        return runners
 
     def close(self) -> None:
         self._workers.close()
