@@ -1,27 +1,27 @@
-"""Internal: what to compute. A `Problem` is a whole attention call; its `Spec` is the part fixed at compile time."""
+"""Internal: what to compute. A `Problem` is a whole attention call; its `Spec` is the part fixed at compile time.
 
-import math
-import operator
+This is the table of features. The checks, the command-line flags, the columns of files and what a family must
+declare are all derived from the fields of these two classes.
+"""
+
+import shlex
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Annotated, Any, NamedTuple
 
 from tunekit.errors import TunekitError, unknown
+from tunekit.flags import Flag, Requests, parse_requests
 
-MAX_SIZE = 2**31 - 1
-CHOICES: dict[str, tuple[str, ...]] = {
-    "dtype": ("fp16", "bf16"),
-    "align": ("top_left", "bottom_right"),
-    "ragged": ("packed", "padded"),
-    "mask": ("bool", "additive"),
-    "qk_dtype": ("int8", "e4m3"),
-    "layout": ("bhld", "blhd"),
-}
-_ALIASES = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
+SDPA_FEATURES = frozenset({"causal", "mask", "dropout", "backward", "deterministic"})  # those that SDPA has too
+_MOST_RAGGED_STEPS = 4096  # distinct lengths in a ragged batch, so that a huge one is still quick to describe
 
 
 class Spec(NamedTuple):
-    """The compile-time part of a problem. One binary serves every problem with the same spec."""
+    """The compile-time part of a problem. One binary serves every problem with the same spec.
+
+    Each field is taken from the attribute of `Problem` that has its name. Those with a default are features.
+    """
 
     dim: int
     v_dim: int
@@ -33,97 +33,145 @@ class Spec(NamedTuple):
     ragged: str | None = None
     mask: str | None = None  # "bool", "additive" (in `dtype`) or "additive_fp32"
     qk_dtype: str | None = None
+    sinks: bool = False
+    dropout: bool = False
+    paged: bool = False
+    kv_dtype: str | None = None
+    backward: bool = False
+    deterministic: bool = False
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The names of those that are on. A ragged batch goes by its kind, "packed" or "padded"."""
+        names = [name for name in self._field_defaults if getattr(self, name)]
+        return frozenset(str(self.ragged) if name == "ragged" else name for name in names)
+
+    @property
+    def operation(self) -> str:
+        return "backward" if self.backward else "forward"
 
     @property
     def qk_bytes(self) -> int:
-        """The size of one element of Q or K."""
+        """The size of one element of Q, and of K unless that lies in an 8-bit cache."""
         return 1 if self.qk_dtype else 2
+
+    @property
+    def k_bytes(self) -> int:
+        return 1 if self.qk_dtype or self.kv_dtype else 2
+
+    @property
+    def v_bytes(self) -> int:
+        return 1 if self.kv_dtype else 2
 
 
 @dataclass(frozen=True)
 class Problem:
     """Sizes and features of one attention call. Build one from users' values with `Problem.of`."""
 
-    batch: int
-    heads: int
-    kv_heads: int
-    seq: int
-    kv_seq: int
-    dim: int
-    v_dim: int
-    dtype: str = "fp16"
-    causal: bool = False
-    align: str = "top_left"
-    window_left: int | None = None
-    window_right: int | None = None
-    alibi: bool = False
-    softcap: float | None = None
-    ragged: str | None = None
-    mask: str | None = None
-    qk_dtype: str | None = None
-    layout: str = "bhld"
+    batch: Annotated[int, Flag("size", "Batch size. Default: 16.")]
+    heads: Annotated[int, Flag("size", "Query heads. Default: 12.")]
+    kv_heads: Annotated[int, Flag("size", "K/V heads. Default: --heads.")]
+    seq: Annotated[int, Flag("size", "Query length.")]
+    kv_seq: Annotated[int, Flag("size", "Key length. Default: --seq.")]
+    dim: Annotated[int, Flag("size", "Head dim of Q and K.")]
+    v_dim: Annotated[int, Flag("size", "Head dim of V. Default: --dim.")]
+    dtype: Annotated[str, Flag("choice", "The type of Q, K and V. Default: fp16.", ("fp16", "bf16"))] = "fp16"
+    causal: Annotated[bool, Flag("switch", "Hide the keys after each query.")] = False
+    align: Annotated[
+        str, Flag("choice", "Where the queries sit among the keys. Default: top_left.", ("top_left", "bottom_right"))
+    ] = "top_left"
+    window_left: Annotated[int | None, Flag("side", "Keys visible before each query.")] = None
+    window_right: Annotated[int | None, Flag("side", "Keys visible after each query.")] = None
+    alibi: Annotated[bool, Flag("switch", "Add ALiBi biases.")] = False
+    softcap: Annotated[float | None, Flag("positive", "Cap the scores at X * tanh(score / X).")] = None
+    ragged: Annotated[str | None, Flag("choice", "Unequal lengths, up to --seq.", ("packed", "padded"))] = None
+    mask: Annotated[str | None, Flag("choice", "Take an attn_mask.", ("bool", "additive"))] = None
+    qk_dtype: Annotated[str | None, Flag("choice", "8-bit Q and K.", ("int8", "e4m3"))] = None
+    layout: Annotated[str, Flag("choice", "The order of the axes in memory. Default: bhld.", ("bhld", "blhd"))] = "bhld"
+    backward: Annotated[bool, Flag("switch", "The backward pass, in place of the forward.")] = False
+    deterministic: Annotated[bool, Flag("switch", "With --backward: gradients that repeat bit for bit.")] = False
+    dropout: Annotated[float | None, Flag("share", "Drop this share of the weights.")] = None
+    sinks: Annotated[bool, Flag("switch", "Add one sink logit for each head.")] = False
+    mask_axes: Annotated[
+        str | None, Flag("axes", "Where the mask varies: batch, head, query, key. Padding is bk. Default: bqk.")
+    ] = None
+    mask_hidden: Annotated[float | None, Flag("share", "The share of the scores that the mask hides.")] = None
+    page: Annotated[int | None, Flag("size", "K and V lie in pages of this many tokens.")] = None
+    kv_dtype: Annotated[str | None, Flag("choice", "With --page: an 8-bit cache.", ("e4m3",))] = None
+    requests: Annotated[str | None, Flag("requests", "Each request's queries/keys, as in '2x1024/4096 62x1/2048'.")] = (
+        None
+    )
 
     @classmethod
     def of(cls, **flags: Any) -> "Problem":
         """Check the problem flags, fill in defaults, and give equal problems one spelling. None means the default."""
         for name in flags:
-            if name not in FIELDS:
+            if name not in FLAGS:
                 raise unknown("problem flag", name, FIELDS)
-        given = {name: value for name, value in flags.items() if value is not None}
-        for name in ("seq", "dim"):
-            if name not in given:
-                raise TunekitError(f"{name} is required")
-        values: dict[str, Any] = {"batch": 16, "heads": 12}
-        values |= {name: _checked(name, value) for name, value in given.items()}
-        for name, source in (("kv_heads", "heads"), ("kv_seq", "seq"), ("v_dim", "dim")):
-            values.setdefault(name, values[source])
-        if values["heads"] % values["kv_heads"]:
-            raise TunekitError(f"heads ({values['heads']}) must be a multiple of kv_heads ({values['kv_heads']})")
-        if values.get("causal"):
-            values["window_right"] = None
-        if values.get("ragged") == "packed":
-            if values.get("mask"):
-                raise TunekitError("a packed batch takes no mask: use ragged padded")
-            values["layout"] = "blhd"
-            values.setdefault("align", "bottom_right")
+        values = {name: FLAGS[name].checked(name, value) for name, value in flags.items() if value is not None}
+        _fill_in_sizes(values)
+        _reconcile_features(values)
         return cls(**values)
 
     def flags(self) -> dict[str, Any]:
         """Every field by name, so that `Problem.of(**problem.flags()) == problem`."""
         return {name: getattr(self, name) for name in FIELDS}
 
+    @property
+    def window(self) -> bool:
+        return self.window_left is not None or self.window_right is not None
+
+    @property
+    def paged(self) -> bool:
+        return self.page is not None
+
     @cached_property
     def spec(self) -> Spec:
-        window = self.window_left is not None or self.window_right is not None
-        features = (self.causal, window, self.alibi, self.softcap is not None, self.ragged, self.mask, self.qk_dtype)
-        return Spec(self.dim, self.v_dim, self.dtype, *features)
+        values = zip(_spec_values(self), _IS_SWITCH, strict=True)
+        return Spec._make([bool(value) if is_switch else value for value, is_switch in values])
+
+    @cached_property
+    def groups(self) -> list[Requests]:
+        """The batch as it is tuned. Without `requests`, ragged lengths rise in even steps, off the tile sizes."""
+        if self.requests:
+            return parse_requests(self.requests)
+        if not self.ragged or self.paged:
+            return [Requests(self.batch, self.seq, self.kv_seq)]
+        steps = min(self.batch, _MOST_RAGGED_STEPS)
+        groups = []
+        for step in range(1, steps + 1):
+            entries = self.batch * step // steps - self.batch * (step - 1) // steps
+            queries, keys = (max(1, size * (64 * step - 27) // (64 * steps)) for size in (self.seq, self.kv_seq))
+            groups.append(Requests(entries, queries, keys))
+        return groups
 
     def lengths(self) -> list[tuple[int, int]]:
-        """(queries, keys) of each batch entry as tuned: ragged ones rise in even steps, off the tile sizes."""
+        """(queries, keys) of each batch entry."""
+        return [(group.queries, group.keys) for group in self.groups for _ in range(group.entries)]
 
-        def ragged(longest: int, entry: int) -> int:
-            return max(1, longest * (64 * entry - 27) // (64 * self.batch))
-
-        if not self.ragged:
-            return [(self.seq, self.kv_seq)] * self.batch
-        return [(ragged(self.seq, i), ragged(self.kv_seq, i)) for i in range(1, self.batch + 1)]
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """The queries and the keys of the whole batch."""
+        queries = sum(group.entries * group.queries for group in self.groups)
+        keys = sum(group.entries * group.keys for group in self.groups)
+        return queries, keys
 
     @cached_property
     def flops(self) -> int:
-        """The two matmuls' operations on the visible (query, key) pairs. An `attn_mask` counts as hiding none."""
-        if self.ragged:
-            pairs = sum(self._visible_pairs(*lengths) for lengths in self.lengths())
-        else:
-            pairs = self.batch * self._visible_pairs(self.seq, self.kv_seq)
-        return 2 * self.heads * pairs * (self.dim + self.v_dim)
+        """The matmuls' operations on the visible (query, key) pairs: two matmuls forward, five backward."""
+        pairs = sum(group.entries * self._visible_pairs(group.queries, group.keys) for group in self.groups)
+        if self.mask_hidden:
+            pairs = round(pairs * (1 - self.mask_hidden))
+        columns = 3 * self.dim + 2 * self.v_dim if self.backward else self.dim + self.v_dim
+        return 2 * self.heads * pairs * columns
 
     @property
     def bytes_moved(self) -> int:
-        """Q, K and V read once and the output written once."""
-        queries, keys = self.batch * self.seq, self.batch * self.kv_seq
-        if self.ragged:
-            queries, keys = map(sum, zip(*self.lengths(), strict=True))
-        return (queries * self.heads + keys * self.kv_heads) * (self.dim * self.spec.qk_bytes + self.v_dim * 2)
+        """Q, K, V and the output once each, and in a backward pass their gradients too."""
+        spec, (queries, keys) = self.spec, self.tokens
+        of_queries = queries * self.heads * (self.dim * spec.qk_bytes + self.v_dim * 2)
+        of_keys = keys * self.kv_heads * (self.dim * spec.k_bytes + self.v_dim * spec.v_bytes)
+        return (of_queries + of_keys) * (2 if self.backward else 1)
 
     def _visible_pairs(self, queries: int, keys: int) -> int:
         first = keys - queries if self.align == "bottom_right" else 0
@@ -143,38 +191,78 @@ class Problem:
 
     def __str__(self) -> str:
         """The flags that name this problem on a command line, less those at their default."""
-        plain = Problem.of(seq=self.seq, dim=self.dim, heads=self.heads, ragged=self.ragged).flags()
-        plain |= {"seq": None, "dim": None, "heads": 12, "ragged": None}
+        implied = Problem.of(seq=self.seq, dim=self.dim, heads=self.heads, ragged=self.ragged).flags()
+        implied |= {"seq": None, "dim": None, "heads": 12, "ragged": "packed" if self.paged else None}
+        if self.requests:
+            implied |= {"batch": self.batch, "seq": self.seq, "kv_seq": self.kv_seq}
         words = []
         for name in sorted(FIELDS, key=lambda name: name not in ("seq", "dim")):
             value = getattr(self, name)
-            if value != plain[name]:
+            if value != implied[name]:
                 flag = "--" + name.replace("_", "-")
-                words.append(flag if value is True else f"{flag} {value}")
-        return " ".join(words)
+                words += [flag] if value is True else [flag, str(value)]
+        return shlex.join(words)
 
 
-FIELDS = tuple(field.name for field in fields(Problem))
+FLAGS: dict[str, Flag] = {field.name: field.type.__metadata__[0] for field in fields(Problem)}  # type: ignore[union-attr]
+FIELDS = tuple(FLAGS)
+# Those of the first release. In CSV files the later ones follow all of that release's columns.
+FIRST_FIELDS = FIELDS[: FIELDS.index("backward")]
+LATER_FIELDS = FIELDS[len(FIRST_FIELDS) :]
+CHOICES = {name: flag.choices for name, flag in FLAGS.items() if flag.choices}
+
+_spec_values = attrgetter(*Spec._fields)
+_IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
+
+# A flag that is on, and the one that it has no meaning without.
+_NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask", "kv_dtype": "page"}
+_EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name in CHOICES:
-        word = str(value).lower().removeprefix("torch.")
-        word = _ALIASES.get(word, word)
-        if word not in CHOICES[name]:
-            raise unknown(name, value, CHOICES[name])
-        return word
-    if name in ("causal", "alibi"):
-        if value not in (True, False):
-            raise TunekitError(f"{name} must be true or false, not {value!r}")
-        return bool(value)
-    if name == "softcap":
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-            raise TunekitError(f"softcap must be a positive number, not {value!r}")
-        return float(value) or None
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TunekitError(f"{name} must be a whole number, not {value!r}")
-    number, least = operator.index(value), -1 if name.startswith("window") else 1
-    if not least <= number <= MAX_SIZE:
-        raise TunekitError(f"{name} must be between {least} and {MAX_SIZE}, not {number}")
-    return None if number == -1 else number
+def _fill_in_sizes(values: dict[str, Any]) -> None:
+    if "requests" in values:
+        _take_sizes_from_requests(values)
+    for name in ("seq", "dim"):
+        if name not in values:
+            raise TunekitError(f"{name} is required")
+    values.setdefault("batch", 16)
+    values.setdefault("heads", 12)
+    for name, source in (("kv_heads", "heads"), ("kv_seq", "seq"), ("v_dim", "dim")):
+        values.setdefault(name, values[source])
+    if values["heads"] % values["kv_heads"]:
+        raise TunekitError(f"heads ({values['heads']}) must be a multiple of kv_heads ({values['kv_heads']})")
+
+
+def _take_sizes_from_requests(values: dict[str, Any]) -> None:
+    groups = parse_requests(values["requests"])
+    entries, queries, keys = zip(*groups, strict=True)
+    for name, size in (("batch", sum(entries)), ("seq", max(queries)), ("kv_seq", max(keys))):
+        if values.setdefault(name, FLAGS[name].checked(f"the {name} of requests", size)) != size:
+            raise TunekitError(f"{name} is {values[name]}, but requests makes it {size}: leave {name} out")
+    if "page" in values and len(groups) == 1:
+        del values["requests"]  # a paged batch has equal lengths unless it says otherwise
+    values.setdefault("ragged", "packed")
+
+
+def _reconcile_features(values: dict[str, Any]) -> None:
+    for name, needed in _NEEDS.items():
+        if values.get(name) and not values.get(needed):
+            raise TunekitError(f"{name} needs {needed}")
+    for name, others in _EXCLUDES.items():
+        for other in others:
+            if values.get(name) and values.get(other):
+                raise TunekitError(f"{name} does not combine with {other}")
+    if values.get("causal"):
+        values["window_right"] = None
+    if values.get("mask_axes") == "bqk":
+        values["mask_axes"] = None
+    if "page" in values:
+        if values.setdefault("ragged", "packed") != "packed":
+            raise TunekitError("a paged batch is packed: leave ragged out")
+        if values.setdefault("align", "bottom_right") != "bottom_right":
+            raise TunekitError("a paged batch aligns bottom_right: leave align out")
+    if values.get("ragged") == "packed":
+        if values.get("mask"):
+            raise TunekitError("a packed batch takes no mask: use ragged padded")
+        values["layout"] = "blhd"
+        values.setdefault("align", "bottom_right")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.problem import CHOICES, FIELDS, Problem
+from tunekit.problem import FIELDS, FLAGS, Problem
 from tunekit.spreadsheet import DELIMITERS, read_rows, read_text, write_csv
 from tunekit.terminal import printable
 
@@ -181,17 +181,21 @@ def _shapes(row: list[str], header: list[str], delimiter: str, flags: Mapping[st
 def parse_value(name: str, text: str) -> Any:
     """The checked value of a problem flag, or of `calls`, from text. None means the default."""
     word = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    kind = FLAGS[name].kind if name in FLAGS else "size"
+    can_be_off = kind not in ("size", "side") and getattr(Problem, name) is None
     value: Any
-    if word in _ABSENT or (word in _FALSE and name in ("ragged", "mask", "qk_dtype", "softcap")):
+    if word in _ABSENT or (word in _FALSE and can_be_off):
         return None
-    if name in ("causal", "alibi"):
+    if kind == "switch":
         word = re.sub(r"(?<=^[01])[.,]0+$", "", word)
         if word not in _TRUE + _FALSE:
             raise TunekitError(f"{name} must be true or false, not {text!r:.40}")
         return word in _TRUE
-    if name in CHOICES:
+    if kind in ("axes", "requests"):
+        value = word
+    elif kind == "choice":
         value = re.sub(r"[\s-]+", "_", word)
-    elif name == "softcap":
+    elif kind in ("positive", "share"):
         value = float(word if re.fullmatch(r"\d+\.\d+", word) else _number(word))
     elif (number := _number(word)) != int(number):
         raise TunekitError(f"{name} must be a whole number, not {text!r:.40}")
@@ -201,10 +205,8 @@ def parse_value(name: str, text: str) -> Any:
         if value < 0:
             raise TunekitError(f"calls cannot be {value}")
         return value
-    # `Problem.of` holds the rules. With one K/V head any number of heads is valid, and so is any group of one.
-    alone = {"seq": 1, "dim": 1, "kv_heads": 1, name: value} | ({"heads": value} if name == "kv_heads" else {})
     try:
-        checked = getattr(Problem.of(**alone), name)
+        checked = FLAGS[name].checked(name, value)
     except TunekitError as error:
         raise TunekitError(str(error)[:200]) from None
     return value if checked is None else checked

@@ -6,6 +6,8 @@ import torch
 import tunekit
 from tests.support.serving import Everywhere, assert_attention
 from tunekit.runtime.compiled import attention_op
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Table
 
@@ -54,8 +56,8 @@ def test_inductor_agrees_with_eager():
 @pytest.mark.parametrize(("dim", "return_lse"), [(64, False), (63, True)])
 def test_the_operator_keeps_its_promises(server, dim, return_lse):
     q, k, v = (tensor.transpose(1, 2) for tensor in server.qkv(2, 9, 2, dim))
-    settings = (False, None, None, None, "top_left", return_lse, None, None)
-    assert set(torch.library.opcheck(attention_op, (q, k, v, *[None] * 6, *settings)).values()) == {"SUCCESS"}
+    settings = Settings(is_causal=True, enable_gqa=True, return_lse=return_lse)
+    assert set(torch.library.opcheck(attention_op, (*Operands(q, k, v), *settings)).values()) == {"SUCCESS"}
 
 
 def test_features_and_packed_batches_compile(kernel_server):

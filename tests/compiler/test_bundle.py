@@ -75,7 +75,7 @@ tunekit.attention(*torch.randn(3, 1, 1, 8, 8))
 @pytest.mark.parametrize("family", BUILT_IN)
 def test_a_bundle_serves_first_calls_with_no_compiler(tmp_path, family):
     target = target_of(torch.device("cuda"))
-    if reason := next(built_in(family).unsupported(TUNED.spec, target), None):
+    if reason := built_in(family).why_unsupported(TUNED.spec, target):
         pytest.skip(reason)
     write_bundle(Table([entry_for(TUNED, target, family)]), tmp_path, [CAPPED])
     code = f"""

@@ -14,9 +14,10 @@ from tests.support.cpp import STATUS, Library, Params, build_example, needs_nvcc
 from tunekit.errors import TunekitError
 from tunekit.export.cpp import export_cpp
 from tunekit.kernels.build.binary import Binary
-from tunekit.kernels.call import TENSORS, UNBOUNDED, Call
+from tunekit.kernels.call import UNBOUNDED, Call
 from tunekit.kernels.launch import TensorMap
 from tunekit.kernels.target import for_arch
+from tunekit.kernels.tensors import TENSORS
 
 HOPPER, AMPERE = for_arch("sm_90"), for_arch("sm_80")
 SPLIT = {"split_keys": 2, "pack_heads": True}

@@ -25,7 +25,7 @@ SIZES = [(3, 4, 2, 200, 777), (2, 8, 1, 1, 5000), (2, 3, 3, 5, 0)]
 )
 def test_a_cpp_program_matches_the_reference(tmp_path, family, flags, knobs):
     target = target_of(torch.device("cuda"))
-    if reason := next(built_in(family).unsupported(Problem.of(seq=1, dim=64, **flags).spec, target), None):
+    if reason := built_in(family).why_unsupported(Problem.of(seq=1, dim=64, **flags).spec, target):
         pytest.skip(reason)
     program = build_example(variant_of(family, target, flags, **knobs), tmp_path)
 

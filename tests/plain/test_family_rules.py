@@ -53,7 +53,7 @@ def test_the_search_space_gives_legal_values_for_known_knobs(family):
 def test_the_default_is_valid_wherever_the_family_serves(family):
     served = 0
     for problem, target in itertools.product(PROBLEMS, TARGETS):
-        if not any(family.unsupported(problem.spec, target)):
+        if not family.why_unsupported(problem.spec, target):
             config = family.default(problem, target)
             assert family.complete(config) == config
             assert family.why_not(problem.spec, config, target) is None, f"{problem} on {target.arch}"

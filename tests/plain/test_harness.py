@@ -33,7 +33,8 @@ class Bench:
         right = self.right
 
         class Formula(Plan):
-            def into(self, out, lse, *operands):
+            def into(self, results, operands):
+                out, lse = results
                 out.copy_(right.out), lse.copy_(right.lse)
                 fault(out, lse)
 

@@ -6,17 +6,25 @@ import pytest
 import torch
 
 from tunekit.kernels.family import Variant
-from tunekit.kernels.registry import BUILT_IN, built_in
+from tunekit.kernels.registry import FORWARD, built_in
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.driver import target_of
-from tunekit.runtime.launch.plan import make_plan
+from tunekit.runtime.launch.planner import make_plan
 from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.inputs import make_inputs
 
-ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in BUILT_IN]
+ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in FORWARD]
 EVERYWHERE = [pytest.param(("triton", "cpu"), id="interpreter"), *ON_A_GPU]
 gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
+
+# All that a family may refuse. A test of any other feature fails if the family drops it.
+_TO_COME = {"sinks", "dropout", "paged", "kv_dtype"}
+LACKING = {
+    "cuda_sm90": {"mask", *_TO_COME},
+    "cuda_sm80": {"mask", "qk_dtype", *_TO_COME},
+    "triton": _TO_COME,
+}
 
 # Smaller than the interpreter's default, so that short sequences still span several tiles.
 _INTERPRETER_TILES = {"block_m": 64, "block_n": 64}
@@ -40,10 +48,13 @@ class Kernel:
         return torch.as_tensor(values).to(self.device, dtype)
 
     def plan(self, operands, options, **knobs):
-        """Skips the test if the family says that it does not serve the call, or not with these knobs."""
+        """Skips the test if the family is known to lack a feature of the call, or refuses these knobs."""
         family, (problem, spec, call) = self.family, describe(operands, options)
-        if reason := next(family.unsupported(spec, self.target), None):
-            pytest.skip(reason)
+        if missing := spec.features & LACKING[family.name]:
+            pytest.skip(f"{family.name} has no {', '.join(missing)}")
+        if self.target.arch != "sm_90" and "sm90" in family.name:
+            pytest.skip("needs a Hopper GPU")
+        assert family.why_unsupported(spec, self.target) is None
         if missing := knobs.keys() - {knob.name for knob in family.knobs}:
             pytest.skip(f"{family.name} has no knob {', '.join(missing)}")
         config = {**family.default(problem, self.target), **({} if self.on_gpu else _INTERPRETER_TILES), **knobs}
@@ -56,15 +67,14 @@ class Kernel:
         """(out, lse), written over NaN and between guard bands."""
         plan, band = self.plan(operands, options, **knobs), 4096
         buffers = [
-            torch.full((math.prod(shape) + 2 * band,), math.nan, dtype=dtype, device=self.device)
-            for shape, dtype in ((plan.out_shape, plan.out_dtype), (plan.lse_shape, torch.float32))
+            torch.full((math.prod(result.shape) + 2 * band,), math.nan, dtype=result.dtype, device=self.device)
+            for result in plan.results
         ]
-        out = buffers[0].as_strided(plan.out_shape, plan.out_strides, band)
-        lse = buffers[1][band:-band].view(plan.lse_shape) if options.return_lse else None
-        plan.into(out, lse, *operands)
+        results = [buffer.as_strided(r.shape, r.strides, band) for buffer, r in zip(buffers, plan.results, strict=True)]
+        plan.into(results, operands)
         for buffer in buffers:
             assert buffer[:band].isnan().all() and buffer[-band:].isnan().all(), "a write went beyond its tensor"
-        return out, lse
+        return (*results, None) if len(results) == 1 else tuple(results)
 
     def check(self, operands, options, **knobs):
         """`run`, and the result is that of the float64 reference."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tunekit
-from tunekit.kernels.registry import BUILT_IN, built_in
+from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in
 from tunekit.runtime import dispatch
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.runtime.launch.driver import target_of
@@ -30,7 +30,7 @@ class Everywhere(Table):
         self.family, self.target = family, target
 
     def candidates(self, problem, *card, **options):
-        if not any(built_in(self.family).unsupported(problem.spec, self.target)):
+        if not built_in(self.family).why_unsupported(problem.spec, self.target):
             yield entry_for(problem, self.target, self.family)
 
 
@@ -71,7 +71,7 @@ def servers(*pairs):
     return [pytest.param(pair, id=f"{pair[0]}-{pair[1] or 'empty'}", marks=marks[pair[0]]) for pair in pairs]
 
 
-ON_GPU = [("cuda", family) for family in (None, *BUILT_IN)]
+ON_GPU = [("cuda", family) for family in (None, *FORWARD)]
 
 
 @pytest.fixture(params=servers(("cpu", None), ("cpu", "triton"), *ON_GPU))

@@ -108,5 +108,5 @@ def _table() -> Iterator[str]:
 
 def _family(name: str) -> Iterator[str]:
     for target in dict.fromkeys(_targets() or [INTERPRETER]):
-        reason = next(built_in(name).unsupported(Spec(64, 64, "fp16"), target), None)
+        reason = built_in(name).why_unsupported(Spec(64, 64, "fp16"), target)
         yield f"cannot run on {target.gpu}: {reason}" if reason else f"runs on {target.gpu}"

@@ -1,4 +1,4 @@
-"""Internal: the options that commands share. The problem flags are defined here, once."""
+"""Internal: the options that commands share."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from tunekit.errors import TunekitError
-from tunekit.problem import FIELDS, Problem
+from tunekit.problem import FIELDS, FLAGS, Problem
 from tunekit.shapes import INTERPRETED_SIZES, Shape, expand, parse_value, read_shapes
 from tunekit.table.gpus import INTERPRETER
 
@@ -25,26 +25,7 @@ TableOption = Annotated[
 ]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=V", help="Set a knob. Repeatable.")]
 
-_FLAGS = {
-    "seq": ("N[,N]", "Query length."),
-    "dim": ("N[,N]", "Head dim of Q and K."),
-    "batch": ("N[,N]", "Batch size. Default: 16."),
-    "heads": ("N[,N]", "Query heads. Default: 12."),
-    "kv_heads": ("N[,N]", "K/V heads. Default: --heads."),
-    "kv_seq": ("N[,N]", "Key length. Default: --seq."),
-    "v_dim": ("N[,N]", "Head dim of V. Default: --dim."),
-    "dtype": ("fp16|bf16", "Default: fp16."),
-    "causal": (None, "Hide the keys after each query."),
-    "align": ("top_left|bottom_right", "Where the queries sit among the keys. Default: top_left."),
-    "window_left": ("N[,N]", "Keys visible before each query."),
-    "window_right": ("N[,N]", "Keys visible after each query."),
-    "alibi": (None, "Add ALiBi biases."),
-    "softcap": ("C", "Cap the scores at C * tanh(score / C)."),
-    "ragged": ("packed|padded", "Sequences of unequal lengths, up to --seq."),
-    "mask": ("bool|additive", "Take an attn_mask."),
-    "qk_dtype": ("int8|e4m3", "8-bit Q and K."),
-    "layout": ("bhld|blhd", "The order of the axes in memory. Default: bhld."),
-}
+_METAVARS = {"size": "N[,N]", "side": "N[,N]", "positive": "X", "share": "X", "axes": "AXES", "requests": "GROUPS"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +42,10 @@ class ProblemFlags:
         """The file's rows, with the flags in place of its values; else every combination of flags over `defaults`."""
         if self.file:
             return read_shapes(self.file, **self.given)
-        if missing := [name for name in ("seq", "dim") if name not in defaults | self.given]:
+        if "requests" in self.given:  # which gives these sizes itself
+            defaults = {name: value for name, value in defaults.items() if name not in ("batch", "seq", "kv_seq")}
+        required = ("dim",) if "requests" in self.given else ("seq", "dim")
+        if missing := [name for name in required if name not in defaults | self.given]:
             raise TunekitError(f"give {' and '.join('--' + name for name in missing)}, or --shapes FILE")
         return [Shape(problem) for problem in expand(**defaults | self.given)]
 
@@ -101,14 +85,19 @@ def problem_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(ProblemFlags(given, shapes), **options)
 
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [
-        _option(name, str | None if metavar else bool, metavar, text) for name, (metavar, text) in _FLAGS.items()
-    ]
+    parameters = [_problem_option(name) for name in sorted(FLAGS, key=lambda name: name not in ("seq", "dim"))]
     parameters.append(_option("shapes", Path | None, "FILE", "A CSV file with these flags as its columns."))
     parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _problem_option(name: str) -> inspect.Parameter:
+    flag = FLAGS[name]
+    if flag.kind == "switch":
+        return _option(name, bool, None, flag.help)
+    return _option(name, str | None, _METAVARS.get(flag.kind) or "|".join(flag.choices), flag.help)
 
 
 def _option(name: str, kind: Any, metavar: str | None, text: str) -> inspect.Parameter:

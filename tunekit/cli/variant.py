@@ -28,7 +28,7 @@ def chosen_variant(flags: ProblemFlags, name: str | None, settings: list[str] | 
     target = for_arch(arch) if arch else ARCHITECTURES.get(local_card().arch or "", ARCHITECTURES["sm_90"])
     # Where none serves the problem, the most general family gives the reason.
     family = resolve_family(name) if name else [*supporting(problem.spec, target), built_in(BUILT_IN[-1])][0]
-    if reason := next(family.unsupported(problem.spec, target), None):
+    if reason := family.why_unsupported(problem.spec, target):
         raise TunekitError(f"{family.name} cannot serve this problem on {target.arch}: {reason}")
 
     pins = parse_pins(settings or ())

@@ -1,22 +1,12 @@
 """Internal: the run-time part of a problem, as plain numbers."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from tunekit.problem import Problem
 
 Strides = tuple[int, int, int]  # batch, head, row; in elements. Columns are contiguous.
 UNBOUNDED = 2**30  # a window side that hides nothing; lengths stay below it, so position + side fits an int32
-ALIGNMENT = 16  # bytes: of the address and of every stride of Q, K, V and the output
-
-# The tensors that a kernel can point to, in the order in which a plan takes them. An absent one is a null pointer.
-#   lse            fp32, contiguous (batch, heads, seq); packed: (heads, q_rows)
-#   mask           indexed by `mask_strides`, with no alignment promised
-#   alibi_slopes   fp32, at batch * slope_stride + head
-#   *_lengths      int32. Padded: (batch,), either may be absent, and values are clamped to the tensor's rows.
-#                  Packed: the (batch + 1,) cumulative offsets
-#   *_scale        fp32, at head * stride (K: its own head); absent means 1
-INPUTS = ("q", "k", "v", "mask", "alibi_slopes", "q_lengths", "kv_lengths", "q_scale", "k_scale")
-TENSORS = ("out", "lse", "workspace", *INPUTS)
+ALIGNMENT = 16  # bytes: of the address and of every stride of Q, K, V, the output and their gradients
 
 
 class Call(NamedTuple):
@@ -24,29 +14,41 @@ class Call(NamedTuple):
 
     A kernel writes every row of the output and LSE, with zeros and -inf for rows that see no key and for the rows of
     a padded batch beyond `q_lengths`. Only the rows of a packed tensor that belong to no sequence are left alone.
+    A backward kernel writes every row of the gradients, those too, with zeros for what takes no part.
+
+    A field's annotation names the features that read it.
     """
 
     batch: int
     heads: int
     kv_heads: int
     seq: int  # packed: the longest sequence
-    kv_seq: int
+    kv_seq: int  # paged: the most that the page table can hold
     q_rows: int  # rows of the tensor: `seq`, or all tokens when packed
-    kv_rows: int
+    kv_rows: int  # paged: the page size
     q_strides: Strides  # packed: the batch stride is 0. Q, K and V may have strides of 0 anywhere
-    k_strides: Strides
+    k_strides: Strides  # paged: page, head, row
     v_strides: Strides
     out_strides: Strides
     scale: float  # any finite number, 0 and negative ones included
     bottom_right: bool = False
     window_left: int = UNBOUNDED
     window_right: int = UNBOUNDED  # 0 when causal
-    softcap: float = 0.0
-    mask_strides: tuple[int, int, int, int] = (0, 0, 0, 0)
-    slope_stride: int = 0
-    q_scale_stride: int = 0
-    k_scale_stride: int = 0
+    softcap: Annotated[float, "softcap"] = 0.0
+    mask_strides: Annotated[tuple[int, int, int, int], "mask"] = (0, 0, 0, 0)  # batch, head, row, key
+    slope_stride: Annotated[int, "alibi"] = 0
+    q_scale_stride: Annotated[int, "qk_dtype"] = 0
+    k_scale_stride: Annotated[int, "qk_dtype", "kv_dtype"] = 0
     lse: bool = False
+    v_scale_stride: Annotated[int, "kv_dtype"] = 0
+    dropout: Annotated[float, "dropout"] = 0.0  # above 0 and below 1 where the feature is on
+    page_size: Annotated[int, "paged"] = 0
+    pages: Annotated[int, "paged"] = 0  # of the pool
+    page_table_stride: Annotated[int, "paged"] = 0
+    d_out_strides: Annotated[Strides, "backward"] = (0, 0, 0)  # may be 0 on any axis
+    dq_strides: Annotated[Strides, "backward"] = (0, 0, 0)
+    dk_strides: Annotated[Strides, "backward"] = (0, 0, 0)
+    dv_strides: Annotated[Strides, "backward"] = (0, 0, 0)
 
     @property
     def group(self) -> int:
@@ -57,25 +59,50 @@ class Call(NamedTuple):
     def typical(cls, problem: Problem) -> "Call":
         """The call that dense tensors of this problem make, for planning with no tensors at hand."""
         p, packed = problem, problem.ragged == "packed"
-        q_rows, kv_rows = map(sum, zip(*p.lengths(), strict=True)) if packed else (p.seq, p.kv_seq)
-
-        def strides(heads: int, rows: int, dim: int) -> Strides:
-            batch = 0 if packed else heads * rows * dim
-            return (batch, dim, heads * dim) if p.layout == "blhd" else (batch, rows * dim, dim)
-
-        return cls(
+        q_rows, kv_rows = p.tokens if packed else (p.seq, p.kv_seq)
+        kv_rows = p.page or kv_rows
+        kv_packed, rows_outside = packed and not p.paged, p.layout == "blhd"
+        call = cls(
             *(p.batch, p.heads, p.kv_heads, p.seq, p.kv_seq, q_rows, kv_rows),
-            q_strides=strides(p.heads, q_rows, p.dim),
-            k_strides=strides(p.kv_heads, kv_rows, p.dim),
-            v_strides=strides(p.kv_heads, kv_rows, p.v_dim),
-            out_strides=strides(p.heads, q_rows, p.v_dim),
+            q_strides=dense_strides(p.heads, q_rows, p.dim, rows_outside, packed),
+            k_strides=dense_strides(p.kv_heads, kv_rows, p.dim, rows_outside, kv_packed),
+            v_strides=dense_strides(p.kv_heads, kv_rows, p.v_dim, rows_outside, kv_packed),
+            out_strides=dense_strides(p.heads, q_rows, p.v_dim, rows_outside, packed),
             scale=p.dim**-0.5,
             bottom_right=p.align == "bottom_right",
             window_left=window_side(p.window_left),
             window_right=0 if p.causal else window_side(p.window_right),
             softcap=p.softcap or 0.0,
-            mask_strides=(p.seq * p.kv_seq, 0, p.kv_seq, 1) if p.mask else (0, 0, 0, 0),
+            mask_strides=_typical_mask_strides(p),
+            dropout=p.dropout or 0.0,
         )
+        if p.page:
+            width = ceil_div(p.kv_seq, p.page)
+            pages = sum(group.entries * ceil_div(group.keys, p.page) for group in p.groups)
+            return call._replace(kv_seq=width * p.page, page_size=p.page, pages=pages, page_table_stride=width)
+        if p.backward:
+            return call._replace(
+                d_out_strides=call.out_strides,
+                dq_strides=call.q_strides,
+                dk_strides=call.k_strides,
+                dv_strides=call.v_strides,
+            )
+        return call
+
+
+def dense_strides(heads: int, rows: int, dim: int, rows_outside: bool, packed: bool) -> Strides:
+    """Of a tensor with no gaps, whose rows lie outside its heads in memory, or inside them."""
+    batch = 0 if packed else heads * rows * dim
+    return (batch, dim, heads * dim) if rows_outside else (batch, rows * dim, dim)
+
+
+def _typical_mask_strides(problem: Problem) -> tuple[int, int, int, int]:
+    varying = (problem.mask_axes or "bqk") if problem.mask else ""
+    strides, step = {}, 1
+    for axis, size in (("k", problem.kv_seq), ("q", problem.seq), ("h", problem.heads), ("b", problem.batch)):
+        strides[axis] = step if axis in varying else 0
+        step *= size if axis in varying else 1
+    return strides["b"], strides["h"], strides["q"], strides["k"]
 
 
 def window_side(keys: int | None) -> int:

@@ -20,6 +20,8 @@ from tunekit.paths import TEMPLATES
 from tunekit.problem import Problem, Spec
 
 API_VERSION = 1
+# What a family of api_version 1 can be asked for. Its `unsupported` refuses those that it lacks.
+FIRST_FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "qk_dtype"})
 Value = int | bool | str
 Config = Mapping[str, Value]
 
@@ -55,10 +57,12 @@ class Family(ABC):
     space: Path
     knobs: tuple[Knob, ...]
     retired_knobs: tuple[str, ...] = ()
+    operation: str = "forward"  # or "backward"
+    features: frozenset[str] = FIRST_FEATURES  # as in `Spec.features`. A spec with any other is refused
 
     @abstractmethod
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
-        """Why no config at all serves this spec on this card."""
+        """Why no config at all serves this spec on this card, though the family has its features."""
 
     @abstractmethod
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
@@ -97,9 +101,17 @@ class Family(ABC):
             raise TunekitError(f"the {self.name} config has no value for {', '.join(missing)}")
         return values
 
+    def why_unsupported(self, spec: Spec, target: Target) -> str | None:
+        """The first reason why no config serves this spec on this card, if there is one."""
+        if spec.operation != self.operation:
+            return f"{self.name} computes the {self.operation} pass"
+        if missing := spec.features - self.features - {"backward"}:
+            return f"{self.name} does not support {', '.join(sorted(missing))}"
+        return next(self.unsupported(spec, target), None)
+
     def why_not(self, spec: Spec, config: Config, target: Target) -> str | None:
         """The first reason why this config cannot serve this spec on this card, if there is one."""
-        return next(self.unsupported(spec, target), None) or next(self.violations(spec, config, target), None)
+        return self.why_unsupported(spec, target) or next(self.violations(spec, config, target), None)
 
     @property
     def template_folders(self) -> tuple[Path, ...]:

@@ -11,7 +11,7 @@ class Scalar(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    tensor: str | None  # one of call.TENSORS, or None for a null pointer
+    tensor: str | None  # one of tensors.TENSORS, or None for a null pointer
     offset: int = 0  # bytes
 
 

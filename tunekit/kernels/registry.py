@@ -9,8 +9,10 @@ from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 # Fastest first, where several serve a problem.
-_MODULES = {"cuda_sm90": "cuda.sm90.family", "cuda_sm80": "cuda.sm80.family", "triton": "triton.forward"}
-BUILT_IN = tuple(_MODULES)
+_FORWARD = {"cuda_sm90": "cuda.sm90.family", "cuda_sm80": "cuda.sm80.family", "triton": "triton.forward"}
+_BACKWARD: dict[str, str] = {}
+_MODULES = _FORWARD | _BACKWARD
+FORWARD, BACKWARD, BUILT_IN = tuple(_FORWARD), tuple(_BACKWARD), tuple(_MODULES)
 
 
 @cache
@@ -24,4 +26,4 @@ def built_in(name: str) -> Family:
 
 def supporting(spec: Spec, target: Target) -> list[Family]:
     """The built-in families that serve this spec on this card, fastest first."""
-    return [family for family in map(built_in, BUILT_IN) if next(family.unsupported(spec, target), None) is None]
+    return [family for family in map(built_in, BUILT_IN) if family.why_unsupported(spec, target) is None]

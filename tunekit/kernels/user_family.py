@@ -11,12 +11,12 @@ from pathlib import Path
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import API_VERSION, Family, Knob
 from tunekit.kernels.registry import BUILT_IN, built_in
-from tunekit.problem import FIELDS
+from tunekit.problem import FIRST_FIELDS
 
 _LANGUAGES = ("cuda", "triton")
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 # Knobs are columns of the trials' data frame, beside these.
-_COLUMNS = (*FIELDS, "gpu", "name", "family", "status", "reason", "time_us", "tflops", "error", "registers")
+_COLUMNS = (*FIRST_FIELDS, "gpu", "name", "family", "status", "reason", "time_us", "tflops", "error", "registers")
 
 
 def resolve_family(name_or_path: str | Path) -> Family:

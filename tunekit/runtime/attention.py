@@ -4,13 +4,13 @@ import inspect
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.runtime.dispatch import Explanation, TableSource, explanation_of, serve
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.routes import ROUTES
+from tunekit.runtime.torch_private import in_forward_ad
 
 
 def attention(
@@ -49,11 +49,11 @@ def attention(
     """
     # A repeated call on three tensors, spelt out: at these sizes each Python function call shows.
     three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is None
-    if three and not is_dynamo_compiling() and forward_ad._current_level < 0:
+    if three and not is_dynamo_compiling() and not in_forward_ad():
         try:
             routes = ROUTES.get((
                 query.numel(), key.numel(), dropout_p, is_causal, scale, enable_gqa,
-                window_size, softcap, align, return_lse, None, table,
+                window_size, softcap, align, return_lse, None, table, None,
             ), ())  # fmt: skip
         except (AttributeError, TypeError):  # `serve` names the fault, or finds the plain form
             routes = ()

@@ -1,6 +1,7 @@
 """Internal: attention under torch.compile. The graph holds one opaque operator, which dispatches when it runs."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,20 @@ from torch import Tensor
 from tunekit.runtime.dispatch import in_pytorch, serve, why_pytorch
 from tunekit.runtime.fallback import fallback, readable
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.operands import Operands, out_dtype
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
+from tunekit.runtime.torch_private import in_function_transform
 from tunekit.table import Table
 
+_SCHEMA_TYPES: dict[object, str] = {
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    bool | None: "bool?",
+    str: "str",
+    tuple[int, int] | None: "SymInt[]?",
+    Any: "str?",  # a table goes by a name
+}
 _TABLES: dict[str, Table] = {}  # those that graphs name
 torch.compiler.allow_in_graph(readable)  # Dynamo cannot ask for a storage offset; the tracer after it can
 
@@ -20,25 +31,15 @@ torch.compiler.allow_in_graph(readable)  # Dynamo cannot ask for a storage offse
 def traced(given: Operands, settings: Settings) -> Result:
     given, settings = accepted(given, settings)
     subclass = any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given)
-    if subclass or torch._C._are_functorch_transforms_active():
+    if subclass or in_function_transform():
         return in_pytorch(given, settings)
     operands, options, axes = normalised(given, settings)
     # The longest sequences may come from `.item()`, and be unknown until the operator runs.
-    if why_pytorch(operands, options._replace(max_seqlens=None), settings.dropout_p):
-        return restored(fallback(operands, options, settings.dropout_p), axes)
+    if why_pytorch(operands, options._replace(max_seqlens=None)):
+        return restored(fallback(operands, options), axes)
     table = settings.table
     name = None if table is None else _name(id(table)) if isinstance(table, Table) else str(table)
-    out, lse = attention_op(
-        *operands,
-        settings.is_causal,
-        settings.scale,
-        settings.window_size,
-        settings.softcap,
-        settings.align,
-        settings.return_lse,
-        settings.max_seqlens,
-        name,
-    )
+    out, lse = attention_op(*operands, *settings._replace(enable_gqa=True, table=name))
     return restored((out, lse) if settings.return_lse else out, axes)
 
 
@@ -53,40 +54,34 @@ def _name(identity: int) -> str:
     return name
 
 
-@torch.library.custom_op("tunekit::attention", mutates_args=())
-def attention_op(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    alibi_slopes: Tensor | None,
-    q_lengths: Tensor | None,
-    kv_lengths: Tensor | None,
-    q_scale: Tensor | None,
-    k_scale: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    window_size: list[int] | None,
-    softcap: float | None,
-    align: str,
-    return_lse: bool,
-    max_seqlens: list[int] | None,
-    table: str | None,
-) -> tuple[Tensor, Tensor]:
+def _schema(results: int) -> str:
+    """The fields of `Operands`, then those of `Settings`."""
+    tensors = [f"Tensor{'?' if name in Operands._field_defaults else ''} {name}" for name in Operands._fields]
+    settings = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
+    return f"({', '.join(tensors + settings)}) -> ({', '.join(['Tensor'] * results)})"
+
+
+def _unpacked(arguments: Sequence[Any]) -> tuple[Operands, Settings]:
+    count = len(Operands._fields)
+    settings = Settings._make(tuple(value) if isinstance(value, list) else value for value in arguments[count:])
+    return Operands._make(arguments[:count]), settings._replace(table=_TABLES.get(settings.table, settings.table))
+
+
+@torch.library.custom_op("tunekit::attention", mutates_args=(), schema=_schema(results=2))
+def attention_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     """On normalised operands. The LSE is empty unless it is asked for."""
-    given = Operands(q, k, v, mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale)
-    window, longest = (None if pair is None else (pair[0], pair[1]) for pair in (window_size, max_seqlens))
-    source = _TABLES.get(table or "", table)
-    result = serve(given, Settings(0.0, is_causal, scale, True, window, softcap, align, return_lse, longest, source))
-    out, lse = result if isinstance(result, tuple) else (result, q.new_empty(0, dtype=torch.float32))
-    return _with_strides(out, _out_strides(q, v)), lse.contiguous()
+    given, settings = _unpacked(arguments)
+    result = serve(given, settings)
+    out, lse = result if isinstance(result, tuple) else (result, given.q.new_empty(0, dtype=torch.float32))
+    return _with_strides(out, _out_strides(given.q, given.v)), lse.contiguous()
 
 
 @attention_op.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return_lse = rest[-3]
-    lse_shape = (0,) if not return_lse else (q.shape[1], q.shape[0]) if q.ndim == 3 else q.shape[:3]
-    out = v.new_empty_strided((*q.shape[:-1], v.shape[-1]), _out_strides(q, v))
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given, settings = _unpacked(arguments)
+    q, v = given.q, given.v
+    lse_shape = (0,) if not settings.return_lse else (q.shape[1], q.shape[0]) if q.ndim == 3 else q.shape[:3]
+    out = q.new_empty_strided((*q.shape[:-1], v.shape[-1]), _out_strides(q, v), dtype=out_dtype(given))
     return out, q.new_empty(lse_shape, dtype=torch.float32)
 
 

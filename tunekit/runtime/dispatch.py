@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.call import ALIGNMENT, UNBOUNDED, Call
@@ -20,9 +19,11 @@ from tunekit.runtime.inputs.layout import for_kernel, is_ordinary
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Description, Operands, Options, describe
 from tunekit.runtime.inputs.settings import HALF, Result, Settings, accepted, check_table
-from tunekit.runtime.launch.driver import DriverError, target_of
-from tunekit.runtime.launch.plan import Plan, make_plan
+from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.launch.plan import Plan
+from tunekit.runtime.launch.planner import make_plan
 from tunekit.runtime.routes import ROUTES, Route, Tally
+from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform, in_jit_trace
 from tunekit.select.choice import Chooser, padded
 from tunekit.shapes import read_shapes
 from tunekit.table import Table, load_table
@@ -142,10 +143,10 @@ def in_pytorch(given: Operands, settings: Settings) -> Result:
     if any(tensor.is_nested for tensor in given[:3]):
         return nested(given, settings)
     operands, options, axes = normalised(given, settings)
-    return restored(fallback(operands, options, settings.dropout_p), axes)
+    return restored(fallback(operands, options), axes)
 
 
-def why_pytorch(operands: Operands, options: Options, dropout_p: float) -> str | None:
+def why_pytorch(operands: Operands, options: Options) -> str | None:
     """Why no kernel can serve these normalised operands, whatever the table holds. torch.compile traces this."""
     q, k, v = operands[:3]
     if q.device.type not in KERNEL_DEVICES:
@@ -154,7 +155,7 @@ def why_pytorch(operands: Operands, options: Options, dropout_p: float) -> str |
         return f"the tensors are {v.dtype}"
     if needs_gradients(operands):
         return "an input needs gradients"
-    if dropout_p > 0:
+    if options.dropout > 0:
         return "dropout is on"
     if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
         return "an input is empty"
@@ -166,8 +167,7 @@ def why_pytorch(operands: Operands, options: Options, dropout_p: float) -> str |
 
 
 def _only_three(given: Operands) -> bool:
-    _, _, _, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale = given
-    return mask is slopes is q_lengths is kv_lengths is q_scale is k_scale is None
+    return all(tensor is None for tensor in given[3:])
 
 
 def _key(given: Operands, settings: Settings) -> routes.Key:
@@ -183,7 +183,7 @@ def _known_route(given: Operands, settings: Settings) -> Route | None:
         return None
     for route in candidates:
         if route[0](*[tensor for tensor in given if tensor is not None]):
-            return route if _aligned(given) and forward_ad._current_level < 0 else None
+            return route if _aligned(given) and not in_forward_ad() else None
     return None
 
 
@@ -201,9 +201,9 @@ def _new_route(given: Operands, settings: Settings) -> Route:
 
 def _pytorchs_own(given: Operands) -> str | None:
     """Why the call means more than its tensors' memory, so that only PyTorch's operators can carry it out."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if in_function_transform() or in_forward_ad():
         return "a function transform or forward-mode AD is active"
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if in_dispatch_mode() or in_jit_trace():
         return "a tracer or dispatch mode is active"
     if not all(tensor is None or is_ordinary(tensor) for tensor in given):
         return "an input is nested or a tensor subclass"
@@ -224,7 +224,7 @@ def _decide(given: Operands, settings: Settings, policy: _Policy) -> tuple[Expla
     """The returned function holds no tensor, and serves any that a guard finds to be like the given ones."""
     chooser = _chooser(policy, settings.table)
     operands, options, axes = normalised(given, settings)
-    reason = why_pytorch(operands, options, settings.dropout_p) or _beyond_kernels(operands, options)
+    reason = why_pytorch(operands, options) or _beyond_kernels(operands, options)
     if reason:
         explanation = _by_pytorch(reason)
     else:
@@ -234,8 +234,8 @@ def _decide(given: Operands, settings: Settings, policy: _Policy) -> tuple[Expla
             as_given = axes is None and _same(laid_out, given)
             return explanation, plan if as_given else partial(_through_copies, plan, settings)
     if axes is None and _same(operands, given):
-        run = bare_sdpa(operands, options, settings.dropout_p)
-        return explanation, run or (lambda *tensors: fallback(Operands(*tensors), options, settings.dropout_p))
+        run = bare_sdpa(operands, options)
+        return explanation, run or (lambda *tensors: fallback(Operands(*tensors), options))
     return explanation, lambda *tensors: in_pytorch(Operands(*tensors), settings)
 
 
@@ -270,7 +270,7 @@ def _planned(chooser: Chooser, description: Description, device: torch.device) -
             return Explanation("torch", pick.reason, match=match), None
         try:
             plan = make_plan(variant, call, device, binary)
-        except (BuildError, DriverError) as error:
+        except BuildError as error:
             chooser.give_up(variant, error)
             continue
         stale = chooser.is_stale(pick, binary)

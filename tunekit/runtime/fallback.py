@@ -11,7 +11,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -20,28 +19,28 @@ from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.inputs.layout import has_aligned_strides
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype
+from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
 from tunekit.select.choice import reach
 
-sdpa = torch._C._nn.scaled_dot_product_attention  # the public name may have been patched
 BLOCK_SCORES = 2**26  # scores held at once
 _GRID_LIMIT = 65535  # PyTorch's fused kernels put batch and heads on grid axes that end here
 _SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No fused back end errs in fp64
 
 
-def fallback(operands: Operands, options: Options, dropout_p: float = 0.0) -> Result:
+def fallback(operands: Operands, options: Options) -> Result:
     """Attention on normalised operands of any dtype, layout and device, empty ones included."""
     if options.max_seqlens is not None:
-        return _packed(operands, options, dropout_p)
+        return _packed(operands, options)
     options = _simplified(operands, options)
     if _sdpa_has_the_scores(operands, options) and _sdpa_has_the_keys(operands, options):
-        return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, options, dropout_p)
+        return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, options)
     device = operands.q.device.type
     with torch.autocast(device, enabled=False) if autocast_dtype(device) else contextlib.nullcontext():
-        out, lse = _in_blocks(operands, options, dropout_p)
+        out, lse = _in_blocks(operands, options)
     return out if lse is None else (out, lse)
 
 
-def bare_sdpa(operands: Operands, options: Options, dropout_p: float) -> Callable[..., Tensor] | None:
+def bare_sdpa(operands: Operands, options: Options) -> Callable[..., Tensor] | None:
     """All that `fallback` does for operands like these at aligned addresses, if that is one call of SDPA."""
     q, k, v, mask = operands[:4]
     if options.max_seqlens is not None or mask is not None or not options.scale > 0:
@@ -51,7 +50,7 @@ def bare_sdpa(operands: Operands, options: Options, dropout_p: float) -> Callabl
     if not fused or not all(map(has_aligned_strides, (q, k, v))) or k.shape[1] == 1 != q.shape[1] or _is_expanded(q):
         return None
     causal, scale, grouped = options.causal, options.scale, q.shape[1] != k.shape[1]
-    return lambda q, k, v, *_: sdpa(q, k, v, None, dropout_p, causal, scale=scale, enable_gqa=grouped)
+    return lambda q, k, v, *_: sdpa(q, k, v, None, options.dropout, causal, scale=scale, enable_gqa=grouped)
 
 
 def nested(given: Operands, settings: Settings) -> Tensor:
@@ -81,7 +80,7 @@ def _sdpa_has_the_scores(operands: Operands, options: Options) -> bool:
         return False  # the fused back ends read a mask in the queries' dtype
     if needs_gradients(operands) and not needs_gradients(Operands(q, k, v)):
         return False  # they keep what a backward pass needs only if Q, K or V asks for one
-    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0 or forward_ad._current_level >= 0:
+    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0 or in_forward_ad():
         return False
     return not (q.is_cuda and (q.shape[0] > _GRID_LIMIT or q.shape[1] > _GRID_LIMIT))
 
@@ -94,7 +93,7 @@ def _sdpa_has_the_keys(operands: Operands, options: Options) -> bool:
     return not options.causal or (top_left and operands.mask is None)
 
 
-def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, dropout_p: float) -> Tensor:
+def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     scale = options.scale
     if scale <= 0:  # back ends scale after hiding keys, which turns -inf into NaN or +inf
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
@@ -105,7 +104,7 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options:
         k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
     if mask is None:
-        return sdpa(q, k, v, None, dropout_p, options.causal, scale=scale, enable_gqa=grouped)
+        return sdpa(q, k, v, None, options.dropout, options.causal, scale=scale, enable_gqa=grouped)
 
     # Back ends differ on a row with no visible key, so its result is replaced. In a backward pass it would still
     # spread NaN, so there the row is shown every key.
@@ -120,7 +119,7 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options:
     if needs_gradients(Operands(q, k, v, mask)):
         mask = mask.masked_fill(blind, boolean)
     mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
-    out = sdpa(q, k, v, mask, dropout_p, False, scale=scale, enable_gqa=grouped)
+    out = sdpa(q, k, v, mask, options.dropout, False, scale=scale, enable_gqa=grouped)
     return (out.clone() if torch.is_grad_enabled() else out).masked_fill_(blind, 0)  # callers count on its layout
 
 
@@ -147,31 +146,31 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _in_blocks(operands: Operands, options: Options, dropout_p: float) -> tuple[Tensor, Tensor | None]:
-    q, k, v, _, _, q_lengths, kv_lengths, q_scale, k_scale = operands
+def _in_blocks(operands: Operands, options: Options) -> tuple[Tensor, Tensor | None]:
+    q, k, v, q_lengths, kv_lengths = operands.q, operands.k, operands.v, operands.q_lengths, operands.kv_lengths
     (batch, heads, queries, _), keys, dtype = q.shape, k.shape[2], v.dtype
     fused = _sdpa_has_the_scores(operands, options)
     if not fused and dtype in HALF:
         q, k, v = q.float(), k.float(), v.float()
-    if q_scale is not None:
-        q = q * q_scale.reshape(-1, 1, 1)
-    if k_scale is not None:
-        k = k * k_scale.reshape(-1, 1, 1)
+    if operands.q_scale is not None:
+        q = q * operands.q_scale.reshape(-1, 1, 1)
+    if operands.k_scale is not None:
+        k = k * operands.k_scale.reshape(-1, 1, 1)
     if q_lengths is not None:
         q_lengths = q_lengths.clamp(0, queries).reshape(batch, 1, 1, 1)
         q = _without_padding(q, q_lengths)
     if kv_lengths is not None:
         kv_lengths = kv_lengths.clamp(0, keys).reshape(batch, 1, 1, 1)
         k, v = _without_padding(k, kv_lengths), _without_padding(v, kv_lengths)
-    prepared = Operands(q, k, v, operands.mask, operands.alibi_slopes, q_lengths, kv_lengths)
-    block = partial(_block, prepared, options, dropout_p, fused)
+    prepared = operands._replace(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths)
+    block = partial(_block, prepared, options, fused)
 
     # A loop would fix a compiled graph to one length.
     rows = None if torch.compiler.is_compiling() else max(1, BLOCK_SCORES // max(1, batch * heads * keys))
     if rows is None or rows >= queries:
         out, lse = block(0, queries)
         return out.to(dtype), lse
-    if needs_gradients(operands) and not torch._C._are_functorch_transforms_active():
+    if needs_gradients(operands) and not in_function_transform():
         block = partial(checkpoint, block, use_reentrant=False)  # or the backward pass would keep every block
     outs, lses = zip(*(block(first, min(first + rows, queries)) for first in range(0, queries, rows)), strict=True)
     return torch.cat(outs, 2).to(dtype), torch.cat(lses, 2) if options.return_lse else None
@@ -182,9 +181,7 @@ def _without_padding(tensor: Tensor, lengths: Tensor) -> Tensor:
     return tensor.masked_fill(torch.arange(tensor.shape[2], device=tensor.device)[:, None] >= lengths, 0)
 
 
-def _block(
-    operands: Operands, options: Options, dropout_p: float, fused: bool, first: int, last: int
-) -> tuple[Tensor, Tensor | None]:
+def _block(operands: Operands, options: Options, fused: bool, first: int, last: int) -> tuple[Tensor, Tensor | None]:
     """Queries `first` to `last` against every key."""
     q, k, v, mask, slopes = operands[:5]
     visible, ahead = _visible(operands, options, first, last)
@@ -195,7 +192,7 @@ def _block(
             visible, mask = visible & mask, None
     if fused:
         mask = visible if mask is None else torch.where(visible, mask, -math.inf)
-        return _guarded_sdpa(q, k, v, mask, options, dropout_p), None
+        return _guarded_sdpa(q, k, v, mask, options), None
 
     (batch, heads, rows, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     by_group = (batch, kv_heads, heads // max(kv_heads, 1) * rows)
@@ -209,7 +206,7 @@ def _block(
     scores = scores.masked_fill(~visible, -math.inf)
     blind = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
-    weights = functional.dropout(scores.softmax(-1), dropout_p)
+    weights = functional.dropout(scores.softmax(-1), options.dropout)
     out = (weights.reshape(*by_group, keys) @ v).reshape(batch, heads, rows, v_dim).masked_fill(blind, 0)
     if not options.return_lse:
         return out, None
@@ -234,9 +231,9 @@ def _visible(operands: Operands, options: Options, first: int, last: int) -> tup
     return visible, ahead
 
 
-def _packed(operands: Operands, options: Options, dropout_p: float) -> Result:
+def _packed(operands: Operands, options: Options) -> Result:
     """Gathers the sequences into a padded batch, and its result back into rows."""
-    q, k, v, _, slopes, q_offsets, kv_offsets, q_scale, k_scale = operands
+    q, k, v, q_offsets, kv_offsets = operands.q, operands.k, operands.v, operands.q_lengths, operands.kv_lengths
     assert q_offsets is not None and kv_offsets is not None and options.max_seqlens is not None
     queries, keys = options.max_seqlens
 
@@ -246,8 +243,8 @@ def _packed(operands: Operands, options: Options, dropout_p: float) -> Result:
         return tensor[rows.clamp(0, max(total - 1, 0))].transpose(1, 2)
 
     tensors = gathered(q, q_offsets, queries), gathered(k, kv_offsets, keys), gathered(v, kv_offsets, keys)
-    padded = Operands(*tensors, None, slopes, q_offsets.diff(), kv_offsets.diff(), q_scale, k_scale)
-    result = fallback(padded, options._replace(max_seqlens=None), dropout_p)
+    padded = Operands(*tensors, *operands[3:])._replace(q_lengths=q_offsets.diff(), kv_lengths=kv_offsets.diff())
+    result = fallback(padded, options._replace(max_seqlens=None))
 
     token = torch.arange(q.shape[0], device=q.device, dtype=torch.int32)
     entry = torch.searchsorted(q_offsets[1:], token, right=True)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tunekit.runtime.inputs.settings import Result, autocast_dtype
+from tunekit.runtime.torch_private import Guard, tensor_guard
 
 MAX_KEYS = 1024
 MAX_LAYOUTS = 8  # routes under one key: the same settings and element counts, with other shapes, strides or dtypes
 
 Key = tuple[Any, ...]
-Guard = Callable[..., bool]
 
 
 @dataclass(slots=True)
@@ -39,16 +39,11 @@ def remember(key: Key, route: Route) -> None:
 
 
 def guard(tensors: Sequence[Tensor]) -> Guard:
-    """A test that other tensors are like these in all but their addresses and values, and meet the same modes.
-
-    torch.compile's own guard does it in one C call, several times faster than reading the attributes from Python. It
-    compares type, dtype, device, sizes, strides, `requires_grad` and the dispatch keys in force, which cover autocast,
-    vmap, tracing and dispatch modes. It fails where one tensor is given twice.
-    """
+    """`tensor_guard`, also for one tensor given twice, and for what it does not see of autograd and autocast."""
     if len(set(map(id, tensors))) == len(tensors):
-        alike = _tensor_guard(*tensors)
+        alike = tensor_guard(*tensors)
     else:
-        each = [_tensor_guard(tensor) for tensor in tensors]
+        each = [tensor_guard(tensor) for tensor in tensors]
 
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
@@ -59,12 +54,6 @@ def guard(tensors: Sequence[Tensor]) -> Guard:
     if autocast_dtype(device_type):
         alike = _while_unchanged(alike, torch.get_autocast_dtype, device_type)
     return alike
-
-
-def _tensor_guard(*tensors: Tensor) -> Guard:
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    check: Guard = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
 
 
 def _while_unchanged(alike: Guard, read: Callable[..., object], *arguments: object) -> Guard:

@@ -14,7 +14,7 @@ from tunekit.kernels.call import ALIGNMENT
 from tunekit.kernels.family import Config, Family, Value, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in, supporting
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import Problem, Spec
+from tunekit.problem import SDPA_FEATURES, Problem, Spec
 from tunekit.select.bundled import BundledBinaries
 from tunekit.select.fit import Fit
 from tunekit.table import TORCH, Choice, Entry, Table
@@ -63,7 +63,7 @@ def padded(problem: Problem) -> Problem:
 def pytorch_fuses(problem: Problem, mask: str | None, lse: bool) -> bool:
     """Whether SDPA's own arguments express this, so that it runs with no score matrix in memory."""
     spec = problem.spec
-    if lse or spec.window or spec.alibi or spec.softcap or spec.ragged or spec.qk_dtype or mask == "additive_fp32":
+    if lse or not spec.features <= SDPA_FEATURES or mask == "additive_fp32":
         return False
     return not spec.causal or (mask is None and (problem.align == "top_left" or problem.seq == problem.kv_seq))
 

@@ -22,7 +22,7 @@ SHARED_KNOBS = (
     Knob("v_splits", range(1, 9), "parts of the output's columns, each a tile of its own"),
 )
 
-# The kernels' `Params`: C type, names, meaning. Pointers are named as in `call.TENSORS`.
+# The kernels' `Params`: C type, names, meaning. Pointers are named as in `tensors.TENSORS`.
 PARAMS = (
     *(("const unsigned short*", name, "") for name in ("q", "k", "v")),
     ("unsigned short*", "out", ""),
@@ -65,8 +65,6 @@ class Work(NamedTuple):
 
 
 def unsupported(spec: Spec) -> Iterator[str]:
-    if spec.mask:
-        yield "attn_mask needs the triton family"
     if max(spec.dim, spec.v_dim) > MAX_DIM:
         yield f"head dims go up to {MAX_DIM}"
     if spec.dim * spec.qk_bytes % 16 or spec.v_dim % 8:

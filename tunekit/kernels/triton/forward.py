@@ -50,6 +50,7 @@ class TritonFamily(Family):
     language = "triton"
     template = TEMPLATES / "triton" / "attention.py.j2"
     space = SEARCH_SPACES / "triton.yaml"
+    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask"})
     knobs = (
         Knob("block_m", (16, 32, 64, 128, 256), "rows of Q in a tile"),
         Knob("block_n", (16, 32, 64, 128, 256), "keys in a tile"),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.torch_private import is_zero_tensor
 from tunekit.select.choice import padded_dim
 
 
@@ -12,7 +13,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is no more than its memory: not a subclass, nested, sparse, or lazily negated or zero."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
     plain = plain and tensor.layout is torch.strided
-    return plain and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+    return plain and not (tensor.is_nested or tensor.is_neg() or is_zero_tensor(tensor))
 
 
 def has_aligned_strides(tensor: Tensor) -> bool:

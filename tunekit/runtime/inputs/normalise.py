@@ -5,13 +5,15 @@ torch.compile traces this module, so sizes may be symbolic: they are compared, n
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.tensors import INPUTS
 from tunekit.runtime.inputs.operands import Operands, Options
-from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings
+from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets
 
 Axes = tuple[int, ...] | None  # those of the caller's result before its rows; None where they are the operands' own
 
@@ -21,39 +23,37 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
 
     Tensors that are already in this form come back as the same objects.
     """
-    q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale = given
     _check_dtypes(given)
-    axes = None
-    if settings.max_seqlens is None:
+    q, k, v, mask, axes, longest = given.q, given.k, given.v, given.mask, None, settings.max_seqlens
+    if longest is None:
         q, k, v, axes = _dense(q, k, v, settings.enable_gqa)
         batch = q.shape[0]
         if mask is not None:
             mask = _dense_mask(mask, (*(q.shape[:2] if axes is None else axes), q.shape[2], k.shape[2]))
-        q_lengths = _small("q_lengths", q_lengths, torch.int32, (batch,))
-        kv_lengths = _small("kv_lengths", kv_lengths, torch.int32, (batch,))
     else:
         batch = _check_packed(given, settings.enable_gqa)
-        q_lengths = _small("cu_seqlens_q", q_lengths, torch.int32, (batch + 1,))
-        kv_lengths = _small("cu_seqlens_k", kv_lengths, torch.int32, (batch + 1,))
-    heads, dim = q.shape[1], q.shape[-1]
+    dim = q.shape[-1]
     if dim != k.shape[-1]:
         raise TunekitError(f"query and key must have one head dim, not {dim} and {k.shape[-1]}")
-    slopes = _small("alibi_slopes", slopes, torch.float32, (heads,), (batch, heads))
-    q_scale = _small("q_scale", q_scale, torch.float32, (), (1,), (heads,))
-    k_scale = _small("k_scale", k_scale, torch.float32, (), (1,), (k.shape[1],))
+
+    sizes = {"batch": batch, "heads": q.shape[1], "kv_heads": k.shape[1 if longest is None else -2]}
+    tensors: list[Any] = [q, k, v, mask]
+    for name, tensor in zip(Operands._fields[4:], given[4:], strict=True):
+        tensors.append(None if tensor is None else _small(name, tensor, sizes, given, settings))
 
     left, right = settings.window_size or (-1, -1)
     options = Options(
-        settings.scale if settings.scale is not None else 1 / math.sqrt(dim) if dim > 0 else 1.0,
-        settings.is_causal,
-        settings.align,
-        None if left < 0 else left,
-        None if right < 0 or settings.is_causal else right,
-        settings.softcap or None,
-        settings.return_lse,
-        settings.max_seqlens,
+        scale=settings.scale if settings.scale is not None else 1 / math.sqrt(dim) if dim > 0 else 1.0,
+        causal=settings.is_causal,
+        align=settings.align,
+        window_left=None if left < 0 else left,
+        window_right=None if right < 0 or settings.is_causal else right,
+        softcap=settings.softcap or None,
+        return_lse=settings.return_lse,
+        max_seqlens=longest,
+        dropout=settings.dropout_p,
     )
-    return Operands(q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale), options, axes
+    return Operands(*tensors), options, axes
 
 
 def restored(result: Result, axes: Axes) -> Result:
@@ -163,13 +163,19 @@ def _batched(tensor: Tensor, outer: Sequence[int], heads: int) -> Tensor:
     return tensor if tensor.ndim == 4 else tensor.flatten(0, -4)
 
 
-def _small(name: str, tensor: Tensor | None, dtype: torch.dtype, *shapes: tuple[int, ...]) -> Tensor | None:
-    if tensor is None:
-        return None
+def _small(name: str, tensor: Tensor, sizes: dict[str, int], given: Operands, settings: Settings) -> Tensor:
+    """Contiguous and of the type that the table of tensors declares, if it has one of the shapes declared there."""
+    declared, called = INPUTS[name], argument(name, given, settings)
+    if not declared.shapes:
+        return tensor
+    dtype = getattr(torch, declared.element)
     if not (tensor.is_floating_point() if dtype.is_floating_point else tensor.dtype in (torch.int32, torch.int64)):
-        raise TunekitError(f"{name} must be {dtype}, not {tensor.dtype}")
+        raise TunekitError(f"{called} must be {dtype}, not {tensor.dtype}")
+    shapes = [tuple([sizes[size] if isinstance(size, str) else size for size in shape]) for shape in declared.shapes]
+    if holds_offsets(name, given, settings):
+        shapes = [(sizes["batch"] + 1,)]
     if not any(tuple(tensor.shape) == shape for shape in shapes):
-        raise TunekitError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {tuple(tensor.shape)}")
+        raise TunekitError(f"{called} must have shape {' or '.join(map(str, shapes))}, not {tuple(tensor.shape)}")
     return tensor.to(dtype).contiguous()
 
 

@@ -1,33 +1,17 @@
 """Internal: the tensors and options of one call in the form that kernels take, and their description as numbers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tunekit.kernels.call import Call, Strides, window_side
+from tunekit.flags import MASK_AXES, NO_AXES, Requests
+from tunekit.kernels.call import Call, Strides, ceil_div, dense_strides, window_side
+from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, Spec
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-class Operands(NamedTuple):
-    """Checked, non-empty tensors on one device, in the order of `call.INPUTS`, which gives their types.
-
-    Q, K and V are (batch, heads, rows, dim), or (rows, heads, dim) when packed, with contiguous columns and
-    `call.ALIGNMENT`. The mask has four axes, each full or of size 1. The small tensors are contiguous.
-    """
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    q_lengths: Tensor | None = None
-    kv_lengths: Tensor | None = None
-    q_scale: Tensor | None = None
-    k_scale: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -38,7 +22,9 @@ class Options(NamedTuple):
     window_right: int | None = None
     softcap: float | None = None
     return_lse: bool = False
-    max_seqlens: tuple[int, int] | None = None  # of queries and keys; given only for a packed batch
+    max_seqlens: tuple[int, int] | None = None  # of queries and keys; given only for a packed or paged batch
+    dropout: float = 0.0
+    deterministic: bool = False
 
 
 class Description(NamedTuple):
@@ -47,60 +33,117 @@ class Description(NamedTuple):
     call: Call
 
 
+def out_dtype(operands: Operands) -> torch.dtype:
+    """V's, unless that lies in an 8-bit cache."""
+    return operands.q.dtype if operands.v.dtype == torch.float8_e4m3fn else operands.v.dtype
+
+
 def describe(operands: Operands, options: Options) -> Description:
-    q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale = operands
-    ragged: str | None
-    if options.max_seqlens:
-        assert q_lengths is not None
-        (q_rows, heads, dim), (kv_rows, kv_heads, v_dim) = q.shape, v.shape
-        batch, (seq, kv_seq), ragged = q_lengths.shape[0] - 1, options.max_seqlens, "packed"
-    else:
-        (batch, heads, q_rows, dim), (_, kv_heads, kv_rows, v_dim) = q.shape, v.shape
-        seq, kv_seq, ragged = q_rows, kv_rows, None if q_lengths is None and kv_lengths is None else "padded"
+    """Of the backward pass if the operands hold `d_out`, and otherwise of the forward."""
+    q, k, v = operands.q, operands.k, operands.v
+    batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = _sizes(operands, options)
+    dim, v_dim, packed = q.shape[-1], v.shape[-1], options.max_seqlens is not None
+    padded = operands.q_lengths is not None or operands.kv_lengths is not None
     q_strides = _strides(q)
-    rows_outside = bool(options.max_seqlens) or 0 < q_strides[1] < q_strides[2]
-    problem = Problem(
-        *(batch, heads, kv_heads, seq, kv_seq, dim, v_dim),
-        dtype=DTYPE_NAMES[v.dtype],
-        causal=options.causal,
-        align=options.align,
-        window_left=options.window_left,
-        window_right=None if options.causal else options.window_right,
-        alibi=slopes is not None,
-        softcap=options.softcap,
-        ragged=ragged,
-        mask=None if mask is None else "bool" if mask.dtype == torch.bool else "additive",
-        qk_dtype=None if q.dtype == v.dtype else DTYPE_NAMES[q.dtype],
-        layout="blhd" if rows_outside else "bhld",
-    )
-    # The output is dense, with heads and rows in the order of Q's, as SDPA returns it.
-    out_batch = 0 if options.max_seqlens else heads * q_rows * v_dim
-    call = Call(
-        *(batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows, q_strides, _strides(k), _strides(v)),
-        out_strides=(out_batch, v_dim, heads * v_dim) if rows_outside else (out_batch, q_rows * v_dim, v_dim),
-        scale=options.scale,
-        bottom_right=options.align == "bottom_right",
-        window_left=window_side(options.window_left),
-        window_right=0 if options.causal else window_side(options.window_right),
-        softcap=options.softcap or 0.0,
-        slope_stride=heads if slopes is not None and slopes.numel() > heads else 0,
-        q_scale_stride=int(q_scale is not None and q_scale.numel() > 1),
-        k_scale_stride=int(k_scale is not None and k_scale.numel() > 1),
-        lse=options.return_lse,
-    )
-    if mask is None:
-        return Description(problem, problem.spec, call)
-    by_batch, by_head, by_row, by_key = _broadcast_strides(mask)
-    spec = problem.spec._replace(mask="additive_fp32") if mask.dtype == torch.float32 else problem.spec
-    return Description(problem, spec, call._replace(mask_strides=(by_batch, by_head, by_row, by_key)))
+    rows_outside = packed or 0 < q_strides[1] < q_strides[2]
+    problem: dict[str, Any] = {
+        "dtype": DTYPE_NAMES[out_dtype(operands)],
+        "causal": options.causal,
+        "align": options.align,
+        "window_left": options.window_left,
+        "window_right": None if options.causal else options.window_right,
+        "softcap": options.softcap,
+        "dropout": options.dropout or None,
+        "sinks": operands.sinks is not None,
+        "ragged": "packed" if packed else "padded" if padded else None,
+        "layout": "blhd" if rows_outside else "bhld",
+    }
+    call: dict[str, Any] = {
+        "q_strides": q_strides,
+        "k_strides": _strides(k),
+        "v_strides": _strides(v),
+        # The output is dense, with heads and rows in the order of Q's, as SDPA returns it.
+        "out_strides": dense_strides(heads, q_rows, v_dim, rows_outside, packed),
+        "scale": options.scale,
+        "bottom_right": options.align == "bottom_right",
+        "window_left": window_side(options.window_left),
+        "window_right": 0 if options.causal else window_side(options.window_right),
+        "softcap": options.softcap or 0.0,
+        "dropout": options.dropout,
+        "lse": options.return_lse,
+    }
+    if operands.alibi_slopes is not None:
+        problem["alibi"] = True
+        call["slope_stride"] = heads if operands.alibi_slopes.numel() > heads else 0
+    if k.itemsize == 1:
+        problem["qk_dtype" if q.itemsize == 1 else "kv_dtype"] = DTYPE_NAMES[k.dtype]
+        for name in ("q_scale", "k_scale", "v_scale"):
+            scale = getattr(operands, name)
+            call[f"{name}_stride"] = int(scale is not None and scale.numel() > 1)
+    if operands.mask is not None:
+        call["mask_strides"] = _broadcast_strides(operands.mask)
+        problem["mask"] = "bool" if operands.mask.dtype == torch.bool else "additive"
+        problem["mask_axes"] = _mask_axes(call["mask_strides"], (batch, heads, seq, kv_seq))
+    if operands.page_table is not None:
+        problem |= {"page": kv_rows, "requests": _likely_requests(batch, seq, kv_seq, q_rows)}
+        call |= {"page_size": kv_rows, "pages": k.shape[0], "page_table_stride": operands.page_table.stride(0)}
+        call |= {"k_strides": _strides(k.transpose(1, 2)), "v_strides": _strides(v.transpose(1, 2))}
+    if operands.d_out is not None:
+        assert operands.saved_out is not None
+        problem |= {"backward": True, "deterministic": options.deterministic}
+        call |= {"out_strides": _strides(operands.saved_out), "d_out_strides": _strides(operands.d_out), "lse": False}
+        call |= {"dq_strides": _dense_like(q), "dk_strides": _dense_like(k), "dv_strides": _dense_like(v)}
+
+    described = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **problem)
+    spec = described.spec
+    if operands.mask is not None and operands.mask.dtype == torch.float32:
+        spec = spec._replace(mask="additive_fp32")
+    return Description(described, spec, Call(*sizes, **call))
 
 
-def _broadcast_strides(tensor: Tensor) -> list[int]:
+def _sizes(operands: Operands, options: Options) -> tuple[int, int, int, int, int, int, int]:
+    """The first fields of `Call`."""
+    if options.max_seqlens is None:
+        (batch, heads, q_rows, _), (_, kv_heads, kv_rows, _) = operands.q.shape, operands.v.shape
+        return batch, heads, kv_heads, q_rows, kv_rows, q_rows, kv_rows
+    assert operands.kv_lengths is not None
+    (q_rows, heads, _), (kv_rows, kv_heads, _) = operands.q.shape, operands.v.shape[-3:]
+    batch = operands.kv_lengths.shape[0] - (operands.page_table is None)
+    return batch, heads, kv_heads, *options.max_seqlens, q_rows, kv_rows
+
+
+def _mask_axes(strides: tuple[int, ...], sizes: tuple[int, ...]) -> str | None:
+    """As `Problem.mask_axes`, whose default is also taken where only axes of size 1 tell it from this mask."""
+    axes = "".join(axis for axis, stride in zip(MASK_AXES, strides, strict=True) if stride)
+    default = "".join(axis for axis, size in zip(MASK_AXES, sizes, strict=True) if size > 1 and axis != "h")
+    return None if axes == default else axes or NO_AXES
+
+
+def _likely_requests(batch: int, seq: int, kv_seq: int, q_rows: int) -> str | None:
+    """The host reads no lengths. It takes a mixed batch for the longest requests that fit, and single tokens."""
+    long = ceil_div(q_rows - batch, seq - 1) if seq > 1 else batch
+    if long >= batch:
+        return None
+    long = max(long, 1)
+    return f"{Requests(long, seq, kv_seq)} {Requests(batch - long, 1, kv_seq)}" if long < batch else None
+
+
+def _broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
     """PyTorch leaves the stride of an axis of size 1 arbitrary; here it is 0."""
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tuple([stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
 
 
 def _strides(tensor: Tensor) -> Strides:
     shape, strides = tensor.shape, tensor.stride()
     first, head = strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1)
     return (0, head, first) if len(shape) == 3 else (first, head, strides[2] * (shape[2] > 1))
+
+
+def _dense_like(tensor: Tensor) -> Strides:
+    """With heads and rows in the tensor's order."""
+    if tensor.ndim == 3:
+        rows, heads, dim = tensor.shape
+        return dense_strides(heads, rows, dim, rows_outside=True, packed=True)
+    _, by_head, by_row = _strides(tensor)
+    _, heads, rows, dim = tensor.shape
+    return dense_strides(heads, rows, dim, rows_outside=0 < by_head < by_row, packed=False)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError, unknown
+from tunekit.kernels.tensors import INPUTS
 from tunekit.problem import CHOICES
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.table import Table
@@ -16,7 +17,8 @@ from tunekit.table import Table
 HALF = (torch.float16, torch.bfloat16)
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
 Result = Tensor | tuple[Tensor, Tensor]
-_NAMES = ("key", "value", "attn_mask", "alibi_slopes", "q_lengths", "kv_lengths", "q_scale", "k_scale")
+_SCALES = ("q_scale", "k_scale", "v_scale")  # each may be given as a number
+_AUTOCAST = ("q", "k", "v", "mask")
 
 
 class Settings(NamedTuple):
@@ -30,38 +32,46 @@ class Settings(NamedTuple):
     softcap: float | None = None
     align: str = "top_left"
     return_lse: bool = False
-    max_seqlens: tuple[int, int] | None = None
+    max_seqlens: tuple[int, int] | None = None  # a paged call's second is 0: its page table says
     table: Any = None
+    deterministic: bool | None = None
 
 
 def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
     """Tensors on one device, cast by autocast as SDPA's are, and settings that can be hashed and never change."""
-    q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale = given
-    for name, tensor in (("query", q), ("key", k), ("value", v)):
-        if not isinstance(tensor, Tensor):
-            raise TunekitError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    settings, device = _plain(settings), q.device
-    if is_causal_bias(mask):
-        mask, settings = None, settings._replace(is_causal=True, align=_alignment(mask))
-    if isinstance(q_scale, (int, float)):
-        q_scale = torch.full((1,), q_scale, dtype=torch.float32, device=device)
-    if isinstance(k_scale, (int, float)):
-        k_scale = torch.full((1,), k_scale, dtype=torch.float32, device=device)
+    for name, required in (("query", given.q), ("key", given.k), ("value", given.v)):
+        if not isinstance(required, Tensor):
+            raise TunekitError(f"{name} must be a tensor, not {type(required).__name__}")
+    settings, device = _plain(settings), given.q.device
+    if is_causal_bias(given.mask):
+        settings = settings._replace(is_causal=True, align=_alignment(given.mask))
+        given = given._replace(mask=None)
 
-    for name, other in zip(_NAMES, (k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale), strict=True):
-        if other is None:
-            continue
-        if settings.max_seqlens is not None and name.endswith("lengths"):
-            name = f"cu_seqlens_{name[0]}"
-        if not isinstance(other, Tensor):
-            raise TunekitError(f"{name} must be a tensor, not {type(other).__name__}")
-        if other.device != device:
-            raise TunekitError(f"{name} is on {other.device}, but query is on {device}")
-    dtype = autocast_dtype(device.type)
-    if dtype is not None:
-        q, k, v = _cast(q, dtype), _cast(k, dtype), _cast(v, dtype)
-        mask = None if mask is None else _cast(mask, dtype)
-    return Operands(q, k, v, mask, slopes, q_lengths, kv_lengths, q_scale, k_scale), settings
+    autocast = autocast_dtype(device.type)
+    tensors: list[Any] = []
+    for name, tensor in zip(INPUTS, given, strict=True):
+        if name in _SCALES and isinstance(tensor, (int, float)):
+            tensor = torch.full((1,), tensor, dtype=torch.float32, device=device)
+        elif tensor is not None:
+            if not isinstance(tensor, Tensor):
+                raise TunekitError(f"{argument(name, given, settings)} must be a tensor, not {type(tensor).__name__}")
+            if tensor.device != device:
+                raise TunekitError(f"{argument(name, given, settings)} is on {tensor.device}, but query is on {device}")
+            if autocast is not None and name in _AUTOCAST:
+                tensor = _cast(tensor, autocast)
+        tensors.append(tensor)
+    return Operands(*tensors), settings
+
+
+def argument(name: str, given: Operands, settings: Settings) -> str:
+    """What users call this field of `Operands`."""
+    return f"cu_seqlens_{name[0]}" if holds_offsets(name, given, settings) else INPUTS[name].argument or name
+
+
+def holds_offsets(name: str, given: Operands, settings: Settings) -> bool:
+    if settings.max_seqlens is None:
+        return False
+    return name == "q_lengths" or (name == "kv_lengths" and given.page_table is None)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -90,7 +100,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain(settings: Settings) -> Settings:
-    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table = settings
+    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic = settings
     dropout_p = _number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise TunekitError(f"dropout_p must be between 0 and 1, not {dropout_p}")
@@ -108,7 +118,9 @@ def _plain(settings: Settings) -> Settings:
         least = None if torch.compiler.is_dynamo_compiling() else 0  # a graph may learn them only when it runs
         longest = _pair("max_seqlen_q and max_seqlen_k", longest, least)
     check_table(table)
-    return Settings(dropout_p, bool(causal), scale, bool(grouped), window, softcap, align, bool(lse), longest, table)
+    causal, grouped, lse = bool(causal), bool(grouped), bool(lse)
+    deterministic = None if deterministic is None else bool(deterministic)
+    return Settings(dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic)
 
 
 def _number(name: str, value: Any) -> float:

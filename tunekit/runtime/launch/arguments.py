@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from tunekit.kernels.call import TENSORS
 from tunekit.kernels.launch import Argument, Pointer, Scalar, Step, TensorMap
 from tunekit.runtime.launch.tensor_maps import Prepared, encode, prepared
 
 _ALIGNMENT, _MAP_BYTES = 64, 128
-_SLOTS = {name: slot for slot, name in enumerate(TENSORS)}
 _put_address = struct.Struct("Q").pack_into
 
 
 class Arguments:
     """The arguments of all steps, laid out once. `bind` copies them and fills in the tensors' addresses."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[Step], tensor_names: tuple[str, ...]) -> None:
+        """`tensor_names` gives the order of the addresses. A pointer to any other tensor is null."""
+        self._names = tensor_names
         self._image = bytearray()
-        self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot in TENSORS, offset
+        self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot of the address, offset
         self._maps: list[tuple[int, int, int, Prepared]] = []
         self._places = [[self._append(argument) for argument in step.arguments] for step in steps]
         self._count = sum(map(len, self._places))
@@ -28,7 +28,7 @@ class Arguments:
     def _append(self, argument: Argument) -> int:
         place = len(self._image)
         if isinstance(argument, TensorMap):
-            self._maps.append((place, _SLOTS[argument.tensor], argument.offset, prepared(argument)))
+            self._maps.append((place, self._names.index(argument.tensor), argument.offset, prepared(argument)))
             self._image += bytes(_MAP_BYTES)
             return place
         pointers: Sequence[Pointer] = ()
@@ -41,7 +41,7 @@ class Arguments:
             pointers = argument.pointers
             self._image += struct.pack(argument.format, *bytes(len(pointers)), *argument.values)
         self._image += bytes(-len(self._image) % _ALIGNMENT)
-        self._pointers += _slots(place, tuple(pointers))
+        self._pointers += _slots(place, tuple(pointers), self._names)
         return place
 
     def bind(self, addresses: Sequence[int], device: int) -> tuple[object, list[int]]:
@@ -64,9 +64,9 @@ class Arguments:
         return memory, lists
 
 
-@lru_cache(maxsize=256)
-def _slots(place: int, pointers: tuple[Pointer, ...]) -> list[tuple[int, int, int]]:
-    return [(place + 8 * i, _SLOTS[name], offset) for i, (name, offset) in enumerate(pointers) if name]
+@lru_cache(maxsize=1024)
+def _slots(place: int, pointers: tuple[Pointer, ...], names: tuple[str, ...]) -> list[tuple[int, int, int]]:
+    return [(place + 8 * i, names.index(name), offset) for i, (name, offset) in enumerate(pointers) if name in names]
 
 
 @lru_cache(maxsize=64)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cuda
 
+from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.target import INTERPRETER, Target
 
 if TYPE_CHECKING:
@@ -17,11 +18,24 @@ class DriverError(RuntimeError):
     """A call to the CUDA driver failed."""
 
 
+class _UnloadableError(DriverError, BuildError):
+    """The driver refuses a binary. Unlike a lack of memory or an earlier kernel's fault, that will not change."""
+
+
+_BINARYS_FAULTS = ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "INVALID_SOURCE", "UNSUPPORTED_PTX_VERSION", "NOT_FOUND")
+
+
 def checked(result: tuple[Any, ...], action: str) -> Any:
     """The value of a driver call's (status, value) result."""
-    if result[0]:
-        raise DriverError(f"{action} failed: {result[0].name}")
-    return result[-1]
+    if not result[0]:
+        return result[-1]
+    status = result[0].name.removeprefix("CUDA_ERROR_")
+    message = f"{action} failed: {result[0].name}"
+    if status == "OUT_OF_MEMORY":
+        import torch
+
+        raise torch.OutOfMemoryError(message)  # which is what callers catch to retry with less
+    raise (_UnloadableError if status in _BINARYS_FAULTS else DriverError)(message)
 
 
 def index_of(device: "torch.device") -> int:

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -24,7 +24,7 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.build.render import render
-from tunekit.kernels.call import TENSORS, Call
+from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Argument, Pointer, Scalar, Step
 from tunekit.kernels.triton.launch import SCRATCH_POINTERS
@@ -44,13 +44,16 @@ class InterpreterPlan(Plan):
             raise TunekitError(f"{variant.family.name} needs a GPU: only Triton kernels run in the interpreter")
         self._kernels = load_kernels(variant.family.template, render(variant))
         self._launch = variant.family.launch(variant, Binary({}, compiler_version("triton")), call)
+        self.workspace_bytes = self._launch.workspace_bytes
         for step in self._launch.steps:
             _check_arguments(self._kernels, step)
 
-    def into(self, out: Tensor, lse: Tensor | None, *operands: Tensor | None) -> None:
-        # All ones is NaN, which shows up a kernel that counts on what the workspace holds.
-        workspace = torch.full((self._launch.workspace_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
-        tensors = zip(TENSORS, (out, lse, workspace, *operands), strict=False)
+    def into(
+        self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
+    ) -> None:
+        if workspace is None:  # all ones is NaN, which shows up a kernel that counts on what the workspace holds
+            workspace = torch.full((self.workspace_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
+        tensors = zip(self.tensor_names, (*results, workspace, *operands), strict=False)
         addresses = {name: tensor.data_ptr() for name, tensor in tensors if tensor is not None}
         with _interpreting():
             for step in self._launch.steps:

@@ -1,6 +1,7 @@
 """Internal: carries out a family's `Launch` through the CUDA driver, at the least cost for a repeated call."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,22 +17,17 @@ from tunekit.kernels.launch import Step
 from tunekit.runtime.launch.arguments import Arguments
 from tunekit.runtime.launch.driver import checked, context_of, index_of, load_kernel
 from tunekit.runtime.launch.plan import Plan
+from tunekit.runtime.torch_private import current_device, current_stream, empty_on_current_gpu
 
-# Allocators hand out the same addresses again and again, so a model's layers soon find their arguments ready.
-_MAX_BOUND = 256
+MAX_BOUND = 4096  # launches, over all plans, whose arguments are kept: about 10 MB
 
+# For each step: its config, its function, the address of its parameter list, and the memory that holds that list.
+_Bound = list[tuple[Any, Any, int, object]]
+# By plan, stream and addresses. Allocators hand out the same addresses again and again, so a model's layers soon find
+# their arguments ready.
+_bound: dict[tuple[Any, ...], _Bound] = {}
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
-_loading = threading.Lock()
-
-# What torch's own generated code calls: each is a microsecond or more cheaper than its public form.
-_internals: Any = torch._C
-_current_device = getattr(_internals, "_cuda_getDevice", None) or torch.cuda.current_device
-_current_stream = getattr(_internals, "_cuda_getCurrentRawStream", None) or (
-    lambda index: torch.cuda.current_stream(index).cuda_stream
-)
-_empty_here = getattr(_internals._dynamo.guards, "_empty_strided_cuda", None) or (
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-)
+_loading, _binding = threading.Lock(), threading.Lock()
 _launch_kernel = cuda.cuLaunchKernelEx
 
 
@@ -52,53 +48,56 @@ class DevicePlan(Plan):
         binary, self._functions = _load(variant, self._index, binary)
         launch = variant.family.launch(variant, binary, call)
         check_layout(binary, launch)
-        self._steps, self._workspace_bytes = launch
-        self._arguments = Arguments(launch.steps)
-        self._configs: dict[int, list[Any]] = {}
-        self._bound: dict[tuple[int, ...], list[tuple[Any, Any, int, object]]] = {}
+        self._steps, self.workspace_bytes = launch
+        self._arguments = Arguments(launch.steps, self.tensor_names)
+        self._allocations = [result[1:] for result in self.results]
+        self._configs: tuple[int, list[Any]] | None = None  # for the stream that was used last
 
-    def __call__(self, *operands: Any) -> Tensor | tuple[Tensor, Tensor]:
-        if len(operands) != 3 or self.call.lse or _current_device() != self._index:
+    def __call__(self, *operands: Any) -> Any:
+        if current_device() != self._index:
             return super().__call__(*operands)
+        if len(operands) != 3 or len(self._allocations) != 1 or self.workspace_bytes:
+            results = [empty_on_current_gpu(*allocation) for allocation in self._allocations]
+            self.into(results, operands)
+            return results[0] if len(results) == 1 else tuple(results)
         q, k, v = operands
-        out: Tensor = _empty_here(self.out_shape, self.out_strides, self.out_dtype)
-        workspace = _empty_here((self._workspace_bytes,), (1,), torch.uint8) if self._workspace_bytes else None
-        scratch, stream = 0 if workspace is None else workspace.data_ptr(), _current_stream(self._index)
-        self._run((stream, out.data_ptr(), 0, scratch, q.data_ptr(), k.data_ptr(), v.data_ptr()))
+        out = empty_on_current_gpu(*self._allocations[0])
+        self._run((self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr()))
         return out
 
-    def into(self, out: Tensor, lse: Tensor | None, *operands: Tensor | None) -> None:
-        workspace = None
-        if self._workspace_bytes:
-            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self.device)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (out, lse, workspace, *operands)]
-        key = (_current_stream(self._index), *addresses)
-        if _current_device() == self._index:
-            self._run(key)
-        else:
-            with context_of(self._index):
-                self._run(key)
+    def into(
+        self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
+    ) -> None:
+        if current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self.into(results, operands, workspace)
+        if workspace is None and self.workspace_bytes:
+            workspace = empty_on_current_gpu((self.workspace_bytes,), (1,), torch.uint8)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*results, workspace, *operands)]
+        self._run((self, current_stream(self._index), *addresses))
 
-    def _run(self, key: tuple[int, ...]) -> None:
-        """`key` is the stream, then the addresses in the order of `call.TENSORS`."""
-        for config, function, parameters, _ in self._bound.get(key) or self._bind(key):
+    def _run(self, key: tuple[Any, ...]) -> None:
+        """`key` is this plan, the stream, then the addresses in the order of `tensor_names`."""
+        for config, function, parameters, _ in _bound.get(key) or self._bind(key):
             if _launch_kernel(config, function, parameters, 0)[0]:
                 # A thread that has made no CUDA call yet has no context. Any other failure comes again here.
                 with context_of(self._index):
                     checked(_launch_kernel(config, function, parameters, 0), f"launching {self.variant}")
 
-    def _bind(self, key: tuple[int, ...]) -> list[tuple[Any, Any, int, object]]:
-        if len(self._bound) >= _MAX_BOUND:
-            self._bound, self._configs = {}, {}
-        stream, addresses = key[0], key[1:]
-        configs = self._configs.get(stream)
-        if configs is None:
-            configs = self._configs[stream] = [_config(step, stream) for step in self._steps]
+    def _bind(self, key: tuple[Any, ...]) -> _Bound:
+        stream, addresses = key[1], key[2:]
+        configs = self._configs
+        if configs is None or configs[0] != stream:
+            configs = self._configs = stream, [_config(step, stream) for step in self._steps]
         memory, parameters = self._arguments.bind(addresses, self._index)
-        bound = self._bound[key] = [
+        bound = [
             (config, self._functions[step.kernel], address, memory)
-            for step, config, address in zip(self._steps, configs, parameters, strict=True)
+            for step, config, address in zip(self._steps, configs[1], parameters, strict=True)
         ]
+        with _binding:
+            if len(_bound) >= MAX_BOUND:
+                del _bound[next(iter(_bound))]
+            _bound[key] = bound
         return bound
 
 

@@ -1,49 +1,82 @@
 """Internal: a variant made ready for one call shape. The tuner times the very plans that production runs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tunekit.kernels.build.binary import Binary
-from tunekit.kernels.call import Call
+from tunekit.kernels.call import Call, Strides
 from tunekit.kernels.family import Variant
+from tunekit.kernels.tensors import INPUTS
+from tunekit.problem import Spec
 from tunekit.runtime.inputs.operands import DTYPES
+
+
+class Layout(NamedTuple):
+    """One result of a plan."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self, device: torch.device | str) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
 class Plan(ABC):
     """Runs on any operands with the call's sizes and strides, on the current stream of its device, in any thread."""
 
+    workspace_bytes: int
+
     def __init__(self, variant: Variant, call: Call, device: torch.device) -> None:
         self.variant, self.call, self.device = variant, call, device
-        spec = variant.spec
-        self.out_dtype = DTYPES[spec.dtype]
-        self.out_shape: tuple[int, ...] = (call.batch, call.heads, call.seq, spec.v_dim)
-        self.out_strides: tuple[int, ...] = (*call.out_strides, 1)
-        self.lse_shape: tuple[int, ...] = (call.batch, call.heads, call.seq)
-        if spec.ragged == "packed":
-            self.out_shape = (call.q_rows, call.heads, spec.v_dim)
-            self.out_strides = (call.out_strides[2], call.out_strides[1], 1)
-            self.lse_shape = (call.heads, call.q_rows)
+        self.results = result_layouts(variant.spec, call)
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """Of the results, the workspace and the operands, in that order."""
+        return (*[result.name for result in self.results], "workspace", *INPUTS)
+
+    @property
+    def repeats_exactly(self) -> bool:
+        """Whether equal inputs give equal bits. An ordinary backward pass adds in any order."""
+        return not self.variant.spec.backward or self.variant.spec.deterministic
 
     @abstractmethod
-    def into(self, out: Tensor, lse: Tensor | None, *operands: Tensor | None) -> None:
-        """Write into given tensors. `operands` are the fields of `Operands`; trailing absent ones may be left out."""
+    def into(
+        self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
+    ) -> None:
+        """Write into tensors that are laid out as `self.results`.
 
-    def __call__(self, *operands: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
-        out = torch.empty_strided(self.out_shape, self.out_strides, dtype=self.out_dtype, device=self.device)
-        lse = torch.empty(self.lse_shape, dtype=torch.float32, device=self.device) if self.call.lse else None
-        self.into(out, lse, *operands)
-        return out if lse is None else (out, lse)
+        `operands` are the fields of `Operands`; absent last ones may be left out. With no workspace, one is allocated.
+        """
+
+    def __call__(self, *operands: Any) -> Any:
+        """The one result, or a tuple of several."""
+        results = [result.empty(self.device) for result in self.results]
+        self.into(results, operands)
+        return results[0] if len(results) == 1 else tuple(results)
 
 
-def make_plan(variant: Variant, call: Call, device: torch.device, binary: Binary | None = None) -> Plan:
-    """Without `binary`, one already loaded is used, or else it is built. The CPU means Triton's interpreter."""
-    if device.type == "cpu":
-        from tunekit.runtime.launch.interpreter import InterpreterPlan
+def result_layouts(spec: Spec, call: Call) -> tuple[Layout, ...]:
+    packed, dtype = spec.ragged == "packed", DTYPES[spec.dtype]
 
-        return InterpreterPlan(variant, call, device)
+    def rows(name: str, heads: int, count: int, dim: int, strides: Strides) -> Layout:
+        if packed:
+            return Layout(name, (count, heads, dim), (strides[2], strides[1], 1), dtype)
+        return Layout(name, (call.batch, heads, count, dim), (*strides, 1), dtype)
 
-    from tunekit.runtime.launch.launcher import DevicePlan
-
-    return DevicePlan(variant, call, device, binary)
+    if spec.backward:
+        return (
+            rows("dq", call.heads, call.q_rows, spec.dim, call.dq_strides),
+            rows("dk", call.kv_heads, call.kv_rows, spec.dim, call.dk_strides),
+            rows("dv", call.kv_heads, call.kv_rows, spec.v_dim, call.dv_strides),
+        )
+    out = rows("out", call.heads, call.q_rows, spec.v_dim, call.out_strides)
+    if not call.lse:
+        return (out,)
+    shape, strides = (call.batch, call.heads, call.q_rows), (call.heads * call.q_rows, call.q_rows, 1)
+    return out, Layout("lse", shape[packed:], strides[packed:], torch.float32)

@@ -74,12 +74,9 @@ class Harness:
         return self._compare(candidate, results, finding, *self._anchor)
 
     def _run(self, plan: Plan) -> tuple[_Results, str | None]:
-        like = [torch.empty_strided(plan.out_shape, plan.out_strides, dtype=plan.out_dtype, device="meta")]
-        if self.call.lse:
-            like.append(torch.empty(plan.lse_shape, dtype=torch.float32, device="meta"))
-        outputs = Arena(like, plan.device)
+        outputs = Arena([result.empty("meta") for result in plan.results], plan.device)
         results = _Results(*outputs.tensors)
-        plan.into(*results, *self.operands)
+        plan.into(outputs.tensors, self.operands)
 
         trespass = torch.cat(outputs.guards).min() != _POISON
         # Drawn inputs have a finite output, so this finds poison in the rows that the reference skips.

@@ -28,7 +28,7 @@ class CannotRunError(Exception):
 def sdpa_flags(problem: Problem) -> dict[str, Any] | None:
     """The flags with which SDPA expresses the problem, if it can with no mask built for it."""
     p = problem
-    if p.spec.window or p.alibi or p.softcap or p.ragged or p.qk_dtype:
+    if not p.spec.features <= {"causal", "mask"}:
         return None
     causal = _hides_later_keys(p)
     if causal and (p.mask or (p.align == "bottom_right" and p.seq != p.kv_seq)):
@@ -158,7 +158,7 @@ def _hides_later_keys(problem: Problem) -> bool:
 
 def _visibility(problem: Problem, operands: Operands) -> tuple[Callable[..., Tensor] | None, Callable[..., Tensor]]:
     """Whether a query sees a key, or None if all see all; and a query's position. Both are functions of indices."""
-    p, (_, _, _, mask, _, q_lengths, kv_lengths, _, _) = problem, operands
+    p, mask, q_lengths, kv_lengths = problem, operands.mask, operands.q_lengths, operands.kv_lengths
     shift = p.kv_seq - p.seq if p.align == "bottom_right" else 0
     right = 0 if _hides_later_keys(p) else p.window_right
 

@@ -199,7 +199,7 @@ class Candidates(Grid):
         def skipped(config: Config) -> str | None:
             return invalid(config) or next(family.redundancies(problem, config, target), None)
 
-        if unsupported := next(family.unsupported(spec, target), None):
+        if unsupported := family.why_unsupported(spec, target):
             super().__init__(space.values, lambda _: unsupported)
             return
         default = family.complete(family.default(problem, target))

@@ -35,6 +35,7 @@ class CudaSm80(Family):
     language = "cuda"
     template = TEMPLATES / "cuda" / "cuda_sm80.cu.j2"
     space = SEARCH_SPACES / "cuda_sm80.yaml"
+    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed"})
     knobs = (
         Knob("block_m", range(32, 513, 16), "query rows in a tile"),
         Knob("block_n", range(16, 257, 16), "keys in a block"),
@@ -54,8 +55,6 @@ class CudaSm80(Family):
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.capability < 80:
             yield "cuda_sm80 needs a GPU of sm_80 or later"
-        if spec.qk_dtype:
-            yield "8-bit Q and K need the cuda_sm90 or triton family"
         yield from common.unsupported(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:

@@ -28,6 +28,7 @@ class CudaSm90(Family):
     language = "cuda"
     template = TEMPLATES / "cuda" / "cuda_sm90.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90.yaml"
+    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype"})
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
         Knob("block_n", range(16, 257, 16), "keys of a block"),

@@ -1,0 +1,80 @@
+"""Internal: the table of tensors that a kernel can point to.
+
+The checks of users' arguments, the compiled operator's schema and the kernels' parameters are derived from it.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+else:
+    Tensor = object  # families read this table where there is no torch
+
+# A fixed type, or the spec's: "q", "k", "v" and "mask" are those tensors' own, and "half" is `Spec.dtype`.
+Element = Literal["q", "k", "v", "mask", "half", "float32", "int32", "int64"]
+Shape = tuple[int | str, ...]  # a word is a size of the call: "batch", "heads" or "kv_heads"
+
+
+class Declared(NamedTuple):
+    element: Element
+    meaning: str
+    features: tuple[str, ...] = ()  # it can be present only with one of these; none means always
+    shapes: tuple[Shape, ...] = ()  # of a small tensor: what users may pass. It is made contiguous, of its `element`
+    argument: str = ""  # its name to users, where that differs
+
+
+_RAGGED = ("padded", "packed")
+
+
+class Operands(NamedTuple):
+    """The inputs of one call. Kernels are given checked, non-empty tensors on one device, and null for an absent one.
+
+    Q, K and V are (batch, heads, rows, dim), or (rows, heads, dim) when packed. A paged K or V is (pages, page size,
+    heads, dim). They have contiguous columns and `call.ALIGNMENT`, as have `saved_out` and `d_out`.
+    """
+
+    q: Annotated[Tensor, Declared("q", "", argument="query")]
+    k: Annotated[Tensor, Declared("k", "", argument="key")]
+    v: Annotated[Tensor, Declared("v", "", argument="value")]
+    mask: Annotated[
+        Tensor | None,
+        Declared("mask", "four axes, each full or broadcast; no alignment is promised", ("mask",), (), "attn_mask"),
+    ] = None
+    alibi_slopes: Annotated[
+        Tensor | None,
+        Declared("float32", "at batch * slope_stride + head", ("alibi",), (("heads",), ("batch", "heads"))),
+    ] = None
+    # Padded: either may be absent, and values are clamped to the tensor's rows. Packed: the cumulative offsets.
+    # Paged: offsets of the queries, absent where each request has `seq`; and each request's number of keys.
+    q_lengths: Annotated[Tensor | None, Declared("int32", "lengths, or offsets", _RAGGED, (("batch",),))] = None
+    kv_lengths: Annotated[Tensor | None, Declared("int32", "lengths, or offsets", _RAGGED, (("batch",),))] = None
+    q_scale: Annotated[
+        Tensor | None,
+        Declared("float32", "at head * q_scale_stride; absent means 1", ("qk_dtype",), ((), (1,), ("heads",))),
+    ] = None
+    k_scale: Annotated[
+        Tensor | None,
+        Declared("float32", "likewise, by K's head", ("qk_dtype", "kv_dtype"), ((), (1,), ("kv_heads",))),
+    ] = None
+    v_scale: Annotated[
+        Tensor | None, Declared("float32", "likewise, by V's head", ("kv_dtype",), ((), (1,), ("kv_heads",)))
+    ] = None
+    sinks: Annotated[Tensor | None, Declared("float32", "a logit for each head", ("sinks",), (("heads",),))] = None
+    page_table: Annotated[Tensor | None, Declared("int32", "at batch * page_table_stride + page", ("paged",))] = None
+    dropout_seed: Annotated[Tensor | None, Declared("int64", "two random words", ("dropout",), ((2,),))] = None
+    saved_out: Annotated[Tensor | None, Declared("half", "the forward's output, by out_strides", ("backward",))] = None
+    saved_lse: Annotated[Tensor | None, Declared("float32", "the forward's LSE", ("backward",))] = None
+    d_out: Annotated[Tensor | None, Declared("half", "the output's gradient", ("backward",))] = None
+    d_lse: Annotated[Tensor | None, Declared("float32", "the LSE's gradient; may be absent", ("backward",))] = None
+
+
+INPUTS: dict[str, Declared] = {name: kind.__metadata__[0] for name, kind in Operands.__annotations__.items()}
+RESULTS: dict[str, dict[str, Declared]] = {
+    "forward": {
+        "out": Declared("half", ""),
+        "lse": Declared("float32", "contiguous (batch, heads, seq), or packed (heads, q_rows); may be absent"),
+    },
+    "backward": {"dq": Declared("half", ""), "dk": Declared("half", ""), "dv": Declared("half", "")},
+}
+WORKSPACE = Declared("float32", "uninitialised, 256-byte aligned and the call's own")
+TENSORS = (*RESULTS["forward"], *RESULTS["backward"], "workspace", *INPUTS)

@@ -1,0 +1,77 @@
+"""Internal: every use of torch's private names.
+
+Those that only save time have a public path, which is taken on a torch that lacks them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Guard = Callable[..., bool]
+
+_core: Any = torch._C
+_guards = getattr(getattr(_core, "_dynamo", None), "guards", None)
+
+sdpa: Callable[..., Tensor] = _core._nn.scaled_dot_product_attention  # the public name may have been patched
+
+
+def _public_current_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+def _public_empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+# What torch's own generated code calls: each is a microsecond or more cheaper than its public form.
+current_device: Callable[[], int] = getattr(_core, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(_core, "_cuda_getCurrentRawStream", _public_current_stream)
+empty_on_current_gpu: Callable[..., Tensor] = getattr(_guards, "_empty_strided_cuda", _public_empty_on_current_gpu)
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_function_transform() -> bool:
+    """Whether vmap, grad or another of `torch.func` is active."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_jit_trace() -> bool:
+    return torch._C._is_tracing()
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is one of autograd's zeros that have no memory."""
+    return tensor._is_zerotensor()
+
+
+def tensor_guard(*tensors: Tensor) -> Guard:
+    """A test that other tensors are like these in all but their addresses and values, and meet the same modes.
+
+    torch.compile's own guard does it in one C call, several times faster than reading the attributes from Python. It
+    compares type, dtype, device, sizes, strides, `requires_grad` and the dispatch keys in force, which cover autocast,
+    vmap, tracing and dispatch modes. It fails where one tensor is given twice.
+    """
+    if not hasattr(_guards, "TensorGuards"):
+        then = _described(tensors)
+        return lambda *others: _described(others) == then
+    check: Guard = _core._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+def _described(tensors: tuple[Any, ...]) -> list[object]:
+    modes = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"), in_jit_trace())
+    description: list[object] = [*modes, in_function_transform(), in_dispatch_mode(), *map(type, tensors)]
+    for x in tensors:
+        if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested:
+            description += [x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_neg(), is_zero_tensor(x)]
+    return description
