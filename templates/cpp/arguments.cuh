@@ -85,7 +85,7 @@ Params translate(const tunekit_params& a) {
 
   auto side = [](i64 keys) { return keys < 0 ? UNBOUNDED : std::min(keys, UNBOUNDED); };
   p.scale = a.scale, p.softcap = a.softcap;
-  p.batch = a.batch, p.heads = a.heads, p.seq = a.seq, p.kv_seq = a.kv_seq, p.q_rows = q_rows(a);
+  p.batch = a.batch, p.heads = a.heads, p.seq = a.seq, p.kv_seq = a.kv_seq, p.q_rows = q_rows(a), p.kv_rows = kv_rows(a);
   p.bottom_right = a.bottom_right != 0, p.window_left = side(a.window_left), p.window_right = CAUSAL ? 0 : side(a.window_right);
   p.slope_stride = a.alibi_per_batch ? a.heads : 0;
   p.q_scale_stride = a.q_scale_per_head != 0, p.k_scale_stride = a.k_scale_per_head != 0;

@@ -4,16 +4,20 @@ struct Sequence {
   int queries, keys, q_start, kv_start;
 
   static DEVICE Sequence of(const Params& p, int batch) {
-    if (PACKED) {
-      const int q_start = p.q_lengths[batch], kv_start = p.kv_lengths[batch];
-      return {p.q_lengths[batch + 1] - q_start, p.kv_lengths[batch + 1] - kv_start, q_start, kv_start};
+    if (PACKED) {  // the host never sees the offsets, so they are kept within the tensors here
+      const int q_start = clamp(p.q_lengths[batch], 0, p.q_rows);
+      const int q_end = clamp(p.q_lengths[batch + 1], q_start, p.q_rows);
+      const int kv_start = clamp(p.kv_lengths[batch], 0, p.kv_rows);
+      const int kv_end = clamp(p.kv_lengths[batch + 1], kv_start, p.kv_rows);
+      return {q_end - q_start, kv_end - kv_start, q_start, kv_start};
     }
     return {PADDED && p.q_lengths ? clamp(p.q_lengths[batch], 0, p.seq) : p.seq,
             PADDED && p.kv_lengths ? clamp(p.kv_lengths[batch], 0, p.kv_seq) : p.kv_seq, 0, 0};
   }
   DEVICE int position(const Params& p, int query) const { return query + (p.bottom_right ? keys - queries : 0); }
   // Rows of the output to write: those of a padded batch beyond `queries` get zeros.
-  DEVICE int output_rows(const Params& p) const { return PACKED ? queries : p.seq; }
+  // The workspace of split keys has no room for a packed sequence that is longer than was declared.
+  DEVICE int output_rows(const Params& p) const { return !PACKED ? p.seq : SPLIT_KEYS ? min(queries, p.seq) : queries; }
 };
 
 // The key blocks first, ..., last - 1.

@@ -49,4 +49,6 @@ constexpr int NO_MORE_TILES = -1;  // as a tile's batch
 // A box that ends at the end of its map's row axis is clipped there. Ragged tensors' maps therefore have a row axis of
 // just one box, and a second one to slide it along the tensor: rows of padding or of the next sequence, which may hold
 // NaN, are never touched. Gives the two coordinates for the `rows` rows from `start`, of which `valid` exist.
+// Such a map begins a box before its tensor. For a box that is wholly out of bounds the copy engine touches the map's
+// first address, so every box must hold at least one element.
 DEVICE int2 clipped(int start, int valid, int rows) { return {rows - min(valid, rows), start + min(valid, rows)}; }

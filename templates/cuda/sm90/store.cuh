@@ -12,6 +12,7 @@ DEVICE void send_slab(const Params& p, const TensorMap& out_map, Shared& shared,
   auto pair = [&](int i) { return output_pair(o[i], o[i + 1], inverse_sum[row_of(i)], padding[row_of(i)]); };
 
   UNROLL for (int column = 0; column < V_TILE; column += 64) {
+    if (!has_column(tile, column)) break;  // see `clipped`
     await_stores_read(), __syncwarp();
     UNROLL for (int piece = 0; piece < 8 && column + 8 * piece < V_TILE; piece += 2) {
       const int i = column / 2 + 4 * piece, next = column + 8 * piece + 8 < V_TILE ? i + 4 : i;

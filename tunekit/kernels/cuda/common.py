@@ -33,7 +33,7 @@ PARAMS = (
     ("i64", "q_batch, q_head, q_row, k_batch, k_head, k_row", "strides, in elements"),
     ("i64", "v_batch, v_head, v_row, out_batch, out_head, out_row", ""),
     ("float", "scale, softcap", ""),
-    ("int", "batch, heads, seq, kv_seq, q_rows", ""),
+    ("int", "batch, heads, seq, kv_seq, q_rows, kv_rows", ""),
     ("int", "bottom_right, window_left, window_right", ""),
     ("int", "slope_stride, q_scale_stride, k_scale_stride", ""),
     ("int", "pack_size, pack_shift, packs, packs_per_kv_head", "see Tile"),
@@ -148,7 +148,7 @@ def _heads_in_l2(spec: Spec, call: Call, target: Target) -> int:
 def params(call: Call, work: Work) -> Struct:
     values = (
         *(*call.q_strides, *call.k_strides, *call.v_strides, *call.out_strides, call.scale, call.softcap),
-        *(call.batch, call.heads, call.seq, call.kv_seq, call.q_rows),
+        *(call.batch, call.heads, call.seq, call.kv_seq, call.q_rows, call.kv_rows),
         *(call.bottom_right, call.window_left, call.window_right),
         *(call.slope_stride, call.q_scale_stride, call.k_scale_stride, *work),
     )
