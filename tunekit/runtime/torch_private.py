@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 Guard = Callable[..., bool]
 
@@ -52,6 +53,19 @@ def in_jit_trace() -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether it is one of autograd's zeros that have no memory."""
     return tensor._is_zerotensor()
+
+
+no_torch_function = _core._disabled_torch_function_impl
+map_instances: Callable[..., Any] = _pytree.tree_map_only
+
+
+def tensor_without_memory(subclass: type[Tensor], shape: Any, dtype: torch.dtype, device: Any) -> Any:
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
+
+
+def write_count(tensor: Tensor) -> Tensor:
+    """A tensor as long as the number of writes in place to this one. torch.compile can branch on a length."""
+    return tensor.new_empty(0 if tensor.is_inference() else tensor._version)
 
 
 def tensor_guard(*tensors: Tensor) -> Guard:
