@@ -15,6 +15,7 @@ __all__ = [
     "attention_varlen",
     "explain",
     "load_results",
+    "load_study",
     "load_table",
     "patch_sdpa",
     "record",
@@ -27,7 +28,7 @@ __all__ = [
 
 # No module directly in this package may have one of these names: importing it would replace the function.
 _HOMES = {
-    "api": ("load_results", "search"),
+    "api": ("load_results", "load_study", "search"),
     "runtime.attention": ("attention", "attention_varlen", "explain"),
     "runtime.dispatch": ("stats", "use_table", "warmup"),
     "runtime.integrations.huggingface": ("register_transformers",),
@@ -37,7 +38,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from tunekit.api import load_results, search
+    from tunekit.api import load_results, load_study, search
     from tunekit.runtime.attention import attention, attention_varlen, explain
     from tunekit.runtime.dispatch import stats, use_table, warmup
     from tunekit.runtime.integrations.huggingface import register_transformers

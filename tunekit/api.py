@@ -1,4 +1,4 @@
-"""Tuning from Python: `search` and `load_results`."""
+"""Tuning from Python: `search`, `load_results` and `load_study`."""
 
 import contextlib
 import math
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.errors import TunekitError
 from tunekit.shapes import Shape, expand, read_shapes
-from tunekit.tuning.store.log import read_logs
+from tunekit.tuning.store.log import current, read_logs
 
 if TYPE_CHECKING:
+    import optuna
     import pandas as pd
 
     from tunekit.tuning.search.search import Observer, Task
@@ -33,6 +34,7 @@ def search(
     exhaustive: bool = False,
     time_limit: float | None = None,
     seed: int = 0,
+    sampler: "str | optuna.samplers.BaseSampler | None" = None,
     results: StrPath = "results",
     devices: "Devices" = None,
     scheduler: str | None = None,
@@ -41,6 +43,7 @@ def search(
     """Tune, update `results`/best.json, and return these problems' trials, those kept from earlier runs included.
 
     The arguments are the flags of `tunekit search`, as in `search(seq=[512, 1024], dim=64, set={"stages": [2, 3]})`.
+    `sampler` is "gp" (the default), "tpe", "random" or any Optuna sampler.
     A problem that cannot be tuned draws a warning; if none can, the error is raised.
     """
     from tunekit.reports.frames import trials_frame
@@ -49,7 +52,7 @@ def search(
 
     chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
-    settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed)
+    settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed, sampler)
     tasks = run_search(chosen, settings, Path(results), Observer(), time_limit, devices, scheduler)
     errors = [(task, task.error) for task in tasks if task.error]
     if errors and len(errors) == len(tasks):
@@ -64,6 +67,21 @@ def load_results(results: StrPath = "results", *more: StrPath) -> "pd.DataFrame"
     from tunekit.reports.frames import trials_frame
 
     return trials_frame(read_logs(*(Path(folder).expanduser() for folder in (results, *more))).trials)
+
+
+def load_study(
+    results: StrPath = "results", *, gpu: str | None = None, family: str | None = None, **problem: Any
+) -> "optuna.Study":
+    """One problem's trials as an Optuna study, with times in microseconds, as in `load_study(seq=1024, dim=64)`.
+
+    Each trial's parameters are `family` and that family's knobs. `gpu`, `family` and the problem flags narrow the
+    trials, and must leave one problem on one GPU. Where several match, flags that are left out have their defaults.
+    """
+    from tunekit.tuning.search.parameters import study_from_log
+    from tunekit.tuning.store.selection import one_problem
+
+    trials = current(read_logs(Path(results).expanduser()).trials)
+    return study_from_log(one_problem(trials, gpu, family, problem, str(results)))
 
 
 def run_search(

@@ -8,7 +8,8 @@ from tunekit.cli import main
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Grid
 from tunekit.tuning.search.replay import CLOSE, TRIALS, read_recordings
-from tunekit.tuning.search.sampler import AVOID_COMPILED, PREFER_COMPILED, Sampler
+from tunekit.tuning.search.sampler import Reuse
+from tunekit.tuning.search.study import ConfigStudy
 from tunekit.tuning.store.log import LogWriter, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 
@@ -46,22 +47,22 @@ def test_a_seed_repeats_a_replay(folder):
 
 def test_the_sampler_finds_what_random_search_misses(folder):
     (recording,) = read_recordings(folder)
-    rates = recording.hit_rates(48, range(10))
-    assert rates.sampler >= 0.9 and rates.random <= 0.4
+    assert recording.hit_rate(48, range(10), "gp") >= 0.9 and recording.hit_rate(48, range(10), "random") <= 0.4
 
 
 def test_a_replay_prints_its_find_and_writes_nothing(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["search", "--replay", str(folder)]) == 0
     assert "48 of 880" in (out := capsys.readouterr().out) and "gone rows=192 keys=64 depth=3" in out
+    assert [line.split()[-15] for line in out.splitlines()[1:]] == ["gp", "tpe", "random"]
     assert main(["search", "--replay", str(folder), "--seeds", "2", "--trials", "1"]) == 0
-    assert capsys.readouterr().out.split()[-4:] == ["880", "0%", "0%", "0%"]
+    assert capsys.readouterr().out.split()[-5:] == ["880", "0%", "0%", "0%", "0%"]
     assert not list(tmp_path.iterdir()) and len(list(folder.iterdir())) == 1
 
 
 def test_a_sparse_space_is_used_up_with_no_repeat():
     grid = Grid(KNOBS, lambda config: None if config["keys"] * 2 == config["rows"] and config["a"] else "no")
-    sampler, tried = Sampler({"one": grid}, seed=0), []
+    sampler, tried = ConfigStudy({"one": grid}, seed=0), []
     while batch := sampler.ask(16):
         tried += batch
         for candidate in batch:
@@ -74,10 +75,10 @@ def test_like_problems_lend_their_good_binaries_and_warn_of_those_that_failed():
     seen = [Candidate("one", grid.config(point)) for point in random.Random(0).sample(list(grid.points()), 100)]
     best = min(filter(None, (time_of(each.config) for each in seen)))
     related = {each: time_of(each.config) and time_of(each.config) / best for each in seen}
-    sampler = Sampler({"one": grid}, seed=0)
+    sampler = ConfigStudy({"one": grid}, seed=0)
     sampler.relate(related)
-    assert not related.keys() & sampler.ask(8, AVOID_COMPILED)
-    assert max(related[each] for each in sampler.ask(8, PREFER_COMPILED)) <= 1.15
+    assert not related.keys() & sampler.ask(8, Reuse.AVOID)
+    assert max(related[each] for each in sampler.ask(8, Reuse.PREFER)) <= 1.15
     assert all(related.get(each, 1) for each in sampler.ask(100))
 
 

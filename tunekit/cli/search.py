@@ -33,6 +33,10 @@ def search(
         float | None, typer.Option(metavar="S", help="After this many seconds, finish with the best so far.")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Of the sampler.")] = 0,
+    sampler: Annotated[
+        str | None,
+        typer.Option(metavar="gp|tpe|random", help="How Optuna chooses the configs. Default: gp, a Gaussian process."),
+    ] = None,
     results: Annotated[Path, typer.Option(metavar="DIR", help="Where the log and best.json go.")] = Path("results"),
     devices: Annotated[str | None, typer.Option(metavar="0,1|all|cpu", help="The local cards to use.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Tune on this Dask cluster.")] = None,
@@ -61,11 +65,11 @@ def search(
         from tunekit.cli.search_offline import show_replay
 
         if family or space or set_ or exhaustive or time_limit or devices or scheduler or dry_run:
-            raise TunekitError("--replay takes only --trials, --seed, --seeds and problem flags")
-        return show_replay(replay, flags, trials, seed, seeds)
+            raise TunekitError("--replay takes only --trials, --sampler, --seed, --seeds and problem flags")
+        return show_replay(replay, flags, trials, seed, seeds, sampler)
 
     shapes = flags.shapes() if flags else flags.shapes(seq=1024, dim=64)
-    settings = SearchSettings.of(family or (), space or (), parse_pins(set_ or ()), trials, exhaustive, seed)
+    settings = SearchSettings.of(family or (), space or (), parse_pins(set_ or ()), trials, exhaustive, seed, sampler)
     if dry_run:
         from tunekit.cli.search_offline import show_dry_run
 

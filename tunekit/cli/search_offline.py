@@ -1,5 +1,6 @@
 """Internal: the two forms of `tunekit search` that measure nothing: --dry-run and --replay."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,9 +10,10 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
-from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, read_recordings
+from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, Recording, read_recordings
 from tunekit.tuning.search.search import tuning_order
 from tunekit.tuning.search.settings import SearchSettings
+from tunekit.tuning.search.study import SAMPLERS
 
 
 def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | None) -> None:
@@ -28,25 +30,39 @@ def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | 
                 print(f"    {count:>11,}  {reason}")
 
 
-def show_replay(source: Path, flags: ProblemFlags, trials: int | None, seed: int, seeds: int | None) -> None:
+def show_replay(
+    source: Path, flags: ProblemFlags, trials: int | None, seed: int, seeds: int | None, sampler: str | None
+) -> None:
+    """Compares all the samplers, unless one is named."""
     if (trials := TRIALS if trials is None else trials) < 1:
         raise TunekitError(f"trials must be a whole number from 1, not {trials}")
     if not (recordings := [each for each in read_recordings(source) if flags.selects(each.problem, each.gpu)]):
         raise TunekitError(f"no recording in {source} matches these flags")
-    rows = []
+    samplers = SAMPLERS if sampler is None else (sampler,)
     if seeds:
-        print(f"Searches of {trials} trials, {BATCH} a batch, that end within {CLOSE - 1:.0%} of the best, of {seeds}:")
-        header = ["recording", "gpu", "configs", "sampler", "without the default config", "random search"]
-        for each in recordings:
-            rates = each.hit_rates(trials, range(seed, seed + seeds))
-            rows.append([each.name, each.gpu, f"{len(each.times)}", *(f"{rate:.0%}" for rate in rates)])
+        _show_hit_rates(recordings, samplers, trials, range(seed, seed + seeds))
     else:
-        header = ["recording", "gpu", "trials", "best us", "found us", "behind", "config"]
-        for each in recordings:
-            tried = each.search(trials, seed)
-            best, found = each.best(), each.best(tried)
-            row = [each.name, each.gpu, f"{len(tried)} of {len(each.times)}", f"{best[0]:.1f}" if best else ""]
-            if best and found:
-                row += [f"{found[0]:.1f}", f"{found[0] / best[0] - 1:.1%}", str(found[1])]
-            rows.append(row)
-    print_columns(header, rows)
+        _show_finds(recordings, samplers, trials, seed)
+
+
+def _show_hit_rates(recordings: Sequence[Recording], samplers: Sequence[str], trials: int, seeds: range) -> None:
+    rows = []
+    for each in recordings:
+        rates = [each.hit_rate(trials, seeds, sampler) for sampler in samplers]
+        rates.append(each.hit_rate(trials, seeds, samplers[0], with_default=False) if each.default else rates[0])
+        rows.append([each.name, each.gpu, f"{len(each.times)}", *(f"{rate:.0%}" for rate in rates)])
+    print(f"The share of {len(seeds)} searches that end within {CLOSE - 1:.0%} of the best recorded time.")
+    print(f"Each has {trials} trials in batches of {BATCH}, and starts from the default config.")
+    print_columns(["recording", "gpu", "configs", *samplers, f"{samplers[0]}, no default"], rows)
+
+
+def _show_finds(recordings: Sequence[Recording], samplers: Sequence[str], trials: int, seed: int) -> None:
+    rows = []
+    for each, sampler in itertools.product(recordings, samplers):
+        tried = each.search(trials, seed, sampler)
+        best, found = each.best(), each.best(tried)
+        row = [each.name, each.gpu, sampler, f"{len(tried)} of {len(each.times)}", f"{best[0]:.1f}" if best else ""]
+        if best and found:
+            row += [f"{found[0]:.1f}", f"{found[0] / best[0] - 1:.1%}", str(found[1])]
+        rows.append(row)
+    print_columns(["recording", "gpu", "sampler", "trials", "best us", "found us", "behind", "config"], rows)

@@ -13,7 +13,7 @@ from tunekit.kernels.family import Config, Value
 from tunekit.problem import Problem
 from tunekit.table import Entry
 from tunekit.table.gpus import model
-from tunekit.tuning.store.log import Trial
+from tunekit.tuning.store.log import Trial, current
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -74,11 +74,6 @@ class Study:
     def families(self) -> dict[str, list[Timed]]:
         """Each family's trials, fastest first; the fastest family first."""
         return grouped(sorted(self.timed), lambda trial: trial.family)
-
-
-def current(trials: Iterable[Trial]) -> list[Trial]:
-    """Of the repeats of one measurement, the newest, in the place of the first."""
-    return list({trial.identity: trial for trial in trials}.values())
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -7,17 +7,17 @@ from typing import Any
 
 import pandas as pd
 
-from tunekit.problem import FIELDS, Problem
-from tunekit.reports.analysis import current
+from tunekit.problem import FIRST_FIELDS, LATER_FIELDS, Problem
 from tunekit.spreadsheet import write_csv
 from tunekit.table import Entry
 from tunekit.table.format import order
-from tunekit.tuning.store.log import Trial
+from tunekit.tuning.store.log import Trial, current
 
 _VERSIONS = ("tunekit", "torch", "cudnn", "driver")
 _TYPES = {
-    **dict.fromkeys(("window_left", "window_right", "registers", "shared_bytes"), "Int64"),
-    **dict.fromkeys(("softcap", "time_us", "tflops", "error", "spread", "sdpa_us", "speedup"), "float64"),
+    **dict.fromkeys(("window_left", "window_right", "page", "registers", "shared_bytes"), "Int64"),
+    **dict.fromkeys(("softcap", "dropout", "mask_hidden"), "float64"),
+    **dict.fromkeys(("time_us", "tflops", "error", "spread", "sdpa_us", "speedup"), "float64"),
 }
 Columns = dict[str, list[Any]]
 
@@ -27,12 +27,12 @@ def tflops(problem: Problem, time_us: float) -> float:
 
 
 def trials_frame(trials: Iterable[Trial]) -> pd.DataFrame:
-    """One row a trial: the fixed columns, then one for each knob, then those carried over from shapes files."""
+    """One row a trial: the fixed columns, then one for each knob, a shapes file's own, and the later flags."""
     rows = current(trials)
     columns: Columns = {
         "name": [trial.labels.get("name", "") for trial in rows],
         **_attributes(rows, "gpu"),
-        **_attributes([trial.problem for trial in rows], *FIELDS),
+        **_attributes([trial.problem for trial in rows], *FIRST_FIELDS),
         **_attributes(rows, "family", "status", "reason", "time_us"),
         "tflops": [tflops(trial.problem, trial.time_us) if trial.time_us else None for trial in rows],
         **_attributes(rows, "error", "registers", "shared_bytes"),
@@ -41,6 +41,7 @@ def trials_frame(trials: Iterable[Trial]) -> pd.DataFrame:
     }
     _add_open_ended(columns, [trial.config for trial in rows], "knob_")
     _add_open_ended(columns, [trial.labels for trial in rows], "shape_", leave_out="name")
+    _add_later_fields(columns, [trial.problem for trial in rows])
     return _frame(columns)
 
 
@@ -49,7 +50,7 @@ def entries_frame(entries: Iterable[Entry]) -> pd.DataFrame:
     rows = sorted(entries, key=order)
     columns: Columns = {
         **_attributes(rows, "name", "gpu"),
-        **_attributes([entry.problem for entry in rows], *FIELDS),
+        **_attributes([entry.problem for entry in rows], *FIRST_FIELDS),
         **_attributes(rows, "family", "time_us", "spread"),
         "tflops": [tflops(entry.problem, entry.time_us) for entry in rows],
         **_attributes(rows, "sdpa_us", "speedup", "error"),
@@ -57,6 +58,7 @@ def entries_frame(entries: Iterable[Entry]) -> pd.DataFrame:
         **_attributes(rows, "measured"),
     }
     _add_open_ended(columns, [entry.config for entry in rows], "knob_")
+    _add_later_fields(columns, [entry.problem for entry in rows])
     return _frame(columns)
 
 
@@ -80,18 +82,27 @@ def _provenance(rows: Sequence[Trial] | Sequence[Entry]) -> Columns:
 def _add_open_ended(columns: Columns, rows: Sequence[Mapping[str, Any]], prefix: str, leave_out: str = "") -> None:
     """A column for each key, in alphabetical order. One whose name is taken gets the prefix."""
     for key in sorted({key for row in rows for key in row} - {leave_out}):
-        name = key
-        while name in columns:
-            name = prefix + name
-        columns[name] = [row.get(key) for row in rows]
+        columns[_free_name(columns, key, prefix)] = [row.get(key) for row in rows]
+
+
+def _add_later_fields(columns: Columns, problems: Sequence[Problem]) -> None:
+    """They go last, so that every column of the first release keeps its name and its place."""
+    for name, values in _attributes(problems, *LATER_FIELDS).items():
+        columns[_free_name(columns, name, "problem_")] = values
+
+
+def _free_name(columns: Columns, name: str, prefix: str) -> str:
+    while name in columns:
+        name = prefix + name
+    return name
 
 
 def _frame(columns: Columns) -> pd.DataFrame:
     def dtype(name: str, values: list[Any]) -> str | None:
         """Whole numbers and booleans stay so in a column with gaps."""
         kinds = set(map(type, values))
-        return _TYPES.get(name) or next(
-            (nullable for kind, nullable in ((int, "Int64"), (bool, "boolean")) if kinds == {kind, type(None)}), None
-        )
+        if not kinds <= {int, float, type(None)}:  # a knob or a label may have the name of a numeric column
+            return "boolean" if kinds == {bool, type(None)} else None
+        return _TYPES.get(name) or ("Int64" if kinds == {int, type(None)} else None)
 
     return pd.DataFrame({name: pd.Series(values, dtype=dtype(name, values)) for name, values in columns.items()})

@@ -5,7 +5,7 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tunekit.kernels.family import Config, Value
@@ -16,6 +16,7 @@ from tunekit.tuning.search.space import Space
 Point = tuple[int, ...]  # for each knob, the position of its value
 _LISTED = 512  # a grid of at most this many points is cheaper to list than to walk in
 _STEPS_BETWEEN_SAMPLES = 8
+_STARTS = 32  # random points, from the closest of which a free point is looked for
 # A census looks at every box until it has seen this many, and then at a sample of this size for each further knob.
 _COUNTED_BOXES, _SAMPLED_BOXES = 100_000, 8_000
 _FIGURE = re.compile(r"(\b\d+(?:[,.]\d+)*)")
@@ -34,7 +35,7 @@ class Grid:
         self.why_not = why_not
         self.default = default
         self.shape = tuple(map(len, self.values.values()))
-        self._free = [knob for knob, size in enumerate(self.shape) if size > 1]
+        self._varied = [knob for knob, size in enumerate(self.shape) if size > 1]
         self._allowed: dict[Point, bool] = {}
 
     def config(self, point: Point) -> dict[str, Value]:
@@ -42,7 +43,7 @@ class Grid:
 
     def point(self, config: Config) -> Point | None:
         """None for a config outside the grid."""
-        point = self._rounded(config)
+        point = self.rounded(config)
         return point if self.config(point) == config else None
 
     def allows(self, point: Point) -> bool:
@@ -55,15 +56,43 @@ class Grid:
 
     def nearest(self, config: Config) -> Point | None:
         """An allowed point at most one knob away from the closest values that the grid has."""
-        point = self._rounded(config)
+        point = self.rounded(config)
         return next(filter(self.allows, itertools.chain([point], self.neighbours(point))), None)
+
+    def first_free(self, taken: Container[Point]) -> Point | None:
+        """An allowed point that is not taken, if one is left."""
+        known = (point for point, allowed in self._allowed.items() if allowed)
+        return next((point for point in itertools.chain(known, self.points()) if point not in taken), None)
+
+    def nearest_free(self, wanted: Point, taken: Container[Point], rng: random.Random) -> Point:
+        """An allowed point that is not taken, and that differs from `wanted` in few knobs. One must be left."""
+
+        def free(point: Point) -> bool:
+            return point not in taken and self.allows(point)
+
+        def differences(point: Point) -> int:
+            return sum(ours != theirs for ours, theirs in zip(point, wanted, strict=True))
+
+        if free(wanted):
+            return wanted
+        neighbours = self.neighbours(wanted)
+        rng.shuffle(neighbours)
+        if neighbour := next(filter(free, neighbours), None):
+            return neighbour
+        others = filter(free, self.random_walk(_STARTS, rng))
+        point = min(others, key=differences, default=None) or self.first_free(taken)
+        assert point is not None
+        for knob in rng.sample(self._varied, len(self._varied)):
+            if free(closer := (*point[:knob], wanted[knob], *point[knob + 1 :])):
+                point = closer
+        return point
 
     def any(self) -> bool:
         return self.nearest({}) is not None or next(self.points(), None) is not None
 
     def why_none(self) -> str | None:
         """For a grid with no allowed point: what rules out the one closest to the default."""
-        return self.why_not(self.config(self._rounded({})))
+        return self.why_not(self.config(self.rounded({})))
 
     def neighbours(self, point: Point) -> list[Point]:
         """The points, allowed or not, that differ in one knob; small steps first."""
@@ -74,7 +103,7 @@ class Grid:
     def jump(self, point: Point, knobs: int, rng: random.Random) -> Point:
         """A point, allowed or not, with new random values for up to this many knobs."""
         moved = list(point)
-        for knob in rng.choices(self._free, k=knobs) if self._free else ():
+        for knob in rng.choices(self._varied, k=knobs) if self._varied else ():
             moved[knob] = int(rng.random() * self.shape[knob])
         return tuple(moved)
 
@@ -97,7 +126,7 @@ class Grid:
 
     def points(self) -> Iterator[Point]:
         """Every allowed point, those like the default first."""
-        start = self._rounded({})
+        start = self.rounded({})
         orders = {
             name: sorted(range(len(choices)), key=first.__ne__)
             for (name, choices), first in zip(self.values.items(), start, strict=True)
@@ -143,7 +172,9 @@ class Grid:
             boxes = parts
         return counts, weight == 1
 
-    def _rounded(self, config: Config) -> Point:
+    def rounded(self, config: Config) -> Point:
+        """The point, allowed or not, with the closest values. A knob that `config` lacks gets the default's."""
+
         def position(choices: tuple[Value, ...], value: Value | None) -> int:
             if value in choices:
                 return choices.index(value)

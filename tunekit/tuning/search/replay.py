@@ -1,31 +1,21 @@
-"""Internal: the sampler on recorded trials. It needs no GPU, and none of today's templates or rules."""
+"""Internal: the samplers on recorded trials. It needs no GPU, and none of today's templates or rules."""
 
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Config
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Grid
-from tunekit.tuning.search.sampler import Sampler
+from tunekit.tuning.search.study import ConfigStudy, checked_sampler
 from tunekit.tuning.store.log import Trial, read_logs
 from tunekit.tuning.workers.outcomes import Candidate
 
 TRIALS = 48
 BATCH = 8  # fixed, so that a seed gives the same search on every machine
 CLOSE = 1.02
-
-
-class HitRates(NamedTuple):
-    """The share of searches that ended within `CLOSE` of a recording's best."""
-
-    sampler: float
-    without_default: float
-    random: float
 
 
 @dataclass(frozen=True)
@@ -42,30 +32,24 @@ class Recording:
         timed = [(time, each) for each in (self.times if among is None else among) if (time := self.times[each])]
         return min(timed, key=lambda pair: pair[0], default=None)
 
-    def search(self, trials: int, seed: int, *, with_default: bool = True) -> list[Candidate]:
+    def search(self, trials: int, seed: int, sampler: str = "gp", *, with_default: bool = True) -> list[Candidate]:
         """The configs that a cold search tries, in order."""
         families = dict.fromkeys(candidate.family for candidate in self.times)
-        sampler = Sampler({family: self._grid(family, with_default) for family in families}, seed)
-        sampler.start_from([], 0)
+        grids = {family: self._grid(family, with_default) for family in families}
+        study = ConfigStudy(grids, seed, checked_sampler(sampler))
+        study.start_from([], 0)
         tried: list[Candidate] = []
-        while batch := sampler.ask(min(BATCH, trials - len(tried))):
+        while batch := study.ask(min(BATCH, trials - len(tried))):
             for candidate in batch:
-                sampler.tell(candidate, self.times[candidate])
+                study.tell(candidate, self.times[candidate])
             tried += batch
         return tried
 
-    def hit_rates(self, trials: int, seeds: range) -> HitRates:
-        def rate(search: Callable[[int], list[Candidate]]) -> float:
-            found = filter(None, (self.best(search(seed)) for seed in seeds))
-            return sum(time <= goal for time, _ in found) / len(seeds)
-
+    def hit_rate(self, trials: int, seeds: range, sampler: str = "gp", *, with_default: bool = True) -> float:
+        """The share of searches that end within `CLOSE` of the recording's best."""
         goal = CLOSE * min(filter(None, self.times.values()))
-        blind = rate(lambda seed: self.search(trials, seed, with_default=False))
-        return HitRates(
-            rate(lambda seed: self.search(trials, seed)) if self.default else blind,
-            blind,
-            rate(lambda seed: random.Random(seed).sample(list(self.times), min(trials, len(self.times)))),
-        )
+        found = (self.best(self.search(trials, seed, sampler, with_default=with_default)) for seed in seeds)
+        return sum(time <= goal for time, _ in filter(None, found)) / len(seeds)
 
     def _grid(self, family: str, with_default: bool) -> Grid:
         configs = [candidate.config for candidate in self.times if candidate.family == family]

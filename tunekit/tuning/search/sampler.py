@@ -1,173 +1,115 @@
-"""Internal: choosing the next configs. An Optuna study whose sampler never repeats itself or leaves the valid ones."""
+"""Internal: the default sampler. It shares the trials among the families, and within one follows a Gaussian process."""
 
+import enum
 import math
 import random
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial
 
 from tunekit.tuning.search.candidates import Grid, Point
+from tunekit.tuning.search.parameters import FAMILY, candidate_from, distributions, params_of
 from tunekit.tuning.search.surrogate import Surrogate, scores
 from tunekit.tuning.workers.outcomes import Candidate
 
-# What comes off the score of a config that did well on a like problem, and so needs no compile.
-AVOID_COMPILED, SLIGHTLY_PREFER_COMPILED, PREFER_COMPILED = -10.0, 0.4, 10.0
-# The next config has the lowest predicted score less this many deviations: by turns it refines and explores.
-_OPTIMISM = (0.5, 2.5)
+# The next config has the lowest predicted score less this many standard deviations. Trials alternate between the two:
+# the small one refines the best configs, and the large one explores.
+_EXPLORATION = (0.5, 2.5)
 _WINNER_SCORE, _DEFAULT_SCORE = -2.5, -1.5  # assumed of the starting configs until the first results are in
 _LEADERS, _RANDOM_POINTS, _JUMPS = 4, 96, 100  # what a batch is chosen from
-_MODELLED = 128  # the model's cost is cubic in this
+_MOST_MODELLED = 128  # trials; the model's cost is cubic in this
 
 
-class Sampler:
-    """Proposes configs of several families, each named by its key in `grids`, and learns from their times."""
+class Reuse(enum.Enum):
+    """Whether to choose configs that another problem has compiled. The value comes off the score of a good one."""
 
-    def __init__(self, grids: Mapping[str, Grid], seed: int | str) -> None:
-        rng = random.Random(seed)
-        self._arms = {family: _Arm(grid, rng) for family, grid in grids.items()}
-        self._sampler = _SurrogateSampler(self._arms)
-        self._running: dict[Candidate, optuna.Trial] = {}
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(sampler=self._sampler)
-        optuna.logging.set_verbosity(verbosity)
+    AVOID = -10.0
+    SLIGHTLY_PREFER = 0.4
+    PREFER = 10.0
 
-    def start_from(self, winners: Iterable[Candidate], most: int) -> None:
-        """Propose next up to `most` of other problems' winners, as nearly as they fit, then each family's default."""
-        starts: dict[tuple[str, Point], float] = {}
-        for winner in winners:
-            if len(starts) == most:
-                break
-            if winner.family in self._arms and (point := self._arms[winner.family].grid.nearest(winner.config)):
-                starts[winner.family, point] = _WINNER_SCORE
-        for family, arm in self._arms.items():
-            if arm.grid.default and (point := arm.grid.nearest(arm.grid.default)):
-                starts.setdefault((family, point), _DEFAULT_SCORE)
-        for (family, point), score in starts.items():
-            self._arms[family].hints[point] = score
-        self._sampler.starts = deque(starts)
+
+class GaussianProcessSampler(optuna.samplers.BaseSampler):
+    """Knobs are valid only together, so it chooses a whole config at once, from what the study's trials show."""
+
+    def __init__(self, grids: Mapping[str, Grid], rng: random.Random) -> None:
+        self.reuse = Reuse.SLIGHTLY_PREFER
+        self._space = distributions((family, grid.values) for family, grid in grids.items())
+        self._families = {family: _FamilyModel(grid, rng) for family, grid in grids.items()}
+        self._unfinished = list(grids)
+        self._learnt: set[int] = set()  # the numbers of the finished trials that the models have seen
+
+    def expect_good(self, winners: Iterable[tuple[str, Point]], defaults: Iterable[tuple[str, Point]]) -> None:
+        """Other problems' winners and the families' defaults, near which to look until there are results."""
+        assumed = dict.fromkeys(winners, _WINNER_SCORE)
+        for start in defaults:
+            assumed.setdefault(start, _DEFAULT_SCORE)
+        for (family, point), score in assumed.items():
+            self._families[family].assumed[point] = score
 
     def relate(self, slowdowns: Mapping[Candidate, float | None]) -> None:
-        """How configs did on like problems, whose binaries serve here too; None for one that did not compile."""
         for each, slowdown in slowdowns.items():
-            if (arm := self._arms.get(each.family)) and (point := arm.grid.point(each.config)):
-                arm.related[point] = slowdown
-
-    def ask(self, count: int, compiled_bonus: float = SLIGHTLY_PREFER_COMPILED) -> list[Candidate]:
-        """Fewer than `count` only when no valid config is left."""
-        self._sampler.compiled_bonus = compiled_bonus
-        batch = []
-        for _ in range(count):
-            try:
-                trial = self._study.ask()
-            except _ExhaustedError:
-                break
-            family = trial.suggest_categorical("family", list(self._arms))
-            grid = self._arms[family].grid
-            point = tuple(trial.suggest_int(name, 0, last) if last else 0 for name, last in _axes(family, grid))
-            batch.append(Candidate(family, grid.config(point)))
-            self._running[batch[-1]] = trial
-        return batch
-
-    def tell(self, candidate: Candidate, time_us: float | None) -> None:
-        """The time of a config, proposed here or by an earlier run; None if it failed."""
-        state = TrialState.FAIL if time_us is None else TrialState.COMPLETE
-        if trial := self._running.pop(candidate, None):
-            self._study.tell(trial, time_us, state)
-        elif (point := (grid := self._arms[candidate.family].grid).point(candidate.config)) is not None:
-            axes = dict(_axes(candidate.family, grid))
-            params: dict[str, Any] = {"family": candidate.family} | dict(zip(axes, point, strict=True))
-            ranges: dict[str, BaseDistribution] = {name: IntDistribution(0, last) for name, last in axes.items()}
-            ranges["family"] = CategoricalDistribution(list(self._arms))
-            self._study.add_trial(optuna.create_trial(state=state, value=time_us, params=params, distributions=ranges))
-
-
-def _axes(family: str, grid: Grid) -> list[tuple[str, int]]:
-    """Each knob's name in the study, and the position of its last value."""
-    return [(f"{family}.{knob}", len(choices) - 1) for knob, choices in grid.values.items()]
-
-
-class _ExhaustedError(Exception):
-    pass
-
-
-class _SurrogateSampler(optuna.samplers.BaseSampler):
-    """Knobs are valid only together, so it settles a whole config before a trial asks for any of them."""
-
-    def __init__(self, arms: Mapping[str, "_Arm"]) -> None:
-        self.starts: deque[tuple[str, Point]] = deque()
-        self.compiled_bonus = SLIGHTLY_PREFER_COMPILED
-        self._arms = dict(arms)
-        self._open = dict(arms)
-        self._learnt: set[int] = set()
-        self._params: dict[str, Any] = {}
+            if (model := self._families.get(each.family)) and (point := model.grid.point(each.config)):
+                model.related[point] = slowdown
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {}
+        return self._space
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        return {}
+        self._learn(study, trial.number)
+        while self._unfinished:
+            family = max(self._unfinished, key=lambda name: self._share(name) / (len(self._families[name].taken) + 1))
+            model = self._families[family]
+            if (point := model.propose(self.reuse)) is not None:
+                return params_of(Candidate(family, model.grid.config(point)))
+            self._unfinished.remove(family)
+        raise RuntimeError("every valid config has been tried")
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        return self._params[param_name]
+        raise ValueError(f"{param_name} is not a knob of the chosen family")
 
-    def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        self._learn(study)
-        family, point = self._choose()
-        self._arms[family].take(point)
-        names = (name for name, _ in _axes(family, self._arms[family].grid))
-        self._params = {"family": family} | dict(zip(names, point, strict=True))
-
-    def _learn(self, study: optuna.Study) -> None:
-        for trial in study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.FAIL)):
-            if trial.number not in self._learnt:
+    def _learn(self, study: optuna.Study, before: int) -> None:
+        for trial in study.get_trials(deepcopy=False)[:before]:
+            if trial.number in self._learnt:
+                continue
+            model = self._families[trial.params[FAMILY]]
+            point = model.grid.rounded(candidate_from(trial.params, model.grid.values).config)
+            if trial.state.is_finished():
                 self._learnt.add(trial.number)
-                arm = self._arms[family := trial.params["family"]]
-                arm.learn(tuple(trial.params.get(name, 0) for name, _ in _axes(family, arm.grid)), trial.value)
+                model.learn(point, trial.value)
+            elif point not in model.taken:
+                model.take(point)
 
-    def _choose(self) -> tuple[str, Point]:
-        while self.starts:
-            family, point = self.starts.popleft()
-            if point not in self._arms[family].taken:
-                return family, point
-        while self._open:
-            family = max(self._open, key=lambda family: self._promise(family) / (len(self._arms[family].taken) + 1))
-            if (proposal := self._arms[family].propose(self.compiled_bonus)) is not None:
-                return family, proposal
-            del self._open[family]
-        raise _ExhaustedError
-
-    def _promise(self, family: str) -> float:
-        """A family's share of the trials, beside the leader's 1. The more it has had, the less it may lag."""
-        arm = self._arms[family]
-        if (best := min(each.best for each in self._arms.values())) == math.inf:
-            hinted = {name: min(each.hints.values(), default=0) for name, each in self._arms.items()}
-            return 1.0 if not any(hinted.values()) or family == min(hinted, key=hinted.__getitem__) else 0.05
-        if arm.best == math.inf:
-            return 0.5 / (len(arm.times) + 1)
-        return math.exp(-math.log(arm.best / best) * math.sqrt(len(arm.times)) / 0.12)
+    def _share(self, family: str) -> float:
+        """A family's share of the trials, where the fastest family's is 1. It shrinks with its lag and its trials."""
+        model = self._families[family]
+        best = min(each.best for each in self._families.values())
+        if best == math.inf:
+            assumed = {name: min(each.assumed.values(), default=0) for name, each in self._families.items()}
+            favourite = min(assumed, key=assumed.__getitem__)
+            return 1.0 if family == favourite or not any(assumed.values()) else 0.05
+        if model.best == math.inf:
+            return 0.5 / (len(model.times) + 1)
+        return math.exp(-math.log(model.best / best) * math.sqrt(len(model.times)) / 0.12)
 
 
-class _Arm:
-    """One family's part of a search."""
+class _FamilyModel:
+    """One family's trials, and the ranking of its untried configs."""
 
     def __init__(self, grid: Grid, rng: random.Random) -> None:
         self.grid, self._rng = grid, rng
         self.times: dict[Point, float | None] = {}
         self.best = math.inf
         self.taken: dict[Point, None] = {}  # measured, or on their way
-        self.hints: dict[Point, float] = {}
+        self.assumed: dict[Point, float] = {}  # scores of the starting configs
         self.related: dict[Point, float | None] = {}
-        self._rest = grid.points()
         # The model, and for each point that it ranks: its place, whether it is out, and how well it did elsewhere.
         self._model: Surrogate | None = None
         self._pool: list[Point] = []
@@ -184,21 +126,22 @@ class _Arm:
         self.taken[point], self.times[point], self._model = None, time_us, None
         self.best = min(self.best, time_us or math.inf)
 
-    def propose(self, compiled_bonus: float) -> Point | None:
+    def propose(self, reuse: Reuse) -> Point | None:
         model = self._model or self._new_model()
-        outlook = model.mean - _OPTIMISM[len(self.taken) % 2] * model.deviation - compiled_bonus * self._merit
-        outlook[self._barred] = math.inf
-        for index in map(int, np.argsort(outlook, kind="stable")):
-            if outlook[index] == math.inf:
+        exploration = _EXPLORATION[len(self.taken) % 2]
+        bound = model.mean - exploration * model.deviation - reuse.value * self._merit
+        bound[self._barred] = math.inf
+        for index in map(int, np.argsort(bound, kind="stable")):
+            if bound[index] == math.inf:
                 break
             if self.grid.allows(self._pool[index]):  # the rules run only on what would be chosen
                 return self._pool[index]
             self._barred[index] = True
-        return next((point for point in self._rest if point not in self.taken), None)
+        return self.grid.first_free(self.taken)
 
     def _new_model(self) -> Surrogate:
         """Of this problem's times. Until there are any, of what other problems suggest."""
-        known = scores(self.times) if self.times else self.hints | scores(self.related)
+        known = scores(self.times) if self.times else self.assumed | scores(self.related)
         ranked = sorted(known, key=known.__getitem__)
         pool = [*self.grid.random_walk(_RANDOM_POINTS, self._rng), *self.related]
         for leader in ranked[:_LEADERS]:
@@ -210,8 +153,8 @@ class _Arm:
         self._barred = np.isnan(slowdowns)
         self._merit = np.nan_to_num(slowdowns**-4)
 
-        if len(ranked) > _MODELLED:
-            ranked[_MODELLED // 2 :] = self._rng.sample(ranked[_MODELLED // 2 :], _MODELLED // 2)
+        if len(ranked) > _MOST_MODELLED:
+            ranked[_MOST_MODELLED // 2 :] = self._rng.sample(ranked[_MOST_MODELLED // 2 :], _MOST_MODELLED // 2)
         self._model = model = Surrogate(
             self.grid, {point: known[point] for point in ranked}, self._pool, not self.times
         )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.family import Value
@@ -13,6 +14,9 @@ from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Candidates
 from tunekit.tuning.search.space import Space, SpaceFile, load_space, pinned
 
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
 
 @dataclass(frozen=True)
 class SearchSettings:
@@ -22,6 +26,7 @@ class SearchSettings:
     exhaustive: bool = False
     seed: int = 0
     narrowed: bool = False  # the user chose values, so a default config outside them may not win
+    sampler: "str | BaseSampler" = "gp"
 
     @classmethod
     def of(
@@ -32,12 +37,19 @@ class SearchSettings:
         trials: int | None = None,
         exhaustive: bool = False,
         seed: int = 0,
+        sampler: "str | BaseSampler | None" = None,
     ) -> "SearchSettings":
         """The families are those named, else those of the space files, else the built-in ones."""
         if trials is not None and (not isinstance(trials, int) or trials < 1):
             raise TunekitError(f"trials must be a whole number from 1, not {trials!r}")
         if trials is not None and exhaustive:
             raise TunekitError("an exhaustive search takes no number of trials")
+        if sampler is not None:
+            from tunekit.tuning.search.study import checked_sampler  # Optuna takes a while to import
+
+            if exhaustive:
+                raise TunekitError("an exhaustive search takes no sampler")
+            sampler = checked_sampler(sampler)
         files: dict[str, SpaceFile] = {}
         for file in (SpaceFile(Path(path).expanduser()) for path in spaces):
             if (other := files.setdefault(file.family_name, file)) is not file:
@@ -52,7 +64,7 @@ class SearchSettings:
         chosen = map(resolve_family, sources.values())
         loaded = [files[each.name].space(each) if each.name in files else load_space(each) for each in chosen]
         values = {space.family.name: space.values for space in pinned(loaded, pins or {})}
-        return cls(sources, values, trials, exhaustive, seed, narrowed=bool(spaces or pins))
+        return cls(sources, values, trials, exhaustive, seed, bool(spaces or pins), sampler or "gp")
 
     def candidates(self, problem: Problem, target: Target) -> dict[str, Candidates]:
         """Each family's configs, under the family's source."""

@@ -16,8 +16,9 @@ from tunekit.problem import Problem
 from tunekit.select.fit import best_of_each_kind
 from tunekit.table import Entry
 from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_of, versions
-from tunekit.tuning.search.sampler import AVOID_COMPILED, PREFER_COMPILED, SLIGHTLY_PREFER_COMPILED, Sampler
+from tunekit.tuning.search.sampler import Reuse
 from tunekit.tuning.search.settings import SearchSettings
+from tunekit.tuning.search.study import ConfigStudy
 from tunekit.tuning.store.log import Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
@@ -79,7 +80,8 @@ class Tuner:
         self._batch_size = max(_LEAST_BATCH, worker.compilers)
 
         self._queue: list[Candidate] = []
-        self._sampler = Sampler(self._grids, f"{settings.seed} {assignment.problem}")
+        by_name = {grid.family.name: grid for grid in self._grids.values()}
+        self._study = ConfigStudy(by_name, f"{settings.seed} {assignment.problem}", settings.sampler)
         if settings.exhaustive:
             every = (Candidate(source, config) for source, grid in self._grids.items() for config in grid)
             self._queue = [each for each in itertools.islice(every, MAX_EXHAUSTIVE + 1) if each not in self._trials]
@@ -89,12 +91,12 @@ class Tuner:
         else:
             self._total = max(assignment.trials, len(self._trials))
             for candidate, trial in self._trials.items() if self._left else ():
-                self._sampler.tell(candidate, trial.time_us)
+                self._tell(candidate, trial.time_us)
             first = min(self._batch_size, self._left)
             self._learn_from(assignment, first // 8)
             # New configs compile while the card is busy. The rest of the batch is left for those that will be built
             # by then, among them the winners of the problems that finish meanwhile.
-            self._queue = self._sampler.ask(first - 3 * first // 8, AVOID_COMPILED)
+            self._queue = self._ask(first - 3 * first // 8, Reuse.AVOID)
         worker.precompile(assignment.problem, self._queue[: self._batch_size])
 
     def run(self, assignment: Assignment, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
@@ -111,7 +113,7 @@ class Tuner:
                 emit(trial := trial_of(outcome, self._worker, assignment.problem, assignment.labels))
                 self._trials[outcome.candidate] = trial
                 if not self._settings.exhaustive:
-                    self._sampler.tell(outcome.candidate, trial.time_us)
+                    self._tell(outcome.candidate, trial.time_us)
                 if done():
                     break
             if stopped():
@@ -130,16 +132,19 @@ class Tuner:
             batch, self._queue = self._queue[:_EXHAUSTIVE_BATCH], self._queue[_EXHAUSTIVE_BATCH:]
             return batch
         batch, self._queue = self._queue, []
-        return batch + self._sampler.ask(
-            min(self._batch_size, self._left) - len(batch), PREFER_COMPILED if batch else SLIGHTLY_PREFER_COMPILED
-        )
+        reuse = Reuse.PREFER if batch else Reuse.SLIGHTLY_PREFER
+        return batch + self._ask(min(self._batch_size, self._left) - len(batch), reuse)
+
+    def _ask(self, count: int, reuse: Reuse) -> list[Candidate]:
+        """The study knows a family by its name, and the worker by its source."""
+        return [Candidate(self._settings.sources[each.family], each.config) for each in self._study.ask(count, reuse)]
+
+    def _tell(self, candidate: Candidate, time_us: float | None) -> None:
+        self._study.tell(Candidate(self._grids[candidate.family].family.name, candidate.config), time_us)
 
     def _learn_from(self, assignment: Assignment, starts: int) -> None:
-        def by_source(candidate: Candidate) -> Candidate:
-            return Candidate(self._settings.sources.get(candidate.family, ""), candidate.config)
-
-        self._sampler.relate({by_source(each): slowdown for each, slowdown in assignment.related.items()})
-        self._sampler.start_from(map(by_source, assignment.winners), max(1, starts))
+        self._study.relate(assignment.related)
+        self._study.start_from(assignment.winners, max(1, starts))
 
     def _trusted(self, past: Sequence[Trial]) -> tuple[dict[Candidate, Trial], int]:
         """The earlier trials within today's space that today's template and compiler would repeat, and how many not."""

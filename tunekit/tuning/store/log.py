@@ -8,7 +8,7 @@ import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cache, lru_cache
@@ -137,6 +137,11 @@ class History:
             self.trials.append(record)
         else:
             self.finals.append(record)
+
+
+def current(trials: Iterable[Trial]) -> list[Trial]:
+    """Of the repeats of one measurement, the newest, in the place of the first."""
+    return list({trial.identity: trial for trial in trials}.values())
 
 
 class LogWriter:
