@@ -5,17 +5,12 @@ import subprocess
 import tempfile
 from typing import Any
 
-from triton import knobs
-from triton._C.libtriton import ir
-from triton.backends.compiler import GPUTarget
-from triton.compiler.compiler import ASTSource, make_backend
-
 from tunekit.kernels.build.binary import Binary, BuildError, RejectedError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import Target
-from tunekit.kernels.triton.module import LANGUAGE_LOCK, Kernel, assemble, leaves, load_kernels, summary
+from tunekit.kernels.triton.module import Kernel, assemble, leaves, load_kernels, summary
+from tunekit.kernels.triton.private import compile_stages, cuobjdump
 
-_ALIGNED = ("q", "k", "v", "out", "workspace")  # every call keeps `call.ALIGNMENT` for these, and for no other
 _TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -46,29 +41,11 @@ def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
 
 
 def _compile(kernel: Kernel, target: Target) -> tuple[bytes, dict[str, Any]]:
-    """The stages of `triton.compile` without its disk cache, which would double ours and needs a writable home."""
-    gpu = GPUTarget("cuda", target.capability, 32)
-    backend = make_backend(gpu)
-    options = backend.parse_options(dict(kernel.options))
-    if options.num_ctas != 1 or options.launch_cooperative_grid:
-        raise BuildError("clusters and cooperative grids cannot be launched")
     signature = {name: assemble(kind, map(_type_name, leaves(kind))) for name, kind in kernel.parameters.items()}
-    hints = {(index,): [["tt.divisibility", 16]] for index, name in enumerate(signature) if name in _ALIGNED}
-    source = ASTSource(kernel.function, signature, attrs=hints)
-
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    with LANGUAGE_LOCK:
-        functions = backend.get_codegen_implementation(options)
-        code = source.make_ir(gpu, options, functions, backend.get_module_map(), context)
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, options, source.language)
-    metadata = {"target": gpu, **vars(options)}
-    for stage in stages.values():
-        code = stage(code, metadata)
-        _check_fit(metadata, target)  # as soon as the sizes are known, which spares a hopeless config ptxas
-    return code, metadata
+    stages = compile_stages(kernel.function, signature, kernel.aligned, kernel.options, target.capability)
+    for stage in stages:
+        _check_fit(stage[1], target)  # as soon as the sizes are known, which spares a hopeless config ptxas
+    return stage
 
 
 def _type_name(kind: Any) -> str:
@@ -91,7 +68,7 @@ def _resources(cubin: bytes) -> tuple[int, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        command = [cuobjdump(), "--dump-resource-usage", file.name]
         report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     usage = re.search(r"REG:(\d+) STACK:(\d+)", report)
     return (int(usage[1]), int(usage[2])) if usage else (0, 0)

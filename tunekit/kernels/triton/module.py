@@ -2,7 +2,6 @@
 
 import hashlib
 import linecache
-import threading
 import types
 from collections.abc import Iterator
 from functools import lru_cache
@@ -12,15 +11,16 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.triton.private import LANGUAGE_LOCK, annotations, error_text
 
-# The interpreter swaps out the contents of `triton.language` while it runs. Whatever reads them holds this lock.
-LANGUAGE_LOCK = threading.RLock()
+_ALIGNED = ("q", "k", "v", "out", "workspace")  # every call keeps `call.ALIGNMENT` for the parameters of these names
 
 
 class Kernel(NamedTuple):
     function: Any  # from `triton.jit`
     parameters: dict[str, Any]  # by name: a Triton dtype, or a NamedTuple class whose fields are annotated with such
     options: dict[str, Any]  # for the compiler
+    aligned: list[tuple[int, ...]]  # the places of the parameters, and of their fields, that point to aligned memory
 
 
 @lru_cache(maxsize=64)
@@ -42,14 +42,18 @@ def load_kernels(template: Path, source: str) -> dict[str, Kernel]:
 
 
 def _kernel(module: types.ModuleType, name: str, options: dict[str, Any]) -> Kernel:
-    function: Any = getattr(module, name, None)
-    if not hasattr(function, "arg_names"):
+    function = getattr(module, name, None)
+    parameters = annotations(function)
+    if parameters is None:
         raise BuildError(f"KERNELS lists {name}, which is not a triton.jit function")
-    parameters = {parameter: function.fn.__annotations__.get(parameter) for parameter in function.arg_names}
     for parameter, kind in parameters.items():
         if not all(isinstance(leaf, tl.dtype) for leaf in leaves(kind)):
             raise BuildError(f"{name}'s parameter {parameter} needs a type: tl.int32, tl.pointer_type(...) or the like")
-    return Kernel(function, parameters, options)
+    aligned: list[tuple[int, ...]] = [(index,) for index, parameter in enumerate(parameters) if parameter in _ALIGNED]
+    for index, kind in enumerate(parameters.values()):
+        fields = enumerate(getattr(kind, "_fields", ()))
+        aligned += [(index, place) for place, field in fields if field in getattr(module, "ALIGNED_FIELDS", ())]
+    return Kernel(function, parameters, options, aligned)
 
 
 def leaves(kind: Any) -> Iterator[Any]:
@@ -72,5 +76,4 @@ def summary(error: BaseException) -> str:
     """One line for the first cause: Triton wraps an error once for each function that it passes through."""
     while error.__cause__ is not None:
         error = error.__cause__
-    message = getattr(error, "error_message", None) or str(error)
-    return f"{type(error).__name__}: {' '.join(message.split())[:300]}"
+    return f"{type(error).__name__}: {' '.join(error_text(error).split())[:300]}"
