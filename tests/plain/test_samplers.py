@@ -106,8 +106,19 @@ def test_a_samplers_class_is_no_sampler():
         tunekit.search(seq=8, dim=8, sampler=optuna.samplers.TPESampler)
 
 
-def test_a_loaded_study_has_real_values_microseconds_and_importances(card):
-    card.time = lambda problem, each: smooth_time(problem, each) * (1 if each.config["block_n"] == 64 else 4)
+def slow_unless_64_keys(problem, candidate):
+    return smooth_time(problem, candidate) * (1 if candidate.config["block_n"] == 64 else 4)
+
+
+def test_optunas_importances_find_the_knob_that_matters(card):
+    card.time = slow_unless_64_keys
+    values = SIX | {"block_n": [16, 32, 64, 128], "stages": [2, 3], "warps": [4, 8], "separate_loops": [True, False]}
+    tunekit.search(seq=1000, dim=64, family="triton", set=values, exhaustive=True)
+    assert next(iter(optuna.importance.get_param_importances(tunekit.load_study()))) == "block_n"
+
+
+def test_a_loaded_study_has_real_values_and_microseconds(card):
+    card.time = slow_unless_64_keys
     card.gate_fault = lambda _: "off" if len(card.measured) == 5 else None
     trials = tunekit.search(seq=1024, dim=64, trials=60, sampler="random")
     study = tunekit.load_study("results", seq=1024, dim=64)
@@ -115,7 +126,6 @@ def test_a_loaded_study_has_real_values_microseconds_and_importances(card):
     assert study.best_params["block_n"] == 64
     assert (study.trials[4].state.name, study.trials[4].user_attrs["status"]) == ("FAIL", "wrong")
     assert optuna.importance.get_param_importances(study)["block_n"] > 0
-    assert next(iter(optuna.importance.get_param_importances(tunekit.load_study(family="cuda_sm90")))) == "block_n"
     assert optuna.visualization.matplotlib.plot_optimization_history(study).has_data()
     assert {trial.params["family"] for trial in tunekit.load_study(family="triton").trials} == {"triton"}
 
