@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import threading
@@ -7,6 +8,8 @@ import pytest
 import tunekit
 from tests.support.cluster import ROOT, running_cluster, wait_for
 from tunekit.cli import main
+from tunekit.cli.search_screen import Progress
+from tunekit.tuning.search.search import Search
 from tunekit.tuning.store.log import read_logs
 
 pytest.importorskip("distributed")
@@ -37,6 +40,26 @@ def test_a_lost_workers_problem_is_finished_by_the_other(cluster, tmp_path):
     entries = sorted((entry.problem.seq, entry.gpu, entry.family) for entry in tunekit.load_table(results))
     assert entries == [(130, "cpu-interpreter", "triton"), (140, "cpu-interpreter", "triton")]
     assert not list(cluster.folder.rglob("*.jsonl"))
+
+
+@pytest.mark.parametrize("silent", ["worker", "scheduler"])
+def test_a_stopped_process_does_not_outlast_the_time_limit(cluster, tmp_path, capsys, monkeypatch, silent):
+    """Were it waited for, the search would end only when Dask gives a worker up, after five minutes."""
+    monkeypatch.setattr("tunekit.tuning.workers.cluster._SILENT_SECONDS", 10**6)
+    worker = cluster.add_worker(**NO_GPU)
+    cluster.wait_for_workers(1)
+
+    def stop_and_reach_the_limit(self, task):
+        if task.trials:
+            {"worker": worker, "scheduler": cluster.processes[0]}[silent].send_signal(signal.SIGSTOP)
+            monkeypatch.setattr(Search, "_deadline", property(lambda _: 0.0), raising=False)
+
+    monkeypatch.setattr(Progress, "measured", stop_and_reach_the_limit)
+    flags = ["--seq", "130", "--dim", "16", "--family", "triton", "--trials", "40", "--time-limit", "3600"]
+    status = main(["search", *flags, "--scheduler", cluster.address, "--results", str(tmp_path / "results")])
+    cause = {"worker": "has no winner yet, but its trials are kept", "scheduler": "the Dask scheduler has gone"}
+    assert cause[silent] in capsys.readouterr().err and status == (2 if silent == "scheduler" else 0)
+    assert read_logs(tmp_path / "results").trials
 
 
 def test_a_worker_with_another_version_is_refused(cluster, tmp_path, capsys):

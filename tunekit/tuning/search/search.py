@@ -1,6 +1,7 @@
 """Internal: a whole search. Every problem is tuned once for each GPU model, by whichever such card is free."""
 
 import contextlib
+import functools
 import itertools
 import math
 import signal
@@ -19,7 +20,7 @@ from tunekit.shapes import INTERPRETED_SIZES, Shape
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
 from tunekit.tuning.store.log import Final, Trial
 from tunekit.tuning.store.results import ResultsFolder
-from tunekit.tuning.workers.pool import Pool, Runner, WorkerLostError
+from tunekit.tuning.workers.pool import Pool, Runner, WorkerLostError, in_thread
 
 # A problem that follows another of its spec starts from that one's winner and binaries, so it needs fewer trials.
 FIRST_TRIALS, LATER_TRIALS, INTERPRETED_TRIALS = 80, 32, 4
@@ -77,7 +78,7 @@ class Search:
 
     def run(self, pool: Pool) -> list[Task]:
         with self._catching_interrupt():
-            runners = list(pool.new_runners())
+            runners = list(pool.new_runners(self._stopped))
             if len(runners) == 1 and not pool.can_grow:
                 self._plan(runners[0].target)
                 self._work(runners[0], _PREPARED_AHEAD)
@@ -104,7 +105,7 @@ class Search:
                     self._plan(runner.target)
                     if self._waiting[runner.target.gpu] and self._may_begin():
                         idle.remove(runner)
-                        busy[runner] = self._in_thread(runner)
+                        busy[runner] = in_thread(functools.partial(self._work, runner, ahead=0))
             if busy:
                 last_busy = time.monotonic()
             elif self._stopped() or (self.tasks and not any(self._waiting.values())):
@@ -115,20 +116,7 @@ class Search:
                         self._finish(task, TunekitError(f"no worker with a {gpu} is left"))
                 return
             time.sleep(_POLL_SECONDS)
-            idle += pool.new_runners()
-
-    def _in_thread(self, runner: Runner) -> "Future[bool]":
-        """A daemon, unlike a pool's thread, so that a second Ctrl-C need not wait for it."""
-
-        def work() -> None:
-            try:
-                result.set_result(self._work(runner, ahead=0))
-            except BaseException as error:
-                result.set_exception(error)
-
-        result: Future[bool] = Future()
-        threading.Thread(target=work, daemon=True).start()
-        return result
+            idle += pool.new_runners(self._stopped)
 
     def _work(self, runner: Runner, ahead: int) -> bool:
         """Tune waiting problems until there are none. Returns whether the runner is still there."""
@@ -157,7 +145,8 @@ class Search:
                 if task.attempts == _ATTEMPTS:
                     self._finish(task, TunekitError(f"{_ATTEMPTS} workers were lost while they tuned it"))
                 else:
-                    warnings.warn(f"{error}; {task.shape} goes on elsewhere", stacklevel=2)
+                    outlook = "has no winner yet, but its trials are kept" if self._stopped() else "goes on elsewhere"
+                    warnings.warn(f"{error}; {task.shape} {outlook}", stacklevel=2)
                     self._waiting[task.target.gpu].appendleft(task)
             return False
         except TunekitError as error:

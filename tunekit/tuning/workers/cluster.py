@@ -1,6 +1,7 @@
 """Internal: a Dask cluster as a pool, with a runner for each worker. Records stream back through the scheduler."""
 
 import contextlib
+import functools
 import logging
 import pickle
 import re
@@ -9,13 +10,15 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event, Tuner
-from tunekit.tuning.workers.pool import Runner, WorkerLostError
+from tunekit.tuning.workers.pool import Runner, WorkerLostError, in_thread
+from tunekit.tuning.workers.process import first_line
 from tunekit.tuning.workers.worker import Worker
 from tunekit.version import __version__
 
@@ -26,54 +29,78 @@ except ImportError:
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.1
+# A process that is stopped or cut off keeps its connections open, so only its silence shows it.
+_SILENT_SECONDS = 30  # after which a worker or the scheduler counts as lost
+_SHORT_WAIT_SECONDS = 5  # the same once the search is to stop, and the wait for a worker that joins or is released
 
 
 class DaskPool:
     can_grow = True
 
     def __init__(self, address: str, settings: SearchSettings) -> None:
-        self._settings = settings
-        self._seen: set[str] = set()
-        self._used: list[str] = []
         if not re.fullmatch(r"\S+:\d{1,5}", address):  # given none, Dask would start a cluster of its own
             raise TunekitError(f"a scheduler's address is like tcp://HOST:8786, not {address!r}")
         try:
-            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._settings = pickle.dumps(settings)
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise TunekitError(f"this sampler cannot be sent to a cluster: {error}") from None
+        try:
+            connect = functools.partial(distributed.Client, address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._client = in_thread(connect).result(_SILENT_SECONDS)
         except (OSError, ValueError) as error:
-            raise TunekitError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+            raise TunekitError(f"cannot reach a Dask scheduler at {address}: {first_line(error)}") from None
+        self._joining: dict[str, Future[DaskRunner]] = {}
+        self._runners: dict[str, DaskRunner] = {}
+        self._refused: dict[str, str] = {}
 
-    def new_runners(self) -> Sequence[Runner]:
-        runners, refusals = [], []
-        for address in sorted(_workers(self._client) - self._seen):
-            self._seen.add(address)
+    def new_runners(self, stopped: Callable[[], bool]) -> Sequence[Runner]:
+        """A worker that was silent joins again if it comes back."""
+        serving = {address for address, runner in self._runners.items() if not runner.lost}
+        present = _workers(self._client, stopped)
+        arrivals = {
+            address: in_thread(functools.partial(DaskRunner, self._client, address, self._settings))
+            for address in sorted(present.difference(serving, self._joining, self._refused))
+        }
+        wait(arrivals.values(), _SHORT_WAIT_SECONDS)
+        self._joining |= arrivals
+
+        joined, refusals = {}, []
+        for address in [address for address, joining in self._joining.items() if joining.done()]:
             try:
-                runners.append(DaskRunner(self._client, address, self._settings))
-                self._used.append(address)
+                joined[address] = self._joining.pop(address).result()
             except TunekitError as error:
-                refusals.append(f"the worker {address} is refused: {error}")
+                self._refused[address] = f"the worker {address} is refused: {error}"
+                refusals.append(self._refused[address])
             except OSError:
                 continue  # it left as it came
-        if refusals and not self._used:
-            raise TunekitError(refusals[0])
+        self._runners |= joined
+        if self._refused and not (self._runners or self._joining):
+            raise TunekitError(next(iter(self._refused.values())))
         for refusal in refusals:
             warnings.warn(refusal, stacklevel=2)
-        return runners
+        return list(joined.values())
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, TunekitError):
-            if left := list(_workers(self._client).intersection(self._used)):
-                self._client.run(_release, workers=left, on_error="ignore")
+        def release_and_close() -> None:
+            with contextlib.suppress(OSError, TunekitError):
+                present = _workers(self._client, lambda: True)
+                if serving := [
+                    address for address in present & self._runners.keys() if not self._runners[address].lost
+                ]:
+                    self._client.run(_release, workers=serving, on_error="ignore")
+            self._client.close()
+
         # A client that is still trying to reach a lost scheduler logs a traceback as it closes.
         logger = logging.getLogger("distributed.client")
         disabled, logger.disabled = logger.disabled, True
         try:
-            self._client.close()
+            wait([in_thread(release_and_close)], _SHORT_WAIT_SECONDS)
         finally:
             logger.disabled = disabled
 
 
 class DaskRunner:
-    def __init__(self, client: Any, address: str, settings: SearchSettings) -> None:
+    def __init__(self, client: Any, address: str, settings: bytes) -> None:
         def version() -> str | None:  # nested, so that it travels whole and runs whatever is installed there
             try:
                 from tunekit.version import __version__ as installed
@@ -82,6 +109,7 @@ class DaskRunner:
             return installed
 
         self._client, self._address, self._settings = client, address, settings
+        self.lost = False
         if (theirs := self._ask(version)) != __version__:
             raise TunekitError(f"it has {f'tunekit {theirs}' if theirs else 'no tunekit'}, and this is {__version__}")
         self.target: Target = self._ask(_target)
@@ -93,17 +121,23 @@ class DaskRunner:
         client, name = self._client, f"tunekit-{uuid.uuid4().hex}"
         events, stop = distributed.Queue(name, client), distributed.Event(name, client)
         # As bytes, or Dask would take the assignment apart in search of futures.
-        work = pickle.dumps((assignment, self._settings))
-        future = client.submit(_tune, work, name, key=name, workers=[self._address], allow_other_workers=False)
+        work = (pickle.dumps(assignment), self._settings, name)
+        future = client.submit(_tune, *work, key=name, workers=[self._address], allow_other_workers=False)
+        ping, heard = self._ping(), time.monotonic()
         try:
             while True:
-                done, lost = future.done(), self._address not in _workers(client)
+                done, gone = future.done(), self._address not in _workers(client, stopped)
                 for message in events.get(batch=True):
-                    event = pickle.loads(message)
-                    warnings.warn(event, stacklevel=2) if isinstance(event, Warning) else emit(event)
+                    if isinstance(event := pickle.loads(message), Warning):
+                        warnings.warn(event, stacklevel=2)
+                    else:
+                        emit(event)
                 if done and future.status == "finished":
                     break
-                if lost or future.status == "cancelled":
+                if ping.done():
+                    ping, heard = self._ping(), time.monotonic()
+                if gone or future.status == "cancelled" or _too_long_since(heard, stopped):
+                    self.lost = True
                     raise WorkerLostError(f"the worker {self._address} was lost")
                 if done:
                     raise TunekitError(f"on the worker {self._address}: {future.exception()!r}")
@@ -118,14 +152,25 @@ class DaskRunner:
                 future.cancel()
                 events.close()
 
+    def _ping(self) -> Future[Any]:
+        """A worker answers this while it runs a task."""
+        return in_thread(lambda: self._ask(lambda: None))
+
     def _ask(self, function: Callable[[], object]) -> Any:
         return self._client.run(function, workers=[self._address])[self._address]
 
 
-def _workers(client: Any) -> set[str]:
-    with contextlib.suppress(OSError):
-        if client.status == "running":
-            return set(client.nthreads())
+def _too_long_since(heard: float, stopped: Callable[[], bool]) -> bool:
+    return time.monotonic() - heard > (_SHORT_WAIT_SECONDS if stopped() else _SILENT_SECONDS)
+
+
+def _workers(client: Any, stopped: Callable[[], bool]) -> set[str]:
+    if client.status == "running":
+        answer, asked = in_thread(client.nthreads), time.monotonic()
+        while not (answer.done() or _too_long_since(asked, stopped)):
+            wait([answer], _POLL_SECONDS)
+        with contextlib.suppress(OSError):
+            return set(answer.result(timeout=0))
     raise TunekitError("the Dask scheduler has gone; the trials so far are kept")
 
 
@@ -152,8 +197,8 @@ def _release() -> None:
         _busy.release()
 
 
-def _tune(work: bytes, name: str) -> TunekitError | None:
-    assignment, settings = pickle.loads(work)
+def _tune(pickled_assignment: bytes, pickled_settings: bytes, name: str) -> TunekitError | None:
+    assignment, settings = pickle.loads(pickled_assignment), pickle.loads(pickled_settings)
     client = distributed.get_client()
     events, stop = distributed.Queue(name, client), distributed.Event(name, client)
     try:

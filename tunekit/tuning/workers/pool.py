@@ -1,9 +1,11 @@
 """Internal: what a search runs on. A runner tunes problems on one GPU, and a pool supplies the runners."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
@@ -13,6 +15,7 @@ from tunekit.tuning.search.tuner import Assignment, Event, Tuner
 from tunekit.tuning.workers.worker import Worker, gpu_count
 
 Devices = str | int | Sequence[int] | None
+T = TypeVar("T")
 
 
 class WorkerLostError(Exception):
@@ -32,8 +35,8 @@ class Runner(Protocol):
 class Pool(Protocol):
     can_grow: bool
 
-    def new_runners(self) -> Sequence[Runner]:
-        """Those that have come since the last call."""
+    def new_runners(self, stopped: Callable[[], bool]) -> Sequence[Runner]:
+        """Those that have come since the last call. Once the search has `stopped`, it does not wait long."""
 
     def close(self) -> None: ...
 
@@ -67,12 +70,26 @@ class LocalPool:
             self._runners = [LocalRunner(stack.enter_context(Worker(each, compilers)), settings) for each in ordinals]
             self._workers = stack.pop_all()
 
-    def new_runners(self) -> Sequence[Runner]:
+    def new_runners(self, stopped: Callable[[], bool]) -> Sequence[Runner]:
         runners, self._runners = self._runners, []
         return runners
 
     def close(self) -> None:
         self._workers.close()
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """In a daemon thread, unlike an executor's, so that the process can end though the call never does."""
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+
+    result: Future[T] = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return result
 
 
 def parse_devices(devices: Devices) -> Sequence[int | str | None]:
