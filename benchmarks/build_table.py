@@ -19,7 +19,7 @@ from tunekit.tuning.check.verify import from_entry
 from tunekit.tuning.search.final import Roles, hold_final
 from tunekit.tuning.store.derive import update_table
 from tunekit.tuning.store.log import LogWriter
-from tunekit.tuning.workers.outcomes import Candidate, Final
+from tunekit.tuning.workers.outcomes import Candidate, Race
 from tunekit.tuning.workers.worker import Worker
 
 CHECKERS = 6
@@ -28,11 +28,11 @@ CHECKERS = 6
 class Checker(Worker):
     """Its races have been run already."""
 
-    def __init__(self, races: Mapping[Problem, Final]) -> None:
+    def __init__(self, races: Mapping[Problem, Race]) -> None:
         super().__init__(compilers=1)
         self._races = races
 
-    def final(self, problem: Problem, candidates: Iterable[Candidate]) -> Final:
+    def final(self, problem: Problem, candidates: Iterable[Candidate]) -> Race:
         return self._races[problem]
 
 
@@ -45,7 +45,7 @@ def entrants(problem: Problem, tables: Sequence[Table], target: Target) -> Itera
                 print(f"{problem}: leaving out a config: {outcome.reason}", file=sys.stderr)
 
 
-def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, Final]:
+def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, Race]:
     with Worker() as worker:
         fields = {shape.problem: dict.fromkeys(entrants(shape.problem, tables, worker.target)) for shape in shapes}
         if empty := [shape.name for shape in shapes if not fields[shape.problem]]:
@@ -55,7 +55,7 @@ def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, 
         return {problem: worker.final(problem, field) for problem, field in fields.items()}
 
 
-def check_all(shapes: Sequence[Shape], races: Mapping[Problem, Final], results: Path) -> int:
+def check_all(shapes: Sequence[Shape], races: Mapping[Problem, Race], results: Path) -> int:
     """Logs the finals, and returns how many configs failed."""
 
     def check(share: Sequence[Shape]) -> int:

@@ -11,7 +11,7 @@ from tunekit.runtime.launch.driver import target_at
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import reference
 from tunekit.tuning.measure.peers import PEERS
-from tunekit.tuning.measure.timing import course
+from tunekit.tuning.measure.timing import rotation
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
@@ -52,7 +52,7 @@ def test_large_problems_pass_the_gate_the_final_and_the_full_check_on_sampled_ro
 
 def test_timed_inputs_exceed_the_l2():
     problem = Problem.of(batch=1, seq=512, dim=128)
-    inputs = course(problem, make_inputs(problem, "cuda")[0])
+    inputs = rotation(problem, make_inputs(problem, "cuda")[0])
     sizes = {tensor.data_ptr(): tensor.nbytes for operands in inputs for tensor in operands[:3]}
     assert sum(sizes.values()) > 2 * target_at(0).l2_bytes
 

@@ -6,21 +6,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tunekit.tuning.check.cases import FINAL
 from tunekit.tuning.measure import telemetry, timing
+from tunekit.tuning.measure.effort import FINAL
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 
 
 def test_a_config_entered_first_and_last_ties_on_a_card_that_slows_down(monkeypatch):
-    now, laps_run = [0.0], itertools.count()
+    now, runs_done = [0.0], itertools.count()
 
-    def lap(seconds):
-        return lambda: now.append(now[-1] + seconds * (1 + 0.1 * next(laps_run) / 105))
+    def run(seconds):
+        return lambda: now.append(now[-1] + seconds * (1 + 0.1 * next(runs_done) / 105))
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
     monkeypatch.setattr(timing, "random", random.Random(0))
-    laps = [lap(seconds) for seconds in (1.0, 1.2, 0.8, 1.2, 1.0)]
-    (first, slow, fast, _, last), _ = timing.Timer().race(laps, 2, FINAL._replace(interpreted_rounds=21))
+    runs = [run(seconds) for seconds in (1.0, 1.2, 0.8, 1.2, 1.0)]
+    (first, slow, fast, _, last), _ = timing.Timer().race(runs, 2, FINAL._replace(interpreted_rounds=21))
     assert first.time_us == pytest.approx(1.05e6 / 2, rel=0.01)
     assert last.time_us == pytest.approx(first.time_us, rel=0.005)
     assert not first.beats(last)

@@ -8,7 +8,7 @@ from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import ARCHITECTURES
 from tunekit.kernels.user_family import resolve_family
-from tunekit.tuning.workers.outcomes import Conditions, Final, Finding, Outcome, Timing
+from tunekit.tuning.workers.outcomes import Conditions, Finding, Outcome, Race, Timing
 
 GPU = "Simulated H100"
 # Six configs of the Triton family that are valid at head dim 64.
@@ -71,7 +71,7 @@ class SimulatedWorker(nullcontext):
         outcomes = [
             self._outcome(problem, each, self.gate_fault(each), self.final_time(problem, each)) for each in candidates
         ]
-        return Final(outcomes, self.sdpa_us and Timing(self.sdpa_us, 0.1), Conditions(sm_clock_mhz=1980))
+        return Race(outcomes, self.sdpa_us and Timing(self.sdpa_us, 0.1), Conditions(sm_clock_mhz=1980))
 
     def check(self, problem, candidates):
         self.checked += candidates

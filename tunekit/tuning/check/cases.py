@@ -1,4 +1,4 @@
-"""Internal: the inputs that a variant is checked on, by name, and how long it is timed for."""
+"""Internal: the inputs that a variant is checked on, by name."""
 
 import dataclasses
 from pathlib import Path
@@ -14,21 +14,6 @@ class Case(NamedTuple):
     seed: int = 0
     lse: bool = True
     file: Path | None = None  # a user's tensors, in place of drawn ones
-
-
-class Effort(NamedTuple):
-    """A race has as many rounds as give each contestant about `budget_us`, within bounds."""
-
-    least_rounds: int
-    most_rounds: int
-    budget_us: float
-    interpreted_rounds: int
-    telemetry: bool = True
-
-
-TRIAL = Effort(3, 5, 3_000, 1, telemetry=False)
-FINAL = Effort(7, 21, 15_000, 3)
-BENCH = Effort(11, 41, 60_000, 3)
 
 
 def gate_cases(problem: Problem) -> list[Case]:
@@ -54,8 +39,3 @@ def _off_tile(problem: Problem) -> Problem:
     other_layout = "bhld" if problem.layout == "blhd" and problem.ragged != "packed" else "blhd"
     seq, kv_seq = odd(problem.seq, 4), odd(problem.kv_seq, 18)
     return dataclasses.replace(problem, batch=min(problem.batch, 3), seq=seq, kv_seq=kv_seq, layout=other_layout)
-
-
-def estimate_us(problem: Problem) -> float:
-    """About the least that a call takes on a fast card."""
-    return max(problem.flops / 600e6, problem.bytes_moved / 3e6, 5.0)

@@ -15,13 +15,13 @@ from tunekit.problem import Problem
 from tunekit.runtime.attention import attention, attention_varlen, explain
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.table import Table
-from tunekit.tuning.check.cases import BENCH, estimate_us
 from tunekit.tuning.check.check import Expected, sample_rows
 from tunekit.tuning.check.harness import SAMPLED_SCORES
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.check.reference import Formula
+from tunekit.tuning.measure.effort import BENCH, estimate_us
 from tunekit.tuning.measure.peers import PEERS, SDPA, sdpa_flags
-from tunekit.tuning.measure.timing import Contestant, Lap, course, timer_on
+from tunekit.tuning.measure.timing import Contestant, Run, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 from tunekit.tuning.workers.process import first_line
 
@@ -64,7 +64,7 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
         served_by = f"{explanation.family} ({explanation.match or 'default'})" if explanation.family else "torch"
         if fault := _fault(call(), operands, options):
             return Row(served_by, Score(reason=fault), {})
-        inputs = course(problem, operands)
+        inputs = rotation(problem, operands)
         ours = _enter(lambda *tensors: _public_call(problem, table, Operands(*tensors))(), inputs)
     except torch.OutOfMemoryError:
         raise too_large(problem) from None
@@ -77,8 +77,8 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
                 entered[name] = _enter(PEERS[name](problem, operands), inputs)
             except Exception as error:
                 refused[name] = Score(reason=_why(error, [str(hint.message) for hint in hints]))
-    laps, peaks = zip(ours, *entered.values(), strict=True)
-    timings, conditions = timer_on(device).race(laps, len(inputs), BENCH)
+    runs, peaks = zip(ours, *entered.values(), strict=True)
+    timings, conditions = timer_on(device).race(runs, len(inputs), BENCH)
     our_score, *scores = map(Score, timings, peaks)
     results = refused | dict(zip(entered, scores, strict=True))
     return Row(served_by, our_score, {name: results[name] for name in peers}, conditions)
@@ -138,8 +138,8 @@ def _fault(out: Tensor, operands: Operands, options: Options) -> str | None:
     return fault or (None if out.isfinite().all() else "the output is not finite")
 
 
-def _enter(contestant: Contestant, inputs: Sequence[Operands]) -> tuple[Lap, int | None]:
-    """Its lap and its peak memory. Each gets a track of its own, so that a failed capture spoils no other."""
+def _enter(contestant: Contestant, inputs: Sequence[Operands]) -> tuple[Run, int | None]:
+    """Its run and its peak memory. Each gets a timer of its own, so that a failed capture spoils no other."""
     device, peak = inputs[0].q.device, None
     contestant(*inputs[0])  # compiles and plans, which may allocate for good
     if device.type == "cuda":
@@ -147,7 +147,7 @@ def _enter(contestant: Contestant, inputs: Sequence[Operands]) -> tuple[Lap, int
         before = torch.cuda.memory_allocated(device)
         contestant(*inputs[0])
         peak = torch.cuda.max_memory_allocated(device) - before
-    return timer_on(device).lap(contestant, inputs), peak
+    return timer_on(device).prepare(contestant, inputs), peak
 
 
 def _why(error: Exception, hints: Sequence[str]) -> str:

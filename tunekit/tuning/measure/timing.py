@@ -14,52 +14,52 @@ import torch
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.launch.driver import target_of
-from tunekit.tuning.check.cases import Effort, estimate_us
+from tunekit.tuning.measure.effort import Effort, estimate_us
 from tunekit.tuning.measure.telemetry import read_conditions
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 
 Contestant = Callable[..., object]  # takes the fields of `Operands`
-Lap = Callable[[], object]  # calls one contestant on each set of inputs of a course
+Run = Callable[[], object]  # calls one contestant on each set of inputs of a rotation
 
 _L2_MULTIPLE = 3
 _MOST_COPIES = 128
-_LAP_US = 400  # long enough to hide the few microseconds between two graphs
+_RUN_US = 400  # long enough to hide the few microseconds between two graphs
 
 
-def course(problem: Problem, operands: Operands) -> list[Operands]:
-    """The inputs of each call of a lap: copies in rotation, so that each has left the L2 before it is read again."""
+def rotation(problem: Problem, operands: Operands) -> list[Operands]:
+    """The inputs of each call of a run: copies taken in turn, so that each has left the L2 before it is read again."""
     if not operands.q.is_cuda:
         return [operands]
     size = sum(tensor.nbytes for tensor in operands if tensor is not None)
     count = min(math.ceil(_L2_MULTIPLE * target_of(operands.q.device).l2_bytes / size), _MOST_COPIES)
     copies = [Operands._make(None if x is None else x.clone() for x in operands) for _ in range(count - 1)]
-    return [operands, *copies] * math.ceil(_LAP_US / (count * estimate_us(problem)))
+    return [operands, *copies] * math.ceil(_RUN_US / (count * estimate_us(problem)))
 
 
 class Timer:
     """Where races on the CPU are run, by the wall clock."""
 
-    def lap(self, contestant: Contestant, inputs: Sequence[Operands]) -> Lap:
+    def prepare(self, contestant: Contestant, inputs: Sequence[Operands]) -> Run:
         return lambda: [contestant(*operands) for operands in inputs]
 
-    def race(self, laps: Sequence[Lap], calls: int, effort: Effort) -> tuple[list[Timing], Conditions]:
-        """Microseconds for each of a lap's `calls`. Every round has each contestant once, in an order of its own."""
-        rounds = range(self._rounds(laps, effort))
-        order = [index for _ in rounds for index in random.sample(range(len(laps)), len(laps))]
-        times_us, conditions = self._run([laps[index] for index in order], effort.telemetry)
-        samples: list[list[float]] = [[] for _ in laps]
+    def race(self, runs: Sequence[Run], calls: int, effort: Effort) -> tuple[list[Timing], Conditions]:
+        """Microseconds for each of a run's `calls`. Every round has each contestant once, in an order of its own."""
+        rounds = range(self._rounds(runs, effort))
+        order = [index for _ in rounds for index in random.sample(range(len(runs)), len(runs))]
+        times_us, conditions = self._time([runs[index] for index in order], effort.telemetry)
+        samples: list[list[float]] = [[] for _ in runs]
         for index, time_us in zip(order, times_us, strict=True):
             samples[index].append(time_us / calls)
         return [Timing.of(sample) for sample in samples], conditions
 
-    def _rounds(self, laps: Sequence[Lap], effort: Effort) -> int:
+    def _rounds(self, runs: Sequence[Run], effort: Effort) -> int:
         return effort.interpreted_rounds
 
-    def _run(self, laps: Sequence[Lap], telemetry: bool) -> tuple[list[float], Conditions]:
+    def _time(self, runs: Sequence[Run], telemetry: bool) -> tuple[list[float], Conditions]:
         times_us = []
-        for lap in laps:
+        for run in runs:
             start = time.perf_counter()
-            lap()
+            run()
             times_us.append((time.perf_counter() - start) * 1e6)
         return times_us, Conditions()
 
@@ -71,7 +71,7 @@ class _Replay:
     graph: torch.cuda.CUDAGraph
     contestant: Contestant
     inputs: Sequence[Operands]
-    track: Timer  # when its own graph goes, PyTorch frees the stream's cuBLAS workspace, which this one may use
+    timer: Timer  # when its own graph goes, PyTorch frees the stream's cuBLAS workspace, which this one may use
 
     def __call__(self) -> None:
         self.graph.replay()
@@ -86,14 +86,14 @@ class GpuTimer(Timer):
         # PyTorch refuses a pool whose graphs are all gone, so one graph stays.
         self._keeper = self._capture(lambda: torch.zeros(1, device=device), lambda: torch.zeros(1, device=device))
 
-    def lap(self, contestant: Contestant, inputs: Sequence[Operands]) -> Lap:
+    def prepare(self, contestant: Contestant, inputs: Sequence[Operands]) -> Run:
         def calls() -> None:
             for operands in inputs:
                 contestant(*operands)
 
         return _Replay(self._capture(lambda: contestant(*inputs[0]), calls), contestant, inputs, self)
 
-    def _capture(self, warm_up: Lap, calls: Lap) -> torch.cuda.CUDAGraph:
+    def _capture(self, warm_up: Run, calls: Run) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` would collect garbage and empty the allocator's cache, which takes longer than a race."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
@@ -110,26 +110,26 @@ class GpuTimer(Timer):
         current.wait_stream(self._stream)
         return graph
 
-    def _rounds(self, laps: Sequence[Lap], effort: Effort) -> int:
+    def _rounds(self, runs: Sequence[Run], effort: Effort) -> int:
         """Judged by a round that does not count, since a graph's first replay uploads it."""
-        marks = self._enqueue(laps)
+        marks = self._enqueue(runs)
         marks[-1].synchronize()
-        lap_us = marks[0].elapsed_time(marks[-1]) * 1e3 / len(laps)
-        return min(max(int(effort.budget_us / lap_us), effort.least_rounds), effort.most_rounds)
+        run_us = marks[0].elapsed_time(marks[-1]) * 1e3 / len(runs)
+        return min(max(int(effort.budget_us / run_us), effort.least_rounds), effort.most_rounds)
 
-    def _run(self, laps: Sequence[Lap], telemetry: bool) -> tuple[list[float], Conditions]:
-        laps[-1]()  # untimed: with this the host gets ahead of the card, and the card never waits for it
-        marks = self._enqueue(laps)
+    def _time(self, runs: Sequence[Run], telemetry: bool) -> tuple[list[float], Conditions]:
+        runs[-1]()  # untimed: with this the host gets ahead of the card, and the card never waits for it
+        marks = self._enqueue(runs)
         marks[len(marks) // 2].synchronize()
         conditions = read_conditions(self._device) if telemetry else Conditions()
         marks[-1].synchronize()
         return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)], conditions
 
-    def _enqueue(self, laps: Sequence[Lap]) -> list[torch.cuda.Event]:
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(laps) + 1)]
+    def _enqueue(self, runs: Sequence[Run]) -> list[torch.cuda.Event]:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(runs) + 1)]
         marks[0].record()
-        for lap, mark in zip(laps, marks[1:], strict=True):
-            lap()
+        for run, mark in zip(runs, marks[1:], strict=True):
+            run()
             mark.record()
         return marks
 

@@ -18,12 +18,13 @@ from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.launch.driver import driver_version, target_of
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.launch.planner import make_plan
-from tunekit.tuning.check.cases import Case, Effort
+from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
+from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.peers import baseline
-from tunekit.tuning.measure.timing import Timer, course, timer_on
-from tunekit.tuning.workers.outcomes import Candidate, Conditions, Finding, Job, Timing
+from tunekit.tuning.measure.timing import Timer, rotation, timer_on
+from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,10 +56,10 @@ def prepare(case: Case) -> None:
     _with_room(too_large(case.problem), _harness, case)
 
 
-def examine(case: Case, job: Job, thorough: bool) -> dict[Candidate, Finding]:
+def examine(case: Case, built: Built, thorough: bool) -> dict[Candidate, Finding]:
     def run() -> dict[Candidate, Finding]:
         harness = _harness(case)
-        findings = harness.examine(job.candidate, _plan(job, harness.call), thorough)
+        findings = harness.examine(built.candidate, _plan(built, harness.call), thorough)
         if harness.spoiled:
             _forget()
         return findings
@@ -74,17 +75,17 @@ def warm_baseline(problem: Problem) -> None:
 
 
 def race(
-    problem: Problem, jobs: Sequence[Job], effort: Effort, with_baseline: bool
+    problem: Problem, variants: Sequence[Built], effort: Effort, with_baseline: bool
 ) -> tuple[list[Timing], Timing | None, Conditions]:
     def run() -> tuple[list[Timing], Timing | None, Conditions]:
         call, inputs = _timed_inputs(problem)
-        laps = [_timer().lap(_plan(job, call), inputs) for job in jobs]
+        runs = [_timer().prepare(_plan(built, call), inputs) for built in variants]
         if with_baseline and (sdpa := baseline(problem)):
             # Where no fused kernel serves it, SDPA keeps all scores in memory. It may also refuse a size.
             with contextlib.suppress(RuntimeError):
-                laps.append(_timer().lap(sdpa, inputs))
-        timings, conditions = _timer().race(laps, len(inputs), effort) if laps else ([], Conditions())
-        return timings[: len(jobs)], next(iter(timings[len(jobs) :]), None), conditions
+                runs.append(_timer().prepare(sdpa, inputs))
+        timings, conditions = _timer().race(runs, len(inputs), effort) if runs else ([], Conditions())
+        return timings[: len(variants)], next(iter(timings[len(variants) :]), None), conditions
 
     return _with_room(too_large(problem), run)
 
@@ -115,12 +116,12 @@ def _harness(case: Case) -> Harness:
 @functools.lru_cache(maxsize=1)
 def _timed_inputs(problem: Problem) -> tuple[Call, list[Operands]]:
     operands, options = make_inputs(problem, _device)
-    return describe(operands, options).call, course(problem, operands)
+    return describe(operands, options).call, rotation(problem, operands)
 
 
-def _plan(job: Job, call: Call) -> Plan:
-    variant = Variant(resolve_family(job.candidate.family), job.spec, job.candidate.config, target_of(_device))
-    return make_plan(variant, call, _device, job.binary)
+def _plan(built: Built, call: Call) -> Plan:
+    variant = Variant(resolve_family(built.candidate.family), built.spec, built.candidate.config, target_of(_device))
+    return make_plan(variant, call, _device, built.binary)
 
 
 def _forget() -> None:

@@ -26,7 +26,7 @@ class Candidate:
         return f"{self.family} {format_config(self.config)}"
 
 
-class Job(NamedTuple):
+class Built(NamedTuple):
     """A candidate that has been built."""
 
     candidate: Candidate
@@ -92,7 +92,7 @@ class Conditions(NamedTuple):
         return "another process is using the GPU, so times may be disturbed" if self.other_processes else None
 
 
-class Final(NamedTuple):
+class Race(NamedTuple):
     """One interleaved race. Only its own times can be compared with each other."""
 
     outcomes: list[Outcome]  # in the order asked; those that are ok have a timing

@@ -15,9 +15,10 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.launch.driver import device_count as gpu_count
-from tunekit.tuning.check.cases import FINAL, TRIAL, Case, Effort, estimate_us, full_cases, gate_cases
+from tunekit.tuning.check.cases import Case, full_cases, gate_cases
+from tunekit.tuning.measure.effort import FINAL, TRIAL, Effort, estimate_us
 from tunekit.tuning.workers.compiling import Compilers
-from tunekit.tuning.workers.outcomes import Candidate, Conditions, Final, Job, Outcome
+from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
 from tunekit.tuning.workers.process import ChildError, first_line
 from tunekit.tuning.workers.remote import Remote
 
@@ -29,10 +30,10 @@ _RACE_US = 100_000  # long kernels meet in smaller groups, so that their outcome
 
 
 class _Entrant(NamedTuple):
-    """A candidate on its way through. It has a job for as long as nothing has gone wrong."""
+    """A candidate on its way through. It is `built` for as long as nothing has gone wrong."""
 
     outcome: Outcome
-    job: Job | None
+    built: Built | None
 
     def failed(self, status: str, reason: str) -> "_Entrant":
         return _Entrant(replace(self.outcome, status=status, reason=reason, timing=None), None)
@@ -47,15 +48,15 @@ class _Order(NamedTuple):
     build: Future[Binary] | None
 
     def collect(self, reject_flawed: bool) -> _Entrant:
-        outcome, job = self.entrant
-        if self.build is None or job is None:
+        outcome, built = self.entrant
+        if self.build is None or built is None:
             return self.entrant
         try:
             binary = self.build.result()
         except (BuildError, ChildError, TunekitError) as error:
             return self.entrant.raised(error)
         outcome = replace(outcome, registers=binary.registers, shared_bytes=binary.shared_bytes)
-        entrant = _Entrant(outcome, job._replace(binary=binary))
+        entrant = _Entrant(outcome, built._replace(binary=binary))
         return entrant.failed("rejected", binary.flaw) if binary.flaw and reject_flawed else entrant
 
 
@@ -121,7 +122,7 @@ class Worker:
                 if order.build:
                     order.build.cancel()
 
-    def final(self, problem: Problem, candidates: Iterable[Candidate]) -> Final:
+    def final(self, problem: Problem, candidates: Iterable[Candidate]) -> Race:
         """Race the candidates that pass the gate, and PyTorch, in the same rounds."""
         orders = [self._order(problem.spec, candidate) for candidate in candidates]
         self._turn_to(problem)
@@ -142,8 +143,8 @@ class Worker:
         """
         asked = list(candidates)
         alone = len(asked) == 1 and problem == self._problem and self.target != INTERPRETER
-        witness = [other for other in self._gated if other not in asked][:1] if alone else []
-        orders = [self._order(spec or problem.spec, candidate) for candidate in asked + witness]
+        compared = [other for other in self._gated if other not in asked][:1] if alone else []
+        orders = [self._order(spec or problem.spec, candidate) for candidate in asked + compared]
         cases = cases or full_cases(problem)
         self._remote.prepare(cases[0])
         entrants = [order.collect(reject_flawed=False) for order in orders]
@@ -155,7 +156,7 @@ class Worker:
         if reason := family.why_not(spec, candidate.config, self.target):
             return _Order(_Entrant(outcome, None).failed("rejected", reason), None)
         variant = Variant(family, spec, candidate.config, self.target)
-        entrant = _Entrant(replace(outcome, source_hash=variant.source_hash), Job(candidate, spec, None))
+        entrant = _Entrant(replace(outcome, source_hash=variant.source_hash), Built(candidate, spec, None))
         return _Order(
             entrant, None if self.target == INTERPRETER else self._compilers.submit(candidate.family, variant)
         )
@@ -178,10 +179,10 @@ class Worker:
         known = self._gated
         fresh = [entrant for entrant in entrants if entrant.outcome.candidate not in known]
         examined = {each.outcome.candidate: each for each in self._examine(fresh, gate_cases(problem), thorough=False)}
-        known.update({candidate: each.outcome for candidate, each in examined.items() if each.job})
+        known.update({candidate: each.outcome for candidate, each in examined.items() if each.built})
         return [
-            examined.get(outcome.candidate) or _Entrant(known[outcome.candidate] if job else outcome, job)
-            for outcome, job in entrants
+            examined.get(outcome.candidate) or _Entrant(known[outcome.candidate] if built else outcome, built)
+            for outcome, built in entrants
         ]
 
     def _examine(self, given: Sequence[_Entrant], cases: Sequence[Case], thorough: bool) -> list[_Entrant]:
@@ -189,12 +190,12 @@ class Worker:
         entrants = {entrant.outcome.candidate: entrant for entrant in given}
         for case in cases:
             for candidate in entrants:
-                if (job := entrants[candidate].job) is None:
+                if (built := entrants[candidate].built) is None:
                     continue
                 self._remote.prepare(case)
                 timeout_s = self._allowance(case.problem, 1 + thorough)
                 try:
-                    findings = self._remote.call("examine", case, job, thorough, timeout_s=timeout_s)
+                    findings = self._remote.call("examine", case, built, thorough, timeout_s=timeout_s)
                 except (BuildError, ChildError) as error:
                     entrants[candidate] = entrants[candidate].raised(error)
                     continue
@@ -206,32 +207,32 @@ class Worker:
                     entrants[judged] = entrant.failed("wrong", reason) if finding.fault else entrant
         return [entrants[entrant.outcome.candidate] for entrant in given]
 
-    def _race(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Final:
+    def _race(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Race:
         """If the race breaks down, each runs alone to find the culprits, and the rest race again."""
-        jobs = [entrant.job for entrant in entrants if entrant.job]
-        if not (jobs or with_baseline):
-            return Final([entrant.outcome for entrant in entrants], None, Conditions())
+        variants = [entrant.built for entrant in entrants if entrant.built]
+        if not (variants or with_baseline):
+            return Race([entrant.outcome for entrant in entrants], None, Conditions())
         runs = effort.interpreted_rounds if self.target == INTERPRETER else effort.most_rounds
-        timeout_s = self._allowance(problem, runs * (len(jobs) + with_baseline))
+        timeout_s = self._allowance(problem, runs * (len(variants) + with_baseline))
         try:
             timings, baseline, conditions = self._remote.call(
-                "race", problem, jobs, effort, with_baseline, timeout_s=timeout_s
+                "race", problem, variants, effort, with_baseline, timeout_s=timeout_s
             )
         except (BuildError, ChildError) as error:
             self._remote.close()  # a capture that failed half way leaves PyTorch's allocator in doubt
-            if len(jobs) == 1 and not with_baseline:
-                entrants = [entrant.raised(error) if entrant.job else entrant for entrant in entrants]
+            if len(variants) == 1 and not with_baseline:
+                entrants = [entrant.raised(error) if entrant.built else entrant for entrant in entrants]
                 return self._race(problem, entrants, effort, with_baseline)
             alone = [self._race(problem, [entrant], effort, with_baseline=False).outcomes[0] for entrant in entrants]
-            sound = [_Entrant(o, e.job if o.status == "ok" else None) for o, e in zip(alone, entrants, strict=True)]
-            if sum(bool(entrant.job) for entrant in sound) < len(jobs):
+            sound = [_Entrant(o, e.built if o.status == "ok" else None) for o, e in zip(alone, entrants, strict=True)]
+            if sum(bool(entrant.built) for entrant in sound) < len(variants):
                 return self._race(problem, sound, effort, with_baseline)
             if with_baseline:
                 warnings.warn(f"the final of {problem} is run without PyTorch's SDPA: {error}", stacklevel=2)
                 return self._race(problem, sound, effort, with_baseline=False)
-            return Final(alone, None, Conditions())
-        outcomes = [replace(outcome, timing=timings.pop(0)) if job else outcome for outcome, job in entrants]
-        return Final(outcomes, baseline, conditions)
+            return Race(alone, None, Conditions())
+        outcomes = [replace(outcome, timing=timings.pop(0)) if built else outcome for outcome, built in entrants]
+        return Race(outcomes, baseline, conditions)
 
     def _allowance(self, problem: Problem, runs: int) -> float:
         """Seconds: a GPU may be 500 times slower than the fastest; the interpreter computes at 10 MFLOP/s or more."""
