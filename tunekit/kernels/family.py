@@ -1,17 +1,16 @@
 """Internal: what a kernel family provides, and the variants made from one."""
 
-import hashlib
-import json
 import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError, unknown
+from tunekit.kernels.build import identity
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.launch import Launch
@@ -57,6 +56,7 @@ class Family(ABC):
     space: Path
     knobs: tuple[Knob, ...]
     retired_knobs: tuple[str, ...] = ()
+    planner_version: int = 1  # raise it when `launch` divides the work in another way: measurements then go stale
     operation: str = "forward"  # or "backward"
     features: frozenset[str] = FIRST_FEATURES  # as in `Spec.features`. A spec with any other is refused
 
@@ -75,6 +75,10 @@ class Family(ABC):
     @abstractmethod
     def default(self, problem: Problem, target: Target) -> Config:
         """A config that fits, for any problem that the family supports."""
+
+    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+        """What to make of a config that was tuned without some of this spec's features. The first that works serves."""
+        yield config
 
     @abstractmethod
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
@@ -134,10 +138,7 @@ class Variant:
 
     @cached_property
     def source_hash(self) -> str:
-        """Covers all that the rendered source is made from, and the architecture, with no need to render it."""
-        templates = _template_digest(self.family.template, self.family.template_folders)
-        identity = json.dumps([templates, self.constants, self.target.arch], sort_keys=True)
-        return hashlib.sha256(identity.encode()).hexdigest()[:24]
+        return identity.source_hash(self)
 
     def __str__(self) -> str:
         return f"{self.family.name} {format_config(self.config)}"
@@ -146,13 +147,3 @@ class Variant:
 def format_config(config: Config) -> str:
     """As `--set` takes it."""
     return " ".join(f"{name}={str(value).lower()}" for name, value in config.items())
-
-
-@cache
-def _template_digest(template: Path, folders: tuple[Path, ...]) -> str:
-    text = template.read_text(encoding="utf-8")
-    digest = hashlib.sha256(text.encode())
-    for name in re.findall(r"""\{%[-+]?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""", text):
-        if part := next((folder / name for folder in folders if (folder / name).is_file()), None):
-            digest.update(_template_digest(part, folders).encode())
-    return digest.hexdigest()

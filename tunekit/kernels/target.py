@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tunekit.errors import TunekitError
+from tunekit.table.gpus import local_card, local_limits
 
 KB = 1024
 RESERVED_SHARED = KB  # the driver keeps this much of an SM's shared memory for each resident block
@@ -32,22 +33,35 @@ class Target(NamedTuple):
 
 
 # Shared memory is the architecture's (NVIDIA's cuda_occupancy.h and tuning guides). SM counts and L2 sizes
-# are a typical card's (A100, A10, L4, H100, B200, RTX 5090): they guide defaults and never reach a binary.
+# are a typical card's: they guide defaults and never reach a binary.
 ARCHITECTURES = {
     target.arch: target
     for target in (
-        Target("sm_80", 164 * KB, 108, 40 * KB * KB),
-        Target("sm_86", 100 * KB, 72, 6 * KB * KB),
-        Target("sm_89", 100 * KB, 58, 48 * KB * KB),
-        Target("sm_90", 228 * KB, 132, 50 * KB * KB),
-        Target("sm_100", 228 * KB, 148, 126 * KB * KB),
-        Target("sm_120", 100 * KB, 170, 96 * KB * KB),
+        Target("sm_80", 164 * KB, 108, 40 * KB * KB),  # A100
+        Target("sm_86", 100 * KB, 72, 6 * KB * KB),  # A10
+        Target("sm_87", 164 * KB, 16, 4 * KB * KB),  # Jetson AGX Orin
+        Target("sm_89", 100 * KB, 58, 48 * KB * KB),  # L4
+        Target("sm_90", 228 * KB, 132, 50 * KB * KB),  # H100
+        Target("sm_100", 228 * KB, 148, 126 * KB * KB),  # B200
+        Target("sm_103", 228 * KB, 148, 126 * KB * KB),  # B300
+        Target("sm_110", 228 * KB, 20, 32 * KB * KB),  # Jetson Thor
+        Target("sm_120", 100 * KB, 170, 96 * KB * KB),  # RTX 5090
+        Target("sm_121", 100 * KB, 48, 24 * KB * KB),  # GB10
     )
 }
 INTERPRETER = Target("cpu", 228 * KB, 4, KB * KB, "cpu-interpreter")
 
 
+def known_target(arch: str) -> Target | None:
+    """A typical card of a listed architecture; for any other, this machine's card if it is one."""
+    if arch in ARCHITECTURES:
+        return ARCHITECTURES[arch]
+    return Target(arch, *local_limits()) if local_card().arch == arch else None
+
+
 def for_arch(arch: str) -> Target:
-    if arch not in ARCHITECTURES:
-        raise TunekitError(f"unknown architecture {arch!r}: choose from {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[arch]
+    if target := known_target(arch):
+        return target
+    raise TunekitError(
+        f"unknown architecture {arch!r}: choose from {', '.join(ARCHITECTURES)}, or run this on such a card"
+    )

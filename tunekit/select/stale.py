@@ -1,16 +1,16 @@
 """Internal: whether an entry was measured on the templates and compiler that are installed now."""
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
-from tunekit.kernels.target import ARCHITECTURES, INTERPRETER
+from tunekit.kernels.target import INTERPRETER, known_target
 from tunekit.table import Entry
 
 
 def staleness(entry: Entry) -> str | None:
     """What has changed since, if anything. None too where that cannot be told, as for a user's own family."""
-    target = INTERPRETER if entry.arch == INTERPRETER.arch else ARCHITECTURES.get(entry.arch)
+    target = INTERPRETER if entry.arch == INTERPRETER.arch else known_target(entry.arch)
     if entry.family not in BUILT_IN or target is None:
         return None
     family, spec = built_in(entry.family), entry.problem.spec
@@ -21,7 +21,7 @@ def staleness(entry: Entry) -> str | None:
     if reason := family.why_not(spec, config, target):
         return f"its config is no longer valid: {reason}"
     if entry.source_hash and entry.source_hash != Variant(family, spec, config, target).source_hash:
-        return "the template has changed"
+        return "the kernel has changed"
     if entry.compiler and entry.compiler != (installed := compiler_version(family.language)):
         return f"it was built by {entry.compiler}, and {installed} is installed"
     return None

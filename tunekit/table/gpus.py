@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 INTERPRETER = "cpu-interpreter"
 _ARCHITECTURES = {
+    "sm_121": r"gb10",
     "sm_120": r"rtx 50[5-9]0|rtx pro .*blackwell",
+    "sm_110": r"thor",
+    "sm_103": r"g?b300",
     "sm_100": r"g?b[12]00",
     "sm_90": r"h100|h800|g?h200|h20",
     "sm_89": r"l4|l20|l40s?|rtx 40[5-9]0|ada",
+    "sm_87": r"orin",
     "sm_86": r"a2|a10g?|a16|a40|rtx 30[5-9]0|rtx a\d+",
     "sm_80": r"a100|a800|a30",
 }
-_SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_PER_SM = 16, 38, 75, 76, 81  # CUdevice_attribute
 
 
 class Card(NamedTuple):
@@ -39,15 +43,25 @@ def local_card() -> Card:
     """The first GPU that CUDA shows to this process; the interpreter where there is none."""
     device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda = _driver()
     except OSError:
         return Card(INTERPRETER)
     if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetName(name, len(name), device):
         return Card(INTERPRETER)
+    return Card(name.value.decode(), f"sm_{_attribute(_MAJOR)}{_attribute(_MINOR)}", _attribute(_SM_COUNT))
 
-    def attribute(number: int) -> int:
-        value = ctypes.c_int()
-        cuda.cuDeviceGetAttribute(ctypes.byref(value), number, device)
-        return value.value
 
-    return Card(name.value.decode(), f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}", attribute(_SM_COUNT))
+def local_limits() -> tuple[int, int, int]:
+    """Of `local_card`, which must be a GPU: an SM's bytes of shared memory, the SMs, and the bytes of L2."""
+    return _attribute(_SHARED_PER_SM), _attribute(_SM_COUNT), _attribute(_L2_BYTES)
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _attribute(number: int) -> int:
+    cuda, device, value = _driver(), ctypes.c_int(), ctypes.c_int()
+    cuda.cuDeviceGet(ctypes.byref(device), 0)
+    cuda.cuDeviceGetAttribute(ctypes.byref(value), number, device)
+    return value.value

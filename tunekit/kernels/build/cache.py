@@ -1,27 +1,17 @@
 """Internal: a variant's binary, from the disk cache or a compiler. Compilers are imported only when they run."""
 
 import contextlib
-import importlib.metadata
-import warnings
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 
-from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.build.binary import Binary, read_binary
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.paths import cache_dir, write_atomically
 
-_COMPILERS = {"cuda": ("nvrtc", "nvidia-cuda-nvrtc"), "triton": ("triton", "triton")}
+__all__ = ["SOURCE_SUFFIX", "build", "cache_path", "cached", "compiler_version"]
+
 SOURCE_SUFFIX = {"cuda": ".cu", "triton": ".py"}
-
-
-@cache
-def compiler_version(language: str) -> str:
-    """Such as "nvrtc 13.0.88", read without loading the compiler."""
-    name, distribution = _COMPILERS[language]
-    try:
-        return f"{name} {importlib.metadata.version(distribution)}"
-    except importlib.metadata.PackageNotFoundError:
-        return f"{name} unknown"
 
 
 def cache_path(variant: Variant) -> Path:
@@ -30,14 +20,7 @@ def cache_path(variant: Variant) -> Path:
 
 
 def cached(variant: Variant) -> Binary | None:
-    path = cache_path(variant)
-    try:
-        return Binary.from_bytes(path.read_bytes())
-    except OSError:
-        return None
-    except ValueError as error:
-        warnings.warn(f"ignoring the damaged binary {path}: {error}", stacklevel=2)
-        return None
+    return read_binary(cache_path(variant), variant.source_hash)
 
 
 def build(variant: Variant) -> Binary:
@@ -52,7 +35,7 @@ def build(variant: Variant) -> Binary:
         from tunekit.kernels.build.nvrtc import compile_source
     else:
         from tunekit.kernels.build.triton_compile import compile_source
-    binary = compile_source(variant, source, compiler_version(language))
+    binary = replace(compile_source(variant, source, compiler_version(language)), source_hash=variant.source_hash)
 
     path = cache_path(variant)
     with contextlib.suppress(OSError):
