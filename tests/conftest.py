@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-from tunekit.table import dumps
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -20,11 +18,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache, and their default table is empty. Processes share one cache."""
+    """Tests neither read nor fill the user's cache, and build nothing in the background. Processes share one cache."""
     base = tmp_path_factory.getbasetemp()
-    (base / "empty.json").write_bytes(dumps([]))
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEKIT_CACHE", str(shared / "cache"))
-        patch.setenv("TUNEKIT_TABLE", str(base / "empty.json"))
+        patch.setenv("TUNEKIT_BUILD_CORES", "0")
+        patch.delenv("TUNEKIT_TABLE", raising=False)
         yield

@@ -34,7 +34,8 @@ HEAVY = ("jinja2", "triton", "cuda.bindings.nvrtc", "optuna", "pandas")
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    assert write_bundle(Table([entry_for(TUNED, H100, "cuda_sm90")]), folder, [TUNED, CAPPED], ["sm_90"]) == 2
+    written = write_bundle(Table([entry_for(TUNED, H100, "cuda_sm90")]), folder, [TUNED, CAPPED], ["sm_90"])
+    assert 2 <= written == len(list(folder.glob("binaries/*.bin"))) <= 6
     return folder
 
 
@@ -140,7 +141,7 @@ def test_a_config_that_does_not_fit_the_card_is_skipped(bundle):
     ("edit", "cause"),
     [
         (lambda text: text[:-9], "bundle.json"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "bundle.json: its version, 2, is newer"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "bundle.json has format version 3, newer"),
         (lambda text: text.replace('"family"', '"kin"'), "bundle.json: the field 'family' is missing"),
         (lambda text: text.replace('"config": {', '"config": {"warps": [4],'), "bundle.json: a config must give"),
     ],

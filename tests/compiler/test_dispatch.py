@@ -48,7 +48,8 @@ def test_exact_near_and_far_calls(kernel_server, tensors, entry, tmp_path):
     assert tunekit.explain(*kernel_server.qkv(1, 2, 2048, 64)).backend == "torch"
     assert tunekit.explain(*tensors, is_causal=True).backend == "torch"
     assert tunekit.explain(*tensors, table=Table()).backend == "torch"
-    assert "default" in tunekit.explain(*tensors, softcap=5.0).reason
+    assert "borrowed" in tunekit.explain(*tensors, softcap=5.0).reason
+    assert "default" in tunekit.explain(*tensors, softcap=5.0, table=Table()).reason
     assert tunekit.stats() == {"kernels": {}, "fallbacks": {}}
 
 
@@ -142,7 +143,7 @@ def test_a_long_decode_needs_few_binaries_and_bounded_memory(kernel_server, monk
 
 def test_warmup_prepares_each_row_or_each_entry(kernel_server, entry, tmp_path):
     tunekit.use_table(Table([entry, replace(entry, gpu="another")]))
-    (tmp_path / "shapes.csv").write_text("batch,heads,seq,dim,softcap\n1,2,32,64,\n1,2,32,63,5\n1,2,32,256,\n")
+    (tmp_path / "shapes.csv").write_text("batch,heads,seq,dim,softcap\n1,2,32,64,\n1,2,32,31,5\n1,2,32,256,\n")
     prepared = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
     assert [(one.backend, one.match) for one in prepared] == [("tunekit", "exact"), ("tunekit", None), ("torch", None)]
     assert [one.match for one in tunekit.warmup(device=kernel_server.device)] == ["exact"]

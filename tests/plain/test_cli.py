@@ -56,7 +56,7 @@ def test_each_command_has_help(capsys, command):
         ("export --table t.json --out x --gpu H20", "no entry for the GPU 'H20'"),
         ("export --table t.json --out .", "cannot write"),
         ("export --table t.json --out x --format cpp --seq 1024 --dim 64", "choose among"),
-        ("export --table t.json --out x --format cpp --dim 128", "has a CUDA variant"),
+        ("export --table t.json --out x --format cpp --seq 1024 --dim 8", "has a CUDA variant"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(capsys, line, cause):
@@ -66,7 +66,7 @@ def test_bad_input_gets_one_line_and_exit_2(capsys, line, cause):
 
 
 def test_an_export_to_cpp_names_the_fault_of_a_stored_config(capsys, tmp_path):
-    table = table_file(tmp_path / "old.json", entry(family="cuda_sm90", config={"block_m": 7}))
+    table = table_file(tmp_path / "old.json", entry(gpu="NVIDIA H200", family="cuda_sm90", config={"block_m": 7}))
     status, _, error = run(capsys, "export", "--table", table, "--out=x", "--format=cpp", "--seq=1024", "--dim=64")
     assert status == 2
     assert "block_m cannot be 7" in error
@@ -80,14 +80,15 @@ def test_lookup_prints_the_entry(capsys):
 
 
 def test_lookup_as_json_gives_a_line_a_problem_and_exits_1_on_a_miss(capsys):
-    status, out, error = run(capsys, "lookup", "--table=t.json", "--gpu=h200", "--seq=1024", "--dim=64,256", "--json")
+    line = "lookup --table t.json --no-shipped --gpu h200 --seq 1024 --dim 64,256 --json"
+    status, out, error = run(capsys, *line.split())
     hit, miss = map(json.loads, out.splitlines())
     assert (status, hit["match"], hit["config"], miss) == (1, "exact", {"block_m": 128}, None)
     assert "no entry near --seq 1024 --dim 256" in error
 
 
 def test_lookup_takes_another_model_only_on_request(capsys):
-    line = ["lookup", "--table", "t.json", "--gpu", "NVIDIA H20", "--seq", 1024, "--dim", 64]
+    line = ["lookup", "--table", "t.json", "--no-shipped", "--gpu", "NVIDIA H20", "--seq", 1024, "--dim", 64]
     assert (run(capsys, *line)[0], run(capsys, *line, "--same-arch")[0]) == (1, 0)
 
 

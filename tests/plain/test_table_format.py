@@ -34,7 +34,7 @@ def test_entries_survive_a_round_trip_one_to_a_line_in_any_order(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda table: table.update(version=2), "version 2, newer"),
+        (lambda table: table.update(version=3), "version 3, newer"),
         (lambda table: table.pop("version"), '"version" is missing'),
         (lambda table: table.pop("format"), "not a tunekit table"),
         (lambda table: table.update(entries={}), '"entries"'),
@@ -45,7 +45,14 @@ def test_entries_survive_a_round_trip_one_to_a_line_in_any_order(tmp_path):
         (lambda table: table["entries"][0].update(sms=0), '"sms" cannot be 0'),
         (lambda table: table["entries"][0]["config"].update(block_m=[1]), "a knob"),
         (lambda table: table["entries"][0]["problem"].pop("dim"), "dim is required"),
-        (lambda table: table["entries"][0]["problem"].update(paged=True), "unknown problem flag 'paged'"),
+        (lambda table: table["entries"][0].update(time_us=10**400), '"time_us" cannot be 1000'),
+        (lambda table: table["entries"][0].update(sdpa_us=1e-320), '"sdpa_us" cannot be 1e-320'),
+        (lambda table: table["entries"][0].update(spread=10**400), '"spread" cannot be 1000'),
+        (lambda table: table["entries"][0].update(sms=10**400), '"sms" cannot be 1000'),
+        (lambda table: table["entries"][0].update(versions={"torch": [2]}), '"versions" is not text'),
+        (lambda table: table["entries"][0]["runners_up"][0].update(error=-(10**400)), '"error" cannot be -1000'),
+        (lambda table: table["entries"][0]["problem"].update(softcap=10**400), "softcap must be"),
+        (lambda table: table["entries"][0]["problem"].update(batch=10**400), "batch must be"),
         (lambda table: table["entries"][0]["runners_up"][0].pop("family"), '"family" is missing'),
     ],
 )
@@ -82,11 +89,10 @@ def test_the_first_layer_wins_and_the_rest_show_through(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEKIT_TABLE", f"{mine}:{base}")
     for table in (load_table(mine, tmp_path), load_table(load_table(mine), base), load_table()):
         assert [table.lookup(seq=1024, dim=dim, gpu=H100).name for dim in (64, 128)] == ["mine", "base"]
-        assert table.sources == (mine, base)
+        assert table.sources[:2] == (mine, base)
 
 
-def test_the_default_is_the_shipped_table_and_never_the_interpreters(monkeypatch):
-    monkeypatch.delenv("TUNEKIT_TABLE")
+def test_the_default_is_the_shipped_table_and_never_the_interpreters():
     table = load_table()
     assert table.sources == (tunekit.paths.SHIPPED / "best.json",)
     assert "cpu-interpreter" not in table.gpus

@@ -6,14 +6,14 @@ import platform
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import INTERPRETER, KB, Target
 from tunekit.paths import cache_dir
 from tunekit.problem import Spec
 from tunekit.select.stale import staleness
 from tunekit.table import load_table
-from tunekit.table.gpus import local_card, model
+from tunekit.table.gpus import local_card
 from tunekit.version import __version__
 
 
@@ -81,9 +81,9 @@ def _driver() -> Iterator[str]:
 def _compilers() -> Iterator[str]:
     yield compiler_version("triton")
 
-    from cuda.bindings import nvrtc
+    from tunekit.kernels.build.nvrtc import loaded_version
 
-    _, major, minor = nvrtc.nvrtcVersion()
+    major, minor = loaded_version()
     bindings = importlib.metadata.version("cuda-bindings")
     yield f"{compiler_version('cuda')} (loads as {major}.{minor}, through cuda-bindings {bindings})"
 
@@ -99,11 +99,15 @@ def _cache() -> Iterator[str]:
 
 def _table() -> Iterator[str]:
     table = load_table()
-    own = [entry for entry in table if model(entry.gpu) == model(local_card().gpu)]
+    card = local_card()
+    own = table.serving(card.gpu, card.arch)
+    layers = " on top of ".join(dict.fromkeys(entry.source for entry in table))
     stale = sum(staleness(entry) is not None for entry in own)
-    yield f"{os.environ.get('TUNEKIT_TABLE') or 'shipped'}: {len(table)} entries, {len(own)} for this machine" + (
+    yield f"{layers}: {len(table)} entries, {len(own)} for this machine" + (
         f", {stale} of them stale: `tunekit refresh` times them again" if stale else ""
     )
+    if not own and card.gpu != INTERPRETER.gpu:
+        yield "to tune this card for a script: tunekit run --tune SCRIPT"
 
 
 def _family(name: str) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """Internal: `tunekit export`."""
 
 import sys
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +13,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.export.winner import cuda_winner
 from tunekit.kernels.target import for_arch
 from tunekit.spreadsheet import write_output
-from tunekit.table import Table, dumps, load_table
+from tunekit.table import SHIPPED_NAME, Table, dumps, load_table
 from tunekit.table.gpus import model
 from tunekit.tuning.store.derive import derive_table
 
@@ -50,32 +52,36 @@ def export(
     archs = [for_arch(name.strip()).arch for name in arch.split(",")] if arch else []
     if archs and kind not in ("bundle", "cpp"):
         raise TunekitError("--arch goes with --format bundle or cpp")
-    source = _source(results, table, gpu, optional=bool(archs))
+    source = _source(results, table, optional=bool(archs) or kind == "cpp")
 
     if kind == "cpp":
-        written = _cpp(source, flags, archs, out)
+        written = _cpp(source, flags, archs, gpu, out)
     elif kind == "bundle":
-        written = _bundle(source, flags, archs, out)
+        written = _bundle(_of_gpu(source, gpu), flags, archs, out)
     else:
-        entries = _narrowed(source, flags)
+        entries = _narrowed(_of_gpu(source, gpu), flags)
         if kind == "json":
             write_output(out, dumps(entries))
         else:
             from tunekit.reports.frames import entries_frame, write_frame
 
             write_frame(entries_frame(entries), out)
-        written = _count(entries)
+        written = _count(entries) + _origins(entries)
     print(f"wrote {written} to {out}", file=sys.stderr)
 
 
-def _source(results: list[Path] | None, table: str | None, gpu: str | None, optional: bool) -> Table:
+def _source(results: list[Path] | None, table: str | None, optional: bool) -> Table:
     if not results and not table:
         if Path("results").is_dir():
             results = [Path("results")]
         elif not optional:
             raise TunekitError("there is no folder named results here: give --results DIR or --table FILE")
-    merged = derive_table(*results or ())
-    source = load_table(merged, table) if table else merged
+    derived, folders = derive_table(*results or ()), ", ".join(map(str, results or ()))
+    merged = Table((replace(entry, source=folders) for entry in derived), unknown=derived.unknown)
+    return load_table(merged, table) if table else merged
+
+
+def _of_gpu(source: Table, gpu: str | None) -> Table:
     if gpu is None:
         return source
     if model(gpu) not in map(model, source.gpus):
@@ -91,7 +97,7 @@ def _narrowed(source: Table, flags: ProblemFlags) -> Table:
     entries = Table((entry for entry in source if flags.selects(entry.problem, entry.gpu)), sources=source.sources)
     if not len(entries):
         raise TunekitError(f"the problem flags select none of the {_count(source)}")
-    return entries
+    return source if len(entries) == len(source) else entries  # a whole table keeps its entries of later releases
 
 
 def _bundle(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> str:
@@ -101,15 +107,23 @@ def _bundle(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> 
     problems = [shape.problem for shape in flags.shapes()] if adds else []
     entries = source if adds else _narrowed(source, flags)
     binaries = write_bundle(entries, out, problems, archs, lambda line: print(line, file=sys.stderr))
-    return f"{_count(entries)} and {binaries} {'binary' if binaries == 1 else 'binaries'}"
+    return f"{_count(entries)}{_origins(entries)} and {binaries} {'binary' if binaries == 1 else 'binaries'}"
 
 
-def _cpp(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> str:
+def _cpp(source: Table, flags: ProblemFlags, archs: list[str], gpu: str | None, out: Path) -> str:
     if len(archs) > 1:
         raise TunekitError("C++ is exported for one architecture at a time")
-    selected = {entry.problem for entry in source if flags.selects(entry.problem, entry.gpu)}
+    arch = archs[0] if archs else None
+    layered = _of_gpu(load_table(source, SHIPPED_NAME), gpu)
+    own = Table(entry for entry in layered if source.get(entry.problem, entry.gpu) is entry)
+    selected = {entry.problem for entry in own if flags.selects(entry.problem, entry.gpu)}
     problem = selected.pop() if len(selected) == 1 else flags.one()
-    variant, origin = cuda_winner(source, problem, archs[0] if archs else None)
+
+    # The cards that the user has tuned this problem on decide the architecture, and the shipped table fills in.
+    tuned = {entry.gpu for entry in own if arch in (None, entry.arch)}
+    tuned = {name for name in tuned if any(own.candidates(problem, name, same_arch=False))}
+    table = Table(entry for entry in layered if entry.gpu in tuned) if tuned else layered
+    variant, origin = cuda_winner(table, problem, arch)
 
     from tunekit.export.cpp import export_cpp
 
@@ -119,3 +133,10 @@ def _cpp(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> str
 
 def _count(table: Table) -> str:
     return f"{len(table)} {'entry' if len(table) == 1 else 'entries'}"
+
+
+def _origins(table: Table) -> str:
+    counts = Counter(entry.source for entry in table)
+    if len(counts) == 1:
+        return f" from {next(iter(counts))}"
+    return f" ({', '.join(f'{count} from {source}' for source, count in counts.items())})" if counts else ""

@@ -11,9 +11,10 @@ from tunekit.cli.options import ProblemFlags, TableOption, problem_flags
 from tunekit.kernels.family import format_config
 from tunekit.select.stale import staleness
 from tunekit.shapes import Shape
-from tunekit.table import TABLE_FILE, Entry, Table, load_table
+from tunekit.table import TABLE_FILE, Entry, Table, serving_table
+from tunekit.table.distance import features
 from tunekit.table.format import entry_to_json
-from tunekit.table.gpus import local_card, model
+from tunekit.table.gpus import Card, local_card
 
 
 @problem_flags
@@ -21,32 +22,44 @@ def lookup(
     flags: ProblemFlags,
     table: TableOption = None,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU model. Default: this machine's.")] = None,
-    same_arch: Annotated[bool, typer.Option("--same-arch", help="Let other models of its architecture serve.")] = False,
+    shipped: Annotated[bool, typer.Option(help="Lay --table on top of the shipped table, as use_table does.")] = True,
+    same_arch: Annotated[
+        bool | None,
+        typer.Option(help="Let other models of the GPU's architecture serve. Default: only the shipped entries do."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One line of JSON for each problem; null on a miss.")] = False,
 ) -> None:
-    """Print the table's nearest entry for each problem. Exits with 1 if one has none."""
+    """Print the table's nearest entry for each problem, or the one that it borrows. Exits with 1 if one has none."""
     shapes = flags.shapes()
-    loaded = load_table(*[table] if table else [], same_arch=same_arch)
+    loaded = serving_table(table or None, shipped=shipped)
+    card = local_card() if gpu is None else Card(gpu)
     missed = False
     for shape in shapes:
-        entry = loaded.lookup(gpu=gpu, **shape.problem.flags())
+        entry = next(loaded.candidates(shape.problem, *card, same_arch=same_arch, borrow=True), None)
         if as_json:
-            print(json.dumps(entry and entry_to_json(entry) | {"match": entry.match, "stale": staleness(entry)}))
+            print(json.dumps(entry and _as_json(shape, entry)))
         elif entry:
             print(_described(shape, entry))
         if entry is None:
             missed = True
-            print(_miss(shape, gpu or local_card().gpu, loaded), file=sys.stderr)
+            print(_miss(shape, card, loaded, same_arch), file=sys.stderr)
     if missed:
         if not table and (own := Path("results", TABLE_FILE)).is_file() and own.absolute() not in loaded.sources:
             print(f"To look in your own results, add --table {own}", file=sys.stderr)
         raise typer.Exit(1)
 
 
+def _as_json(shape: Shape, entry: Entry) -> dict[str, object]:
+    origin = {"match": entry.match, "table": entry.source, "borrowed": _is_borrowed(shape, entry)}
+    return entry_to_json(entry) | origin | {"stale": staleness(entry)}
+
+
 def _described(shape: Shape, entry: Entry) -> str:
     against = f"; SDPA {entry.sdpa_us:.1f} us, {entry.speedup:.2f}x" if entry.sdpa_us else ""
+    near = f"{'borrowed' if _is_borrowed(shape, entry) else 'near'}: {entry.problem}"
     lines = {
-        "match": f"exact, on {entry.gpu}" if entry.match == "exact" else f"near: {entry.problem}, on {entry.gpu}",
+        "match": f"{'exact' if entry.match == 'exact' else near}, on {entry.gpu}",
+        "table": entry.source,
         "family": entry.family,
         "config": format_config(entry.config),
         "time": f"{entry.time_us:.1f} us, spread {entry.spread:.1%}{against}",
@@ -55,9 +68,13 @@ def _described(shape: Shape, entry: Entry) -> str:
     return "\n".join([str(shape), *(f"  {name:8}{text}" for name, text in lines.items() if text)])
 
 
-def _miss(shape: Shape, gpu: str, table: Table) -> str:
+def _is_borrowed(shape: Shape, entry: Entry) -> bool:
+    return features(entry.problem) != features(shape.problem)
+
+
+def _miss(shape: Shape, card: Card, table: Table, same_arch: bool | None) -> str:
     if not len(table):
         return f"no entry for {shape}: the table is empty"
-    if model(gpu) not in map(model, table.gpus):
-        return f"no entry for {shape} on {gpu}: the table's GPUs (--gpu) are {', '.join(map(repr, table.gpus))}"
-    return f"no entry near {shape} on {gpu}"
+    if not table.serving(card.gpu, card.arch, same_arch):
+        return f"no entry for {shape} on {card.gpu}: the table's GPUs (--gpu) are {', '.join(map(repr, table.gpus))}"
+    return f"no entry near {shape} on {card.gpu}"

@@ -27,7 +27,8 @@ def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tupl
                 faults.append(error)
                 continue
             place = "the winner" if choice is entry else f"the best CUDA variant, behind {entry.family},"
-            return Variant(family, problem.spec, config, target), f"{place} of {entry.problem} on {entry.gpu}"
+            origin = f"{place} of {entry.problem} on {entry.gpu}" + (f", from {entry.source}" if entry.source else "")
+            return Variant(family, problem.spec, config, target), origin
 
     if arch is None and faults:
         raise TunekitError(f"no CUDA variant of an entry near {problem} works: {faults[0]}. Give --arch for a default")

@@ -3,18 +3,20 @@
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build
 from tunekit.kernels.family import Variant
-from tunekit.kernels.target import ARCHITECTURES, INTERPRETER, Target, for_arch
+from tunekit.kernels.target import INTERPRETER, Target, for_arch, known_target
 from tunekit.paths import write_atomically
 from tunekit.problem import Problem
-from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest
-from tunekit.select.choice import Chooser, padded, simplified
-from tunekit.table import TABLE_FILE, Table, dumps
+from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest_bytes
+from tunekit.select.choice import Chooser, forward_of, padded, passes, simplified
+from tunekit.select.ranking import Pick
+from tunekit.table import SHIPPED_NAME, TABLE_FILE, Table, dumps, load_table
 
 
 def write_bundle(
@@ -26,7 +28,8 @@ def write_bundle(
 ) -> int:
     """Write the folder `out` and return its number of binaries.
 
-    It holds what serves each entry, and what serves each of `problems` on each of `archs` (by default the table's).
+    It holds what serves each entry, and what serves each of `problems` on each of `archs` (by default the table's),
+    whether or not the shipped table lies under the bundle's.
     """
     if (out / TABLE_FILE).exists() and not (out / MANIFEST).exists():
         raise TunekitError(f"{out} holds a table that is no bundle's: choose another folder")
@@ -41,7 +44,7 @@ def write_bundle(
                     progress(f"{number}/{len(variants)} {variant.target.arch} {variant}")
         finally:
             pool.shutdown(cancel_futures=True)
-        write_atomically(out / MANIFEST, manifest(defaults))
+        write_atomically(out / MANIFEST, manifest_bytes(defaults, variants))
         write_atomically(out / TABLE_FILE, dumps(table))  # last, so that no entry is ever without its binary
     except OSError as error:
         raise TunekitError(f"cannot write the bundle {out}: {error.strerror}") from None
@@ -55,22 +58,34 @@ def _contents(table: Table, problems: Sequence[Problem], archs: Sequence[str]) -
         raise TunekitError("the table names no GPU, so these shapes need --arch")
     # An architecture's bare target stands for its models that have no entries.
     targets = wanted + [card for card in cards.values() if any(card.arch == target.arch for target in wanted)]
-    questions = [(e.problem, e.problem.mask, False, cards[e.gpu]) for e in table if e.gpu in cards]
-    questions += [(padded(p), *form, target) for p in problems for form in _forms(p) for target in targets]
+    of_entries = [(e.problem, e.problem.mask, False, cards[e.gpu]) for e in table if e.gpu in cards]
+    of_entries += [(forward_of(p), mask, True, card) for p, mask, _, card in of_entries if p.backward]
+    posed = [each for problem in problems for each in passes(padded(problem))]
+    of_problems = [(p, *form, target) for p in posed for form in _forms(p) for target in targets]
 
-    chooser = Chooser(Table(table, same_arch=table.same_arch))  # without the bundles that it may have come from
+    # Without the bundles that the table may have come from, and as its entries will be when read from this one.
+    alone = Table((replace(entry, source="") for entry in table), same_arch=table.same_arch)
     variants: dict[str, Variant] = {}
     defaults: dict[tuple[str, Problem], Default] = {}
-    for problem, mask, lse, target in questions:
-        pick = next(chooser.picks(problem, mask, lse, target), None)
-        if pick is None and (mask, lse) == (problem.mask, False):
-            warnings.warn(f"no kernel serves {problem} on {target.arch}", stacklevel=3)
-        if pick is not None and (variant := pick.variant):
-            variants |= {each.source_hash: each for each in (variant, *chooser.stand_ins(pick))}
-            if pick.entry is None:
-                default = Default(target.arch, simplified(problem), variant.family.name, variant.config)
-                defaults.setdefault((target.arch, problem), default)
+    for layers, questions in ((alone, of_entries + of_problems), (load_table(alone, SHIPPED_NAME), of_problems)):
+        chooser = Chooser(layers)
+        for problem, mask, lse, target in questions:
+            pick = _pick(chooser, problem, mask, lse, target)
+            if pick is None and (mask, lse) == (problem.mask, False) and layers is alone:
+                warnings.warn(f"no kernel serves {problem} on {target.arch}", stacklevel=3)
+            if pick is not None and (variant := pick.variant):
+                stand_ins = chooser.stand_ins(pick) if layers is alone and not pick.borrowed else []
+                variants |= {each.source_hash: each for each in (variant, *stand_ins)}
+                if pick.entry is None:
+                    default = Default(target.arch, simplified(problem), variant.family.name, variant.config)
+                    defaults.setdefault((target.arch, problem), default)
     return list(variants.values()), list(defaults.values())
+
+
+def _pick(chooser: Chooser, problem: Problem, mask: str | None, lse: bool, target: Target) -> Pick | None:
+    """Whether a borrowed config serves depends on how it compiles."""
+    pick = next(chooser.picks(problem, mask, lse, target), None)
+    return chooser.choose(problem, mask, lse, target)[0] if pick and pick.borrowed else pick
 
 
 def _forms(problem: Problem) -> list[tuple[str | None, bool]]:
@@ -82,8 +97,8 @@ def _forms(problem: Problem) -> list[tuple[str | None, bool]]:
 def _cards(table: Table) -> dict[str, Target]:
     cards = {}
     for gpu, arch, sms in sorted({(entry.gpu, entry.arch, entry.sms) for entry in table}):
-        if arch in ARCHITECTURES:
-            cards[gpu] = ARCHITECTURES[arch]._replace(gpu=gpu, sms=sms)
+        if target := known_target(arch):
+            cards[gpu] = target._replace(gpu=gpu, sms=sms)
         elif gpu != INTERPRETER.gpu:
             warnings.warn(f"the bundle has no binaries for {gpu}: the limits of {arch} are not known", stacklevel=4)
     return cards

@@ -2,16 +2,22 @@
 
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.build.binary import Binary, read_binary
+from tunekit.kernels.build.identity import family_hash
 from tunekit.kernels.family import Config, Variant
+from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
+from tunekit.table.files import read_limited
+from tunekit.table.format import check_header
+from tunekit.table.stored import UnknownFeatureError, format_version, problem_from_json, problem_to_json
 
-MANIFEST, FORMAT, VERSION = "bundle.json", "tunekit-bundle", 1
+MANIFEST, FORMAT = "bundle.json", "tunekit-bundle"
+MAX_BYTES = 64 * 2**20  # of a manifest
 
 
 class Default(NamedTuple):
@@ -23,48 +29,89 @@ class Default(NamedTuple):
     config: Config
 
 
+class Manifest(NamedTuple):
+    defaults: list[Default]
+    # The `family_hash` for each family and architecture among the binaries. The first release wrote none.
+    built_from: dict[tuple[str, str], str] | None
+
+
 class BundledBinaries:
     def __init__(self, table_files: Iterable[Path]) -> None:
-        self.folders = [file.parent for file in table_files if (file.parent / MANIFEST).exists()]
-        self.defaults = [default for folder in self.folders for default in _read_manifest(folder / MANIFEST)]
+        folders = [file.parent for file in table_files if (file.parent / MANIFEST).exists()]
+        self._manifests = {folder: _read_manifest(folder / MANIFEST) for folder in folders}
+        self.defaults = [default for manifest in self._manifests.values() for default in manifest.defaults]
 
     def binary(self, variant: Variant) -> Binary | None:
         """One built from other templates has another hash, so it is not found."""
-        for folder in self.folders:
-            path = binary_path(folder, variant)
-            try:
-                return Binary.from_bytes(path.read_bytes())
-            except OSError:
-                continue
-            except ValueError as error:
-                warnings.warn(f"ignoring the damaged binary {path}: {error}", stacklevel=2)
-        return None
+        found = (read_binary(binary_path(folder, variant), variant.source_hash) for folder in self._manifests)
+        return next(filter(None, found), None)
+
+    def holds(self, variant: Variant) -> bool:
+        return any(binary_path(folder, variant).exists() for folder in self._manifests)
+
+    def outdated(self) -> list[Path]:
+        """The bundles with binaries that this release's templates, flags or planners no longer ask for."""
+        return [folder for folder, manifest in self._manifests.items() if not _is_current(manifest)]
 
 
 def binary_path(folder: Path, variant: Variant) -> Path:
     return folder / "binaries" / f"{variant.source_hash}.bin"
 
 
-def manifest(defaults: Iterable[Default]) -> bytes:
-    rows = [default._asdict() | {"problem": default.problem.flags()} for default in defaults]
-    return json.dumps({"format": FORMAT, "version": VERSION, "defaults": rows}, indent=1).encode() + b"\n"
+def manifest_bytes(defaults: Sequence[Default], variants: Iterable[Variant]) -> bytes:
+    kinds = {(variant.family.name, variant.target.arch): variant.family for variant in variants}
+    document = {
+        "format": FORMAT,
+        "version": format_version(default.problem for default in defaults),
+        "built_from": [
+            {"family": name, "arch": arch, "hash": family_hash(kinds[name, arch], arch)} for name, arch in sorted(kinds)
+        ],
+        "defaults": [default._asdict() | {"problem": problem_to_json(default.problem)} for default in defaults],
+    }
+    data = json.dumps(document, indent=1).encode() + b"\n"
+    if len(data) > MAX_BYTES:
+        raise TunekitError(f"{MANIFEST} would be larger than {MAX_BYTES >> 20} MB: export fewer shapes")
+    return data
 
 
-def _read_manifest(path: Path) -> list[Default]:
+def _is_current(manifest: Manifest) -> bool:
+    if manifest.built_from is None:
+        return False
+    hashes = manifest.built_from.items()
+    return all(family_hash(built_in(name), arch) == then for (name, arch), then in hashes if name in BUILT_IN)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    data = read_limited(path, MAX_BYTES, "bundle's manifest")
     try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FORMAT:
-            raise ValueError(f'its "format" is not "{FORMAT}"')
-        if document["version"] > VERSION:
-            raise ValueError(f"its version, {document['version']}, is newer than this tunekit reads ({VERSION})")
-        return [
-            Default(str(row["arch"]), Problem.of(**row["problem"]), str(row["family"]), _config(row["config"]))
-            for row in document["defaults"]
-        ]
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise TunekitError(f"{path} is truncated or not JSON: {error}") from None
+    check_header(document, FORMAT, path)
+    try:
+        built_from = None
+        if "built_from" in document:
+            built_from = {(str(row["family"]), str(row["arch"])): str(row["hash"]) for row in document["built_from"]}
+        return Manifest(_defaults(document["defaults"], path), built_from)
     except KeyError as error:
         raise TunekitError(f"cannot read {path}: the field {error} is missing") from None
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise TunekitError(f"cannot read {path}: {error}") from None
+
+
+def _defaults(rows: Iterable[Any], path: Path) -> list[Default]:
+    defaults, unknown = [], set()
+    for row in rows:
+        try:
+            problem = problem_from_json(row["problem"])
+        except UnknownFeatureError as error:
+            unknown.add(error.feature)
+        else:
+            defaults.append(Default(str(row["arch"]), problem, str(row["family"]), _config(row["config"])))
+    if unknown:
+        names = ", ".join(sorted(unknown)[:5])
+        warnings.warn(f"{path}: skipping the shapes with features that this tunekit lacks ({names})", stacklevel=2)
+    return defaults
 
 
 def _config(knobs: object) -> Config:

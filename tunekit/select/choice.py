@@ -1,33 +1,34 @@
 """Internal: what serves a problem on a card. Dispatch and the bundle writer ask the same question here."""
 
-import math
+import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
+from operator import attrgetter
 
-from tunekit.errors import TunekitError
+from tunekit.bounded import Bounded
+from tunekit.kernels.build import background
 from tunekit.kernels.build.binary import Binary, BuildError
-from tunekit.kernels.build.cache import build, cached, compiler_version
+from tunekit.kernels.build.cache import build, cache_path, cached
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.kernels.family import Config, Family, Value, Variant
-from tunekit.kernels.registry import BUILT_IN, built_in, supporting
+from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import SDPA_FEATURES, Problem, Spec
+from tunekit.problem import FIELDS, SDPA_FEATURES, Problem, Spec
+from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
-from tunekit.select.fit import Fit
-from tunekit.table import TORCH, Choice, Entry, Table
-from tunekit.table.distance import BOUND, point
+from tunekit.select.ranking import MAX_CONFIGS, Pick, Question, Ranking
+from tunekit.table import SHIPPED_NAME, Table
+from tunekit.table.distance import TILE
+from tunekit.terminal import printable
 
+MAX_ANSWERS = 4096  # problems whose choice is remembered
+MAX_BINARIES = 1024  # kept in memory; also the bound on warnings given, and on kinds of call built ahead
+_MOST_FLAWED = 3  # borrowed configs that are compiled in search of one that does not spill
 
-class Pick(NamedTuple):
-    """A variant, or None for PyTorch. Reasons hold no sizes: `stats` counts by them."""
-
-    variant: Variant | None
-    reason: str
-    entry: Entry | None = None
-    choice: Choice | None = None  # the entry's winner or runner-up that this is
+_all_but_keys = attrgetter(*(name for name in FIELDS if name != "kv_seq"))
+Answer = tuple[Pick, Binary | None]
 
 
 def reach(
@@ -60,6 +61,15 @@ def padded(problem: Problem) -> Problem:
     return replace(problem, dim=padded_dim(problem.dim, problem.spec.qk_bytes), v_dim=padded_dim(problem.v_dim, 2))
 
 
+def forward_of(problem: Problem) -> Problem:
+    return replace(problem, backward=False, deterministic=False)
+
+
+def passes(problem: Problem) -> list[Problem]:
+    """What the runtime poses for a row of a shapes file. Sinks reach a backward pass only through the LSE."""
+    return [replace(problem, sinks=False), forward_of(problem)] if problem.backward else [problem]
+
+
 def pytorch_fuses(problem: Problem, mask: str | None, lse: bool) -> bool:
     """Whether SDPA's own arguments express this, so that it runs with no score matrix in memory."""
     spec = problem.spec
@@ -69,159 +79,156 @@ def pytorch_fuses(problem: Problem, mask: str | None, lse: bool) -> bool:
 
 
 class Chooser:
-    """One table, with what has been learnt about its configs: nothing that failed is tried or reported twice."""
+    """One table, with what has been learnt about its configs: nothing that failed is tried or reported twice.
 
-    def __init__(self, table: Table, *, compile: bool = True, families: Iterable[Family] = ()) -> None:
+    With `ahead`, the first call of a kind that has to compile starts building what such calls choose at other sizes.
+    """
+
+    def __init__(
+        self, table: Table, *, compile: bool = True, families: Iterable[Family] = (), ahead: bool = False
+    ) -> None:
         self.table, self.compile = table, compile
+        self._ahead = ahead and compile and background.cores() > 0
         self._bundled = BundledBinaries(table.sources)
-        self._families = {family.name: family for family in families}
-        self._binaries: dict[Variant, Binary | None] = {}
-        # By a choice's identity, which lasts as long as the table does.
-        self._verdicts: dict[tuple[int, Spec, Target], Variant | None] = {}
-        self._fits: dict[int, Fit] = {}
-        self._stale: dict[tuple[int, Variant], bool] = {}
-        self._broken: set[Variant] = set()
-        self._warned: set[str] = set()
+        at_hand = None if compile else lambda variant: self.binary(variant) is not None
+        self._ranking = Ranking(table, families, self._bundled.defaults, self.warn, at_hand)
+        self.stand_ins = self._ranking.stand_ins
+        self._tuned_keys = {entry.problem.kv_seq for entry in table}
+        self._answers: Bounded[tuple[object, ...], Answer] = Bounded(MAX_ANSWERS)
+        self._binaries: Bounded[Variant, Binary | None] = Bounded(MAX_BINARIES)
+        self._stale: Bounded[tuple[object, ...], bool] = Bounded(MAX_CONFIGS)
+        self._broken: Bounded[str, None] = Bounded(MAX_CONFIGS)  # by source hash
+        self._seen: Bounded[object, None] = Bounded(MAX_BINARIES)  # warnings, cards and kinds of call
+        self._outdated = [] if compile else self._bundled.outdated()
+        for folder in self._outdated:
+            self.warn(
+                f"the binaries of the bundle {folder} do not fit this release, so with compile=False PyTorch serves "
+                f"their calls. Export it again: tunekit export --table {folder} --format bundle --out NEW_FOLDER"
+            )
 
-    def choose(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> tuple[Pick, Binary | None]:
-        """The first of `picks` that can run, with its binary. `mask` is as in `Spec`."""
-        for pick in self.picks(problem, mask, lse, target):
-            variant = pick.variant
-            if variant is None or target == INTERPRETER:
-                return pick, None
-            if binary := self.binary(variant):
-                return pick, binary
-            if variant in self._broken:
-                continue
-            self.warn(f"PyTorch serves the calls of {variant}: its binary is missing or outdated, and compile=False")
-            return Pick(None, "the binary is missing or outdated, and compile=False"), None
-        return Pick(None, "no kernel serves this problem on this GPU"), None
+    def choose(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> Answer:
+        """The first of `picks` that can run, with its binary. `mask` is as in `Spec`; `lse` rules SDPA out."""
+        p = problem
+        hidden = reach(p.causal, p.window_left, p.window_right, p.align, p.seq, p.kv_seq)
+        key = (_all_but_keys(p), self._rounded_keys(p), hidden, mask, lse, target)
+        if answer := self._answers.get(key):
+            return answer
+        if target != INTERPRETER and self._is_first(target):
+            self._suggest_tuning(target)
+
+        def before_compiling(variant: Variant) -> None:
+            if self._ahead and self._is_first((kind_of(p), mask, lse, target)):
+                likely = self.likely_variants(p, mask, lse, target)
+                background.build_in_background(each for each in likely if each.source_hash != variant.source_hash)
+
+        return self._answers.keep(key, self._first_that_runs(self.picks(p, mask, lse, target), before_compiling))
 
     def picks(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
-        plain = simplified(problem)
+        plain, keys = simplified(problem), self._rounded_keys(problem)
         fused = pytorch_fuses(plain, mask, lse)
-        reason = "the table has no entry near this problem"
-        for posed in (plain,) if plain is problem else (plain, problem):
-            spec = _with_mask(posed.spec, mask)
-            for entry in self.table.candidates(posed, target.gpu, target.arch, target.sms):
-                if entry.match == "near" and (pick := self._better_fit(entry, posed, spec, target)):
-                    yield pick
-                for choice in entry.leaders:
-                    beaten = choice is not entry and choice.time_us > (entry.sdpa_us or math.inf)
-                    if fused and beaten and entry.problem.spec != posed.spec:
-                        break  # its better configs are for other head dims, and a further entry's may fit
-                    if fused and (choice.family == TORCH or beaten):
-                        rivals = "the configs that work here" if beaten else "every config"
-                        yield Pick(None, f"SDPA beat {rivals} in the table's entry", entry)
-                        return
-                    if variant := self._usable(entry, choice, spec, target):
-                        place = "the winner" if choice is entry else "a runner-up"
-                        yield Pick(variant, f"{place} of the table's {entry.match} entry", entry, choice)
-                reason = "no config of the table's entries works here"
-        if fused:
-            yield Pick(None, reason)
-            return
-        spec = _with_mask(plain.spec, mask)
-        for name, config in self._defaults(plain, spec, target):
-            if isinstance(default := self._variant(name, spec, config, target), Variant):
-                yield Pick(default, f"the family's default: {reason}, and PyTorch has no fused kernel for it")
+        questions = [
+            Question(posed if keys == posed.kv_seq else replace(posed, kv_seq=keys), _spec(posed, mask), target, fused)
+            for posed in ((plain,) if plain is problem else (plain, problem))
+        ]
+        for pick in self._ranking.picks(questions):
+            if not (self._broken and pick.variant and pick.variant.source_hash in self._broken):
+                yield pick
+
+    def likely_variants(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> list[Variant]:
+        """What this call's model will ask for at other sizes and no bundle holds, the most often chosen first."""
+        picks = (next(self.picks(each, mask, lse, target), None) for each in likely_problems(problem))
+        variants = [pick.variant for pick in picks if pick and pick.variant]
+        counts = Counter(variant.source_hash for variant in variants)
+        by_hash = {variant.source_hash: variant for variant in variants}
+        return [by_hash[name] for name, _ in counts.most_common() if not self._bundled.holds(by_hash[name])]
 
     def binary(self, variant: Variant) -> Binary | None:
         """None if it is not to be had without compiling, or does not build and has been given up."""
-        if variant not in self._binaries:
-            try:
-                self._binaries[variant] = self._bundled.binary(variant) or (build if self.compile else cached)(variant)
-            except (BuildError, ImportError) as error:
-                self.give_up(variant, error)
-        return self._binaries.get(variant)
+        try:
+            return self._binaries[variant]
+        except KeyError:
+            pass
+        try:
+            binary = self._bundled.binary(variant) or (build if self.compile else cached)(variant)
+        except (BuildError, ImportError) as error:
+            self.give_up(variant, error)
+            return None
+        return self._binaries.keep(variant, binary)
 
     def is_stale(self, pick: Pick, binary: Binary | None) -> bool:
         """Whether the config was measured on other templates, or with another compiler, than it now runs with."""
-        variant, _, entry, choice = pick
+        variant, entry, choice = pick.variant, pick.entry, pick.choice
         if variant is None or entry is None or choice is None:
             return False
-        if (key := (id(choice), variant)) not in self._stale:
-            measured = self._variant(choice.family, entry.problem.spec, choice.config, variant.target)
+        key = (choice.source_hash, choice.compiler, variant)
+        if (stale := self._stale.get(key)) is None:
+            measured = self._ranking.variant(choice.family, entry.problem.spec, choice.config, variant.target)
             source_hash = measured.source_hash if isinstance(measured, Variant) else ""
             compiler = binary.compiler if binary else compiler_version(variant.family.language)
-            self._stale[key] = choice.source_hash not in (None, source_hash) or choice.compiler not in (None, compiler)
-        return self._stale[key]
+            stale = choice.source_hash not in (None, source_hash) or choice.compiler not in (None, compiler)
+            self._stale.keep(key, stale)
+        return stale
 
     def give_up(self, variant: Variant, error: Exception) -> None:
-        self._broken.add(variant)
+        self._broken.keep(variant.source_hash, None)
+        self._answers.clear()
         self.warn(f"{variant} cannot be used: {str(error).partition(chr(10))[0]}")
 
     def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"tunekit: {message}", stacklevel=2)
+        if self._is_first(message):
+            warnings.warn(f"tunekit: {printable(message)}", stacklevel=2)
 
-    def stand_ins(self, pick: Pick) -> list[Variant]:
-        """What other sizes near the pick's entry can be given."""
-        if pick.entry is None or pick.variant is None:
-            return []
-        entry, spec, target = pick.entry, pick.variant.spec, pick.variant.target
-        return [variant for each in self._fit(entry).choices if (variant := self._usable(entry, each, spec, target))]
+    def _rounded_keys(self, problem: Problem) -> int:
+        """The key length that the choice is made for.
 
-    def _better_fit(self, entry: Entry, problem: Problem, spec: Spec, target: Target) -> Pick | None:
-        best = self._fit(entry).best(problem, target.sms)
-        variant = None if best is entry else self._usable(entry, best, spec, target)
-        if variant is None or not (self.compile or self.binary(variant)):
-            return None
-        return Pick(variant, "the runner-up of the table's near entry whose tiles suit these sizes best", entry, best)
+        Every decode step has a new length. Lengths within a sixteenth of each other share one choice, so nearly all
+        steps find theirs made. A length that the table holds is never rounded, nor rounded to.
+        """
+        keys = problem.kv_seq
+        if problem.seq >= TILE or keys <= TILE or keys in self._tuned_keys:
+            return keys
+        step = max(16, 1 << (keys.bit_length() - 5))
+        rounded = keys | (step - 1) if keys % step else keys
+        return keys if rounded in self._tuned_keys else rounded
 
-    def _fit(self, entry: Entry) -> Fit:
-        return self._fits.get(id(entry)) or self._fits.setdefault(id(entry), Fit(entry))
+    def _first_that_runs(self, picks: Iterator[Pick], before_compiling: Callable[[Variant], None]) -> Answer:
+        flawed: list[Answer] = []
+        for pick in picks:
+            variant = pick.variant
+            if variant is None or variant.target == INTERPRETER:
+                return pick, None
+            if not (variant in self._binaries or self._bundled.holds(variant) or os.path.exists(cache_path(variant))):
+                before_compiling(variant)
+            binary = self.binary(variant)
+            if binary and not (binary.flaw and pick.borrowed):
+                return pick, binary
+            if binary:  # the call's features left this config too few registers
+                flawed.append((pick, binary))
+                if len(flawed) == _MOST_FLAWED:
+                    break
+            elif not flawed and variant.source_hash not in self._broken:
+                if not self._outdated:
+                    self.warn(f"PyTorch serves the calls of {variant}: no bundle holds its binary, and compile=False")
+                return Pick(None, "the binary is missing or outdated, and compile=False"), None
+        return flawed[0] if flawed else (Pick(None, "no kernel serves this problem on this GPU"), None)
 
-    def _usable(self, entry: Entry, choice: Choice, spec: Spec, target: Target) -> Variant | None:
-        if (key := (id(choice), spec, target)) not in self._verdicts:
-            self._verdicts[key] = self._accepted(entry, choice, spec, target)
-        return None if (variant := self._verdicts[key]) in self._broken else variant
+    def _suggest_tuning(self, target: Target) -> None:
+        """Not to one who has put the shipped table or the compilers aside, nor for a card too old for any family."""
+        shipped = any(entry.source == SHIPPED_NAME for entry in self.table)
+        if shipped and self.compile and target.capability >= 80 and not self.table.serving(target.gpu, target.arch):
+            self.warn(
+                f"the table has no entries for {target.gpu}, so PyTorch serves the calls that it can. "
+                "To tune this card for a script: tunekit run --tune SCRIPT"
+            )
 
-    def _accepted(self, entry: Entry, choice: Choice, spec: Spec, target: Target) -> Variant | None:
-        if choice.family == TORCH:
-            return None
-        variant = self._variant(choice.family, spec, choice.config, target)
-        if isinstance(variant, Variant):
-            return variant
-        # A config that only another head dim rules out is no fault of the table.
-        if choice is entry:
-            fault = self._variant(choice.family, entry.problem.spec, choice.config, target)
-            if isinstance(fault, str):
-                self.warn(f"skipping a {choice.family} entry of the table: {fault}")
-        return None
-
-    def _defaults(self, problem: Problem, spec: Spec, target: Target) -> Iterator[tuple[str, Config]]:
-        """A bundle's first, since they need no compiler; far ones only where nothing else is to be had."""
-        bundled = [d for d in self._bundled.defaults if d.arch == target.arch and d.problem.spec == spec]
-        distances = [math.dist(point(problem, target.sms), point(d.problem, target.sms)) for d in bundled]
-        for distance, default in sorted(zip(distances, bundled, strict=True), key=lambda pair: pair[0]):
-            if distance <= BOUND or not self.compile:
-                yield default.family, default.config
-        for family in _supporting(spec, target):
-            yield family.name, family.default(problem, target)
-
-    def _variant(self, name: str, spec: Spec, config: Config, target: Target) -> Variant | str | None:
-        """The variant, or why the rules refuse it; None if it has been given up."""
-        family = self._families.get(name) or (built_in(name) if name in BUILT_IN else None)
-        if family is None:
-            return "this tunekit has no such family"
-        variant = _checked_variant(family, spec, tuple(config.items()), target)
-        return None if variant in self._broken else variant
+    def _is_first(self, event: object) -> bool:
+        if event in self._seen:
+            return False
+        self._seen.keep(event, None)
+        return True
 
 
-def _with_mask(spec: Spec, mask: str | None) -> Spec:
+def _spec(problem: Problem, mask: str | None) -> Spec:
+    spec = problem.spec
     return spec if spec.mask == mask else spec._replace(mask=mask)
-
-
-_supporting = lru_cache(maxsize=1024)(supporting)
-
-
-@lru_cache(maxsize=4096)
-def _checked_variant(family: Family, spec: Spec, knobs: tuple[tuple[str, Value], ...], target: Target) -> Variant | str:
-    try:
-        config = family.complete(dict(knobs))
-    except TunekitError as error:
-        return str(error)
-    return family.why_not(spec, config, target) or Variant(family, spec, config, target)

@@ -57,7 +57,8 @@ class Fit:
 
     def best(self, problem: Problem, sms: int) -> Choice:
         best, least = self.choices[0], float("inf")
-        if len(self.choices) > 1:
+        is_dense = not problem.window and (not problem.ragged or problem.paged)  # as the estimate assumes
+        if len(self.choices) > 1 and is_dense:
             load = Load.of(problem, sms)
             for scale, tiling, choice in self._scaled:
                 if scale * least_us(load, tiling) < least and (time_us := scale * estimate_us(load, tiling)) < least:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tunekit.problem import Problem
 
 TORCH = "torch"  # the family of an entry where PyTorch's SDPA won
+SHIPPED_NAME = "shipped"  # names the table in the package, wherever a path is taken
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,7 @@ class Entry(Choice):
     versions: Mapping[str, str] = field(default_factory=dict)  # of tunekit, driver, torch, cudnn
     measured: str = ""  # UTC, in ISO 8601
     match: str = "exact"  # "near" when a lookup offers it for another problem or GPU. Not stored
+    source: str = field(default="", compare=False)  # the file that it was read from, or "shipped". Not stored
 
     @property
     def leaders(self) -> tuple[Choice, ...]:

@@ -1,45 +1,89 @@
-"""Internal: opening tables and bundles."""
+"""Internal: opening tables and bundles, and layering them."""
 
 import os
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from tunekit.errors import TunekitError
 from tunekit.paths import SHIPPED
-from tunekit.table.format import loads
+from tunekit.table.entry import SHIPPED_NAME
+from tunekit.table.format import MAX_BYTES, loads
 from tunekit.table.lookup import Table
 
 TABLE_FILE = "best.json"  # in a results folder, and in a bundle
+TableSource = str | os.PathLike[str] | Table
 
 
-def load_table(*sources: "str | os.PathLike[str] | Table", same_arch: bool = False) -> Table:
+def load_table(*sources: TableSource, same_arch: bool | None = None) -> Table:
     """Open a table file, a results folder, a bundle, or "shipped" for the table in the package.
 
-    With no source: `TUNEKIT_TABLE`, else the shipped table. Several sources are layered, the first on top, as is one
-    string that separates them with colons. With `same_arch`, an entry may serve other models of its GPU's architecture.
+    With no source: `TUNEKIT_TABLE`, if it is set, on top of the shipped table. Several sources are layered, the first
+    on top, as is one string that separates them with colons.
+
+    The shipped entries serve every model of their GPU's architecture, and others only their own model.
+    `same_arch=True` lets all entries serve other models, and `same_arch=False` none.
     """
     layers: list[Table] = []
-    for source in sources or [os.environ.get("TUNEKIT_TABLE") or "shipped"]:
+    for source in sources or [os.environ.get("TUNEKIT_TABLE") or SHIPPED_NAME, SHIPPED_NAME]:
         if isinstance(source, Table):
             layers.append(source)
         elif isinstance(source, str) and os.pathsep in source and not os.path.exists(source):
             layers += [_open(part) for part in source.split(os.pathsep) if part]
         else:
             layers.append(_open(source))
-    return Table(
-        (entry for layer in layers for entry in layer),
-        sources=[path for layer in layers for path in layer.sources],
-        same_arch=same_arch or any(layer.same_arch for layer in layers),
-    )
+    return _layered(list(dict.fromkeys(layers)), same_arch)
+
+
+def serving_table(source: TableSource | None, *, shipped: bool = True) -> Table:
+    """What serves calls: a path, or else `TUNEKIT_TABLE`, on top of the shipped table. A `Table` stands alone."""
+    if isinstance(source, Table):
+        return source
+    own = source if source is not None else os.environ.get("TUNEKIT_TABLE") or None
+    sources = [] if own is None else [own]
+    if shipped:
+        sources.append(SHIPPED_NAME)
+    return load_table(*sources) if sources else Table()
+
+
+def read_table(path: Path) -> Table:
+    """One table file."""
+    table = loads(read_limited(path, MAX_BYTES, "table"), path)
+    return Table(table, sources=[path.absolute()], unknown=table.unknown)
+
+
+def read_limited(path: Path, limit: int, kind: str) -> bytes:
+    """A device or a pipe has no size to check first, and may never end."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise TunekitError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise TunekitError(f"{path} is larger than a {kind} can be ({limit >> 20} MB)")
+    return data
 
 
 def _open(source: str | os.PathLike[str]) -> Table:
-    path = SHIPPED / TABLE_FILE if source == "shipped" else Path(source).expanduser()
-    if source == "shipped" and not path.exists():
-        return Table()
-    if path.is_dir():
-        path /= TABLE_FILE
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise TunekitError(f"cannot read the table {path}: {error.strerror}") from None
-    return Table(loads(data, path), sources=[path.absolute()])
+    if source == SHIPPED_NAME:
+        return _shipped()
+    path = Path(source).expanduser()
+    return read_table(path / TABLE_FILE if path.is_dir() else path)
+
+
+@cache
+def _shipped() -> Table:
+    path = SHIPPED / TABLE_FILE
+    return Table(loads(path.read_bytes(), SHIPPED_NAME), sources=[path]) if path.exists() else Table()
+
+
+def _layered(layers: Sequence[Table], same_arch: bool | None) -> Table:
+    stated = {layer.same_arch for layer in layers} - {None}
+    if same_arch is None and stated:
+        same_arch = True in stated
+    return Table(
+        (entry for layer in layers for entry in (*layer.entries, *layer.hidden)),
+        sources=dict.fromkeys(path for layer in layers for path in layer.sources),
+        same_arch=same_arch,
+        unknown=(row for layer in layers for row in layer.unknown),
+    )

@@ -10,7 +10,8 @@ from tunekit.errors import TunekitError
 from tunekit.paths import write_atomically
 from tunekit.select.fit import best_of_each_kind
 from tunekit.table import TABLE_FILE, TORCH, Choice, Entry, Table, dumps
-from tunekit.table.format import DamagedTableError, loads
+from tunekit.table.files import read_table
+from tunekit.table.format import DamagedTableError
 from tunekit.table.gpus import model
 from tunekit.tuning.store.log import Contestant, Final, read_logs
 
@@ -25,7 +26,7 @@ def update_table(results: Path) -> Table:
         with FileLock(results / f".{TABLE_FILE}.lock", timeout=_LOCK_SECONDS):
             for partial in results.glob(f".{TABLE_FILE}.*.partial"):  # left by a process that was killed here
                 partial.unlink()
-            table = _newest(_stored(path, set_aside=True), read_logs(results, trials=False).finals)
+            table = _newest([_stored(path, set_aside=True)], read_logs(results, trials=False).finals)
             write_atomically(path, dumps(table))
     except Timeout:
         raise TunekitError(f"another process has held the lock on {path} for {_LOCK_SECONDS} s") from None
@@ -37,30 +38,30 @@ def update_table(results: Path) -> Table:
 def derive_table(*results: Path) -> Table:
     """The merged table of some results folders, which are only read."""
     finals = read_logs(*results, trials=False).finals
-    return _newest((entry for folder in results for entry in _stored(folder / TABLE_FILE)), finals)
+    return _newest([_stored(folder / TABLE_FILE) for folder in results], finals)
 
 
-def _newest(stored: Iterable[Entry], finals: Iterable[Final]) -> Table:
+def _newest(stored: list[Table], finals: Iterable[Final]) -> Table:
     """A stored entry stands unless a final is at least as new, so one whose log is gone is kept."""
     newest: dict[object, tuple[str, Entry | Final]] = {}
-    items: list[Entry | Final] = [*stored, *finals]
+    items: list[Entry | Final] = [*(entry for table in stored for entry in table), *finals]
     for item in items:
         key, at = (model(item.gpu), item.problem), item.measured if isinstance(item, Entry) else item.at
         if key not in newest or at >= newest[key][0]:
             newest[key] = (at, item)
     entries = (item if isinstance(item, Entry) else _entry(item) for _, item in newest.values())
-    return Table(entry for entry in entries if entry)
+    return Table((entry for entry in entries if entry), unknown=(row for table in stored for row in table.unknown))
 
 
-def _stored(path: Path, set_aside: bool = False) -> list[Entry]:
+def _stored(path: Path, set_aside: bool = False) -> Table:
     if not path.is_file():
-        return []
+        return Table()
     try:
-        return loads(path.read_bytes(), path)
+        return read_table(path)
     except DamagedTableError as error:
         kept = f"; it is kept as {path.replace(path.with_suffix('.damaged'))}" if set_aside else ""
         warnings.warn(f"{error}. Using the logs alone{kept}", stacklevel=2)
-        return []
+        return Table()
 
 
 def _entry(final: Final) -> Entry | None:
