@@ -12,6 +12,7 @@ __all__ = [
     "TunekitError",
     "__version__",
     "attention",
+    "attention_paged",
     "attention_varlen",
     "explain",
     "load_results",
@@ -29,8 +30,10 @@ __all__ = [
 # No module directly in this package may have one of these names: importing it would replace the function.
 _HOMES = {
     "api": ("load_results", "load_study", "search"),
-    "runtime.attention": ("attention", "attention_varlen", "explain"),
-    "runtime.dispatch": ("stats", "use_table", "warmup"),
+    "runtime.attention": ("attention", "attention_paged", "attention_varlen", "explain"),
+    "runtime.explanation": ("stats",),
+    "runtime.planning": ("warmup",),
+    "runtime.policy": ("use_table",),
     "runtime.integrations.huggingface": ("register_transformers",),
     "runtime.integrations.patch": ("patch_sdpa",),
     "runtime.integrations.record": ("record",),
@@ -39,11 +42,13 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tunekit.api import load_results, load_study, search
-    from tunekit.runtime.attention import attention, attention_varlen, explain
-    from tunekit.runtime.dispatch import stats, use_table, warmup
+    from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
+    from tunekit.runtime.explanation import stats
     from tunekit.runtime.integrations.huggingface import register_transformers
     from tunekit.runtime.integrations.patch import patch_sdpa
     from tunekit.runtime.integrations.record import record
+    from tunekit.runtime.planning import warmup
+    from tunekit.runtime.policy import use_table
     from tunekit.table import Entry, Table, load_table
 else:
 

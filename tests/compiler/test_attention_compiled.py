@@ -5,10 +5,10 @@ import torch
 
 import tunekit
 from tests.support.serving import Everywhere, assert_attention
-from tunekit.runtime.compiled import attention_op
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.operators import attention_op
 from tunekit.table import Table
 
 

@@ -12,7 +12,7 @@ from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
-from tunekit.runtime import dispatch, routes
+from tunekit.runtime import dispatch, planning, routes
 from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Choice, Table, dumps
 
@@ -98,7 +98,7 @@ def test_a_variant_that_cannot_be_loaded_is_tried_once(kernel_server, entry, mon
         attempts.append(variant)
         raise BuildError("its parameters differ")
 
-    monkeypatch.setattr(dispatch, "make_plan", refuse)
+    monkeypatch.setattr(planning, "make_plan", refuse)
     tunekit.use_table(Table([entry]))
     with pytest.warns(UserWarning, match="its parameters differ"):
         for length in (32, 33):
@@ -133,7 +133,7 @@ def test_a_long_decode_needs_few_binaries_and_bounded_memory(kernel_server, monk
         variants.add(variant.source_hash)
         return lambda q, *_: q
 
-    monkeypatch.setattr(dispatch, "make_plan", plan)
+    monkeypatch.setattr(planning, "make_plan", plan)
     q, k, v = kernel_server.qkv(1, 2, 1, 64, keys=2000)
     for keys in range(1, 2001):
         tunekit.attention(q, k[:, :, :keys], v[:, :, :keys], is_causal=True, align="bottom_right")

@@ -8,9 +8,9 @@ import torch
 
 import tunekit
 from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in
-from tunekit.runtime import dispatch
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.table import Entry, Table
 from tunekit.tuning.check.check import assert_right
 
@@ -30,8 +30,11 @@ class Everywhere(Table):
         self.family, self.target = family, target
 
     def candidates(self, problem, *card, **options):
-        if not built_in(self.family).why_unsupported(problem.spec, self.target):
-            yield entry_for(problem, self.target, self.family)
+        family = self.family
+        if problem.backward:
+            family = f"{family}_backward" if f"{family}_backward" in BUILT_IN else "triton_backward"
+        if family in BUILT_IN and not built_in(family).why_unsupported(problem.spec, self.target):
+            yield entry_for(problem, self.target, family)
 
 
 class Server(NamedTuple):
@@ -50,7 +53,7 @@ class Server(NamedTuple):
         """That a family's test has not passed on PyTorch. Only the Triton family need take a mask."""
         if self.family == "triton" or (self.family and not masked):
             counts = tunekit.stats()
-            assert {name.split()[0] for name in counts["kernels"]} == {self.family}, counts
+            assert {name.split()[0] for name in counts["kernels"] if "_backward" not in name} == {self.family}, counts
             assert not counts["fallbacks"], counts
 
 
@@ -59,10 +62,11 @@ def serving(device, family, monkeypatch):
     if family == "cuda_sm90" and target.arch != "sm_90":
         pytest.skip("needs a Hopper GPU")
     if device == "cpu" and family:
-        monkeypatch.setattr(dispatch, "KERNEL_DEVICES", {"cpu", "cuda"})
+        KERNEL_DEVICES.add("cpu")
     tunekit.use_table(Everywhere(family, target) if family else Table())
     tunekit.stats(reset=True)
     yield server
+    KERNEL_DEVICES.discard("cpu")
     tunekit.use_table(Table())
 
 

@@ -48,8 +48,8 @@ def bench(
 
     import torch
 
-    from tunekit.runtime.dispatch import use_table
     from tunekit.runtime.launch.driver import target_of
+    from tunekit.runtime.policy import use_table
     from tunekit.tuning.measure.bench import host_times, race
 
     if family:

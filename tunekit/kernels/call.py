@@ -41,6 +41,7 @@ class Call(NamedTuple):
     k_scale_stride: Annotated[int, "qk_dtype", "kv_dtype"] = 0
     lse: bool = False
     v_scale_stride: Annotated[int, "kv_dtype"] = 0
+    mask_planned: Annotated[bool, "mask"] = False  # `mask_plan` is given, so the launch need not make it
     dropout: Annotated[float, "dropout"] = 0.0  # above 0 and below 1 where the feature is on
     page_size: Annotated[int, "paged"] = 0
     pages: Annotated[int, "paged"] = 0  # of the pool

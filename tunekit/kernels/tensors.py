@@ -11,7 +11,7 @@ else:
     Tensor = object  # families read this table where there is no torch
 
 # A fixed type, or the spec's: "q", "k", "v" and "mask" are those tensors' own, and "half" is `Spec.dtype`.
-Element = Literal["q", "k", "v", "mask", "half", "float32", "int32", "int64"]
+Element = Literal["q", "k", "v", "mask", "half", "float32", "uint8", "int32", "int64"]
 Shape = tuple[int | str, ...]  # a word is a size of the call: "batch", "heads" or "kv_heads"
 
 
@@ -61,6 +61,7 @@ class Operands(NamedTuple):
     ] = None
     sinks: Annotated[Tensor | None, Declared("float32", "a logit for each head", ("sinks",), (("heads",),))] = None
     page_table: Annotated[Tensor | None, Declared("int32", "at batch * page_table_stride + page", ("paged",))] = None
+    mask_plan: Annotated[Tensor | None, Declared("uint8", "made beforehand; may be absent", ("mask",))] = None
     dropout_seed: Annotated[Tensor | None, Declared("int64", "two random words", ("dropout",), ((2,),))] = None
     saved_out: Annotated[Tensor | None, Declared("half", "the forward's output, by out_strides", ("backward",))] = None
     saved_lse: Annotated[Tensor | None, Declared("float32", "the forward's LSE", ("backward",))] = None

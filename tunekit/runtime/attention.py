@@ -1,14 +1,19 @@
-"""Internal: the home of `attention`, `attention_varlen` and `explain`."""
+"""Internal: the home of `attention`, `attention_varlen`, `attention_paged` and `explain`."""
 
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tunekit.runtime.dispatch import Explanation, TableSource, explanation_of, serve
+from tunekit.errors import TunekitError
+from tunekit.kernels.tensors import INPUTS
+from tunekit.runtime.dispatch import explanation_of, serve
+from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.policy import TableSource
 from tunekit.runtime.routes import ROUTES
 from tunekit.runtime.torch_private import in_forward_ad
 
@@ -31,6 +36,8 @@ def attention(
     kv_lengths: Tensor | None = None,
     q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool | None = None,
     return_lse: bool = False,
     table: TableSource | None = None,
 ) -> Any:
@@ -44,16 +51,18 @@ def attention(
     alibi_slopes           fp32, (heads,) or (batch, heads): then subtracts slope * |p - j|
     q_lengths, kv_lengths  int32, (batch,): the rows in use. The others may hold anything
     q_scale, k_scale       for an int8 or float8_e4m3fn query and key: one factor, or fp32 ones for each head
+    sinks                  (heads,): a logit that joins each row's softmax, unscaled and uncapped, and has no value
+    deterministic          gradients repeat bit for bit. None follows `torch.use_deterministic_algorithms`
     return_lse             returns (output, log-sum-exp of each row's scores in fp32)
     table                  serves this call in place of the table of `use_table`
     """
     # A repeated call on three tensors, spelt out: at these sizes each Python function call shows.
-    three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is None
+    three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None
     if three and not is_dynamo_compiling() and not in_forward_ad():
         try:
             routes = ROUTES.get((
                 query.numel(), key.numel(), dropout_p, is_causal, scale, enable_gqa,
-                window_size, softcap, align, return_lse, None, table, None,
+                window_size, softcap, align, return_lse, None, table, deterministic,
             ), ())  # fmt: skip
         except (AttributeError, TypeError):  # `serve` names the fault, or finds the plain form
             routes = ()
@@ -62,8 +71,10 @@ def attention(
                 tally.calls += 1
                 return run(query, key, value)
 
-    given = Operands(query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale)  # type: ignore[arg-type]
-    settings = Settings(dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table)
+    given = Operands(query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)  # type: ignore[arg-type]
+    settings = Settings(
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic
+    )
     return _traced_or_served(given, settings)
 
 
@@ -86,6 +97,8 @@ def attention_varlen(
     align: str = "bottom_right",
     q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool | None = None,
     return_lse: bool = False,
     table: TableSource | None = None,
 ) -> Any:
@@ -94,16 +107,89 @@ def attention_varlen(
     `cu_seqlens_*` are the batch + 1 rising int32 offsets at which the sequences start and the last one ends. The host
     never reads them, so no sequence may be longer than `max_seqlen_*`. The log-sum-exp is (heads, total).
     """
-    given = Operands(q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale)  # type: ignore[arg-type]
+    given = Operands(q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, None, sinks)  # type: ignore[arg-type]
     longest = (max_seqlen_q, max_seqlen_k)
     settings = Settings(
-        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table, deterministic
     )
     return _traced_or_served(given, settings)
 
 
+def attention_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lengths: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    table: TableSource | None = None,
+) -> Any:
+    """`attention` over keys and values that lie in pages. Causality and windows align bottom right.
+
+    q                  (batch, length, heads, dim), or (total, heads, dim) with `cu_seqlens_q` and `max_seqlen_q`
+    k_cache, v_cache   (pages, page size, K/V heads, dim), of q's dtype or float8_e4m3fn
+    page_table         int32, (batch, most pages): each request's pages, in order. Unused ones may hold anything
+    kv_lengths         int32, (batch,): each request's keys, the new tokens among them
+    k_scale, v_scale   for a float8_e4m3fn cache: one factor, or fp32 ones for each K/V head
+    out                receives the output
+
+    The host reads no tensor. The log-sum-exp is (batch, heads, length), or (heads, total).
+    """
+    rows, longest = _paged_rows(q, page_table, cu_seqlens_q, max_seqlen_q)
+    given = Operands(
+        rows, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table  # type: ignore[arg-type]
+    )  # fmt: skip
+    settings = Settings(0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table)
+    if out is not None:
+        _check_out(out, q, v_cache)
+    in_place = out is not None and out.is_contiguous() and not is_dynamo_compiling()
+    result: Any = serve(given, settings, out.flatten(0, -3)) if in_place else _traced_or_served(given, settings)  # type: ignore[union-attr]
+
+    output, lse = result if return_lse else (result, None)
+    if rows is not q:
+        output = output.unflatten(0, q.shape[:2])
+        lse = None if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+    if out is not None:
+        output = out if in_place else out.copy_(output)
+    return (output, lse) if return_lse else output
+
+
+def _paged_rows(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any) -> tuple[Tensor, tuple[int, int]]:
+    """The queries as (total, heads, dim), and `Settings.max_seqlens`."""
+    for name, tensor in (("q", q), ("page_table", page_table)):
+        if not isinstance(tensor, Tensor):
+            raise TunekitError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if offsets is not None:
+        if q.ndim != 3 or longest is None:
+            raise TunekitError(f"cu_seqlens_q needs max_seqlen_q, and q as (total, heads, dim); q is {tuple(q.shape)}")
+        return q, (longest, 0)
+    if q.ndim != 4:
+        raise TunekitError(f"without cu_seqlens_q, q must be (batch, length, heads, dim), not {tuple(q.shape)}")
+    if page_table.ndim == 2 and page_table.shape[0] != q.shape[0]:
+        raise TunekitError(f"q has {q.shape[0]} requests, but page_table has {page_table.shape[0]}")
+    return q.flatten(0, 1), (q.shape[1], 0)
+
+
+def _check_out(out: Tensor, q: Tensor, v_cache: Tensor) -> None:
+    shape = (*q.shape[:-1], v_cache.shape[-1]) if isinstance(v_cache, Tensor) and v_cache.ndim else q.shape
+    if not isinstance(out, Tensor) or out.shape != shape or out.dtype != q.dtype or out.device != q.device:
+        raise TunekitError(f"out must be a {q.dtype} tensor of shape {tuple(shape)} on {q.device}")
+
+
 def explain(*args: Any, **kwargs: Any) -> Explanation:
-    """What serves `attention` on these arguments, or `attention_varlen` on its own, and why.
+    """What serves `attention` on these arguments, or `attention_varlen` or `attention_paged` on theirs, and why.
 
     It builds and loads the kernel as the call would, since that can change the answer, but does not run it.
     """
@@ -111,18 +197,30 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
 
 
 def split_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operands, Settings]:
-    """Those of a call of `attention`, of SDPA or of `attention_varlen`."""
+    """Those of a call of SDPA, or of one of the three functions above."""
     packed = len(args) == 7 or "max_seqlen_k" in kwargs
-    bound = _SIGNATURES[packed].bind(*args, **kwargs)
+    paged = not packed and ("page_table" in kwargs or (len(args) > 3 and _is_page_table(args[3], args[4:], kwargs)))
+    bound = _SIGNATURES[attention_varlen if packed else attention_paged if paged else attention].bind(*args, **kwargs)
     bound.apply_defaults()
-    named = {_FIELDS.get(name, name): value for name, value in bound.arguments.items()}
-    named["max_seqlens"] = (named["max_seqlen_q"], named["max_seqlen_k"]) if packed else None
+    named = Settings._field_defaults | {_FIELDS.get(name, name): value for name, value in bound.arguments.items()}
+    if packed:
+        named["max_seqlens"] = (named["max_seqlen_q"], named["max_seqlen_k"])
+    if paged:
+        rows, longest = _paged_rows(named["q"], named["page_table"], named["q_lengths"], named["max_seqlen_q"])
+        named |= {"q": rows, "max_seqlens": longest, "align": "bottom_right", "enable_gqa": True}
     return Operands._make(map(named.get, Operands._fields)), Settings._make(map(named.get, Settings._fields))
 
 
-_SIGNATURES = (inspect.signature(attention), inspect.signature(attention_varlen))
-_FIELDS = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask"}
-_FIELDS |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths"}
+def _is_page_table(fourth: object, later: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Or else it is a mask, which is no integer tensor and is followed by no tensor."""
+    if later:
+        return isinstance(later[0], Tensor) and later[0].ndim > 0
+    return "kv_lengths" in kwargs and isinstance(fourth, Tensor) and fourth.dtype in (torch.int32, torch.int64)
+
+
+_SIGNATURES = {function: inspect.signature(function) for function in (attention, attention_varlen, attention_paged)}
+_FIELDS = {declared.argument: name for name, declared in INPUTS.items() if declared.argument}
+_FIELDS |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths", "k_cache": "k", "v_cache": "v"}
 
 
 def _traced_or_served(given: Operands, settings: Settings) -> Any:

@@ -1,142 +1,78 @@
 """Internal: deciding what serves a call, once for each signature. Nothing here tunes, times or synchronises."""
 
 import operator
-import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunekit.kernels.build.binary import BuildError
-from tunekit.kernels.call import ALIGNMENT, UNBOUNDED, Call
-from tunekit.kernels.family import Config, Family
+from tunekit.errors import TunekitError
+from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import routes
-from tunekit.runtime.fallback import bare_sdpa, fallback, needs_gradients, nested
-from tunekit.runtime.inputs.layout import for_kernel, is_ordinary
+from tunekit.runtime.autograd import Gradients, Training
+from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_pytorch, why_too_large
+from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
+from tunekit.runtime.fallback import bare_sdpa, fallback, nested
+from tunekit.runtime.inputs.layout import at_aligned_addresses, for_kernel
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Description, Operands, Options, describe
-from tunekit.runtime.inputs.settings import HALF, Result, Settings, accepted, check_table
-from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.inputs.operands import Operands, Options, describe
+from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.launch.plan import Plan
-from tunekit.runtime.launch.planner import make_plan
-from tunekit.runtime.routes import ROUTES, Route, Tally
-from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform, in_jit_trace
-from tunekit.select.choice import Chooser, padded
-from tunekit.shapes import read_shapes
-from tunekit.table import Table, load_table
+from tunekit.runtime.planning import planned, why_pytorch_trains
+from tunekit.runtime.policy import Policy, chooser_for, current_policy
+from tunekit.runtime.routes import Route
+from tunekit.runtime.torch_private import in_forward_ad
+from tunekit.select.choice import Chooser
 
-TableSource = str | os.PathLike[str] | Table
-# ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
-KERNEL_DEVICES = set() if torch.version.hip else {"cuda"}
-OBSERVERS: list[Callable[[Operands, Options], None]] = []  # while there is one, no route is kept
+# Each is told of every forward call, on normalised operands. While there is one, no route is kept.
+OBSERVERS: list[Callable[[Operands, Options], None]] = []
 
-
-class Explanation(NamedTuple):
-    """What serves a call, and why."""
-
-    backend: str  # "tunekit" or "torch"
-    reason: str
-    family: str | None = None
-    config: Config | None = None
-    match: str | None = None  # "exact" or "near" where an entry of the table decided
-    stale: bool = False  # the entry was measured on other templates or with another compiler
-    kernel: str | None = None  # the name under which `stats` counts it
-
-    def __str__(self) -> str:
-        return f"{self.kernel or 'PyTorch'}: {self.reason}"
+Run = Callable[..., Any]  # takes the fields of `Operands`; absent last ones may be left out
 
 
-@dataclass(frozen=True, eq=False)
-class _Policy:
-    table: Table | None = None  # None: the default one, read when it is first needed
-    compile: bool = True
-    families: tuple[Family, ...] = ()
-
-
-_policy = _Policy()
-_tallies: dict[tuple[str, str], Tally] = {}
-
-
-def use_table(
-    table: TableSource | None = None, compile: bool = True, *, families: Iterable[str | os.PathLike[str]] = ()
-) -> Table:
-    """Serve this process's calls from a table, a bundle or a results folder; None means the default table.
-
-    With `compile=False` only the binaries of a bundle and of the cache are used, and PyTorch serves the rest.
-    `families` are the paths of your own kernel families, which are run as code; a table alone never loads one.
-    """
-    global _policy
-    own: tuple[Family, ...] = ()
-    if families:
-        from tunekit.kernels.user_family import resolve_family
-
-        own = tuple(resolve_family(os.fspath(path)) for path in families)
-    loaded = _loaded(table)
-    policy = _Policy(loaded, compile, own)
-    _chooser(policy, None)  # a damaged bundle is refused now, and the table in use stays
-    with routes.LOCK:
-        _policy = policy
-        ROUTES.clear()
-    return loaded
-
-
-def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
-    """Calls so far: {"kernels": {name: count}, "fallbacks": {reason: count}}. A graph's replays are not calls."""
-    counts: dict[str, dict[str, int]] = {"kernels": {}, "fallbacks": {}}
-    for (kind, name), tally in list(_tallies.items()):
-        if tally.calls:
-            counts[kind][name] = tally.calls
-        if reset:
-            tally.calls = 0
-    return counts
-
-
-def warmup(
-    shapes_file: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
-) -> list[Explanation]:
-    """Build and load what serves each row of a shapes file, or else each of the table's entries for this GPU."""
-    problems = [shape.problem for shape in read_shapes(shapes_file)] if shapes_file is not None else None
-    where = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
-    if where.type not in KERNEL_DEVICES:
-        return [_by_pytorch(f"the tensors are on {where.type}")] * len(problems or ())
-    if where.type == "cuda" and where.index is None:
-        where = torch.device("cuda", torch.cuda.current_device())
-    chooser = _chooser(_policy, None)
-    if problems is None:
-        gpu = target_of(where).gpu
-        problems = [entry.problem for entry in chooser.table if chooser.table.get(entry.problem, gpu) is entry]
-    explanations = []
-    for problem in map(padded, problems):
-        explanations.append(_planned(chooser, Description(problem, problem.spec, Call.typical(problem)), where)[0])
-        if where.type == "cuda":
-            for variant in chooser.stand_ins(chooser.choose(problem, problem.mask, False, target_of(where))[0]):
-                chooser.binary(variant)
-    return explanations
-
-
-def serve(given: Operands, settings: Settings) -> Result:
-    """Any eager call."""
-    route = _known_route(given, settings)
-    if route is None:
-        given, settings = accepted(given, settings)
-        if reason := _pytorchs_own(given):
-            _tally(_by_pytorch(reason)).calls += 1
-            return in_pytorch(given, settings)
-        given = _at_aligned_addresses(given)
-        route = _known_route(given, settings) or _new_route(given, settings)
+def serve(given: Operands, settings: Settings, out: Tensor | None = None) -> Result:
+    """Any eager call. With `out`, which has the output's shape and dtype, the output is written there."""
+    route, given = route_of(given, settings)
     _, tally, run = route
     tally.calls += 1
-    return run(*given[:3]) if _only_three(given) else run(*given)
+    if out is None:
+        return run(*given)  # type: ignore[no-any-return]
+    if isinstance(run, Plan) and out.stride() == run.results[0].strides and out.data_ptr() % ALIGNMENT == 0:
+        others = [result.empty(out.device) for result in run.results[1:]]
+        run.into([out, *others], given)
+        return (out, *others) if others else out  # type: ignore[return-value]
+    result = run(*given)
+    return out.copy_(result) if isinstance(result, Tensor) else (out.copy_(result[0]), result[1])
+
+
+def route_of(given: Operands, settings: Settings) -> tuple[Route, Operands]:
+    """What serves the call, and the operands to give it. The caller counts the call, and runs it."""
+    if (route := routes.known(given, settings)) and not in_forward_ad():
+        return route, given
+    given, settings = accepted(given, settings)
+    if reason := pytorchs_own(given):
+        return (routes.never, tally_of(by_pytorch(reason)), partial(_in_pytorch, settings)), given
+    given = at_aligned_addresses(given)
+    return routes.known(given, settings) or _new_route(given, settings), given
+
+
+def serve_backward(operands: Operands, settings: Settings) -> Gradients:
+    """The backward pass of a forward kernel, on that call's normalised operands with the backward pass's own."""
+    if settings.deterministic is None:
+        settings = settings._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+    operands = at_aligned_addresses(operands)
+    _, tally, run = routes.known(operands, settings) or _new_route(operands, settings)
+    tally.calls += 1
+    return run(*operands)  # type: ignore[no-any-return]
 
 
 def explanation_of(given: Operands, settings: Settings) -> Explanation:
     given, settings = accepted(given, settings)
-    if reason := _pytorchs_own(given):
-        return _by_pytorch(reason)
-    return _decide(_at_aligned_addresses(given), settings, _policy)[0]
+    if reason := pytorchs_own(given):
+        return by_pytorch(reason)
+    return _decide(at_aligned_addresses(given), settings, current_policy())[0]
 
 
 def in_pytorch(given: Operands, settings: Settings) -> Result:
@@ -146,157 +82,102 @@ def in_pytorch(given: Operands, settings: Settings) -> Result:
     return restored(fallback(operands, options), axes)
 
 
-def why_pytorch(operands: Operands, options: Options) -> str | None:
-    """Why no kernel can serve these normalised operands, whatever the table holds. torch.compile traces this."""
-    q, k, v = operands[:3]
-    if q.device.type not in KERNEL_DEVICES:
-        return f"the tensors are on {q.device.type}"
-    if v.dtype not in HALF:
-        return f"the tensors are {v.dtype}"
-    if needs_gradients(operands):
-        return "an input needs gradients"
-    if options.dropout > 0:
-        return "dropout is on"
-    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
-        return "an input is empty"
-    if options.max_seqlens is not None:
-        assert operands.q_lengths is not None
-        if operands.q_lengths.shape[0] == 1 or options.max_seqlens[0] == 0 or options.max_seqlens[1] == 0:
-            return "an input is empty"
-    return None
-
-
-def _only_three(given: Operands) -> bool:
-    return all(tensor is None for tensor in given[3:])
-
-
-def _key(given: Operands, settings: Settings) -> routes.Key:
-    """Only what guards do not check must be in it. `attention` spells out the key of a call with three tensors."""
-    key = (given.q.numel(), given.k.numel(), *settings)
-    return key if _only_three(given) else (key, *[tensor is None for tensor in given])
-
-
-def _known_route(given: Operands, settings: Settings) -> Route | None:
-    try:
-        candidates = ROUTES.get(_key(given, settings), ())
-    except (AttributeError, TypeError):  # not tensors, or not hashable
-        return None
-    for route in candidates:
-        if route[0](*[tensor for tensor in given if tensor is not None]):
-            return route if _aligned(given) and not in_forward_ad() else None
-    return None
+def _in_pytorch(settings: Settings, *tensors: Any) -> Result:
+    return in_pytorch(Operands(*tensors), settings)
 
 
 def _new_route(given: Operands, settings: Settings) -> Route:
-    policy = _policy
+    policy = current_policy()
     explanation, run = _decide(given, settings, policy)
-    route = routes.guard([tensor for tensor in given if tensor is not None]), _tally(explanation), run
+    tally = tally_of(explanation)
+    if not tally.by_kernel and needs_gradients(given):
+        run = partial(_counting_the_backward_pass, run, tally)
+    route = routes.guard(given), tally, run
     with routes.LOCK:
-        for observer in OBSERVERS:
+        for observer in OBSERVERS if given.d_out is None else ():
             observer(*normalised(given, settings)[:2])
-        if policy is _policy and not OBSERVERS:
-            routes.remember(_key(given, settings), route)
+        if policy is current_policy() and not OBSERVERS:
+            routes.remember(given, settings, route)
     return route
 
 
-def _pytorchs_own(given: Operands) -> str | None:
-    """Why the call means more than its tensors' memory, so that only PyTorch's operators can carry it out."""
-    if in_function_transform() or in_forward_ad():
-        return "a function transform or forward-mode AD is active"
-    if in_dispatch_mode() or in_jit_trace():
-        return "a tracer or dispatch mode is active"
-    if not all(tensor is None or is_ordinary(tensor) for tensor in given):
-        return "an input is nested or a tensor subclass"
-    return None
-
-
-def _aligned(given: Operands) -> bool:
-    return (given.q.data_ptr() | given.k.data_ptr() | given.v.data_ptr()) % ALIGNMENT == 0
-
-
-def _at_aligned_addresses(given: Operands) -> Operands:
-    if _aligned(given):
-        return given
-    return Operands._make([*(x.clone() if x.data_ptr() % ALIGNMENT else x for x in given[:3]), *given[3:]])
-
-
-def _decide(given: Operands, settings: Settings, policy: _Policy) -> tuple[Explanation, Callable[..., Result]]:
+def _decide(given: Operands, settings: Settings, policy: Policy) -> tuple[Explanation, Run]:
     """The returned function holds no tensor, and serves any that a guard finds to be like the given ones."""
-    chooser = _chooser(policy, settings.table)
+    chooser = chooser_for(policy, settings.table)
     operands, options, axes = normalised(given, settings)
-    reason = why_pytorch(operands, options) or _beyond_kernels(operands, options)
-    if reason:
-        explanation = _by_pytorch(reason)
+    if reason := why_pytorch(operands, options) or why_too_large(operands, options):
+        explanation = by_pytorch(reason)
     else:
-        laid_out = for_kernel(operands)
-        explanation, plan = _planned(chooser, describe(laid_out, options), operands.q.device)
-        if plan is not None:
+        with torch.no_grad():
+            laid_out = for_kernel(operands)
+        if _trains(operands, options):
+            explanation, run = _plan_training(chooser, laid_out, options, settings)
+        else:
+            explanation, run = planned(chooser, describe(laid_out, options), operands.q.device)
+        if run is not None:
             as_given = axes is None and _same(laid_out, given)
-            return explanation, plan if as_given else partial(_through_copies, plan, settings)
+            return explanation, run if as_given else partial(_through_copies, run, settings)
+    if given.d_out is not None or given.dropout_seed is not None:
+        cause = "kernels were chosen for both passes of this call, and now none serves one of them"
+        raise TunekitError(f"{cause}: {explanation.reason}")
     if axes is None and _same(operands, given):
-        run = bare_sdpa(operands, options)
-        return explanation, run or (lambda *tensors: fallback(Operands(*tensors), options))
-    return explanation, lambda *tensors: in_pytorch(Operands(*tensors), settings)
+        return explanation, bare_sdpa(operands, options) or (lambda *tensors: fallback(Operands(*tensors), options))
+    return explanation, partial(_in_pytorch, settings)
 
 
-def _beyond_kernels(operands: Operands, options: Options) -> str | None:
-    if not abs(options.scale) < 1e30:
-        return "the scale is out of float32's range"
-    if max(*operands.q.shape, *operands.k.shape, *(options.max_seqlens or ())) >= UNBOUNDED:
-        return "a size is 2**30 or more"
-    return None
+def _trains(operands: Operands, options: Options) -> bool:
+    """Dropout counts also with no gradients: checkpointing runs a call both ways, and must drop the same weights."""
+    if operands.d_out is not None or operands.dropout_seed is not None:
+        return False
+    return options.dropout > 0 or needs_gradients(operands)
+
+
+def _plan_training(
+    chooser: Chooser, operands: Operands, options: Options, settings: Settings
+) -> tuple[Explanation, Run | None]:
+    description, device = describe(operands, options._replace(return_lse=True)), operands.q.device
+    problem, spec, _ = description
+    if reason := why_pytorch_trains(chooser, problem, spec.mask, options.return_lse, options.deterministic, device):
+        return by_pytorch(reason), None
+    explanation, plan = planned(chooser, description, device)
+    if plan is None:
+        return explanation, None
+    return explanation, Training(plan, _backward, settings._replace(scale=options.scale, enable_gqa=True))
+
+
+def _backward(operands: Operands, settings: Settings) -> Gradients:
+    """As an operator where more than numbers is asked for: under vmap or a mode, or for a second derivative."""
+    if torch.is_grad_enabled() or pytorchs_own(operands):
+        from tunekit.runtime.operators import backward_by_operator
+
+        return backward_by_operator(operands, settings)
+    return serve_backward(operands, settings)
 
 
 def _same(ours: Operands, theirs: Operands) -> bool:
     return all(map(operator.is_, ours, theirs))
 
 
-def _through_copies(plan: Plan, settings: Settings, *tensors: Any) -> Result:
+def _through_copies(run: Run, settings: Settings, *tensors: Any) -> Any:
+    """Kernels get aligned copies with whole head dims, and their results lose the columns that were added."""
     operands, _, axes = normalised(Operands(*tensors), settings)
-    result = plan(*for_kernel(operands))
-    v_dim = operands.v.shape[-1]
-    if v_dim != plan.variant.spec.v_dim:
-        out = (result if isinstance(result, Tensor) else result[0])[..., :v_dim].clone()
-        result = out if isinstance(result, Tensor) else (out, result[1])
-    return restored(result, axes)
+    result = run(*for_kernel(operands))
+    if operands.d_out is not None:
+        return tuple(map(_as_wide_as, result, operands[:3]))
+    if isinstance(result, Tensor):
+        return restored(_as_wide_as(result, operands.v), axes)
+    return restored((_as_wide_as(result[0], operands.v), result[1]), axes)
 
 
-def _planned(chooser: Chooser, description: Description, device: torch.device) -> tuple[Explanation, Plan | None]:
-    problem, spec, call = description
-    while True:
-        pick, binary = chooser.choose(problem, spec.mask, call.lse, target_of(device))
-        variant, match = pick.variant, None if pick.entry is None else pick.entry.match
-        if variant is None:
-            return Explanation("torch", pick.reason, match=match), None
-        try:
-            plan = make_plan(variant, call, device, binary)
-        except BuildError as error:
-            chooser.give_up(variant, error)
-            continue
-        stale = chooser.is_stale(pick, binary)
-        reason = f"{pick.reason}, which is stale: run `tunekit refresh`" if stale else pick.reason
-        kernel = f"{_name(variant)} (stale)" if stale else _name(variant)
-        return Explanation("tunekit", reason, variant.family.name, dict(variant.config), match, stale, kernel), plan
+def _as_wide_as(tensor: Tensor, other: Tensor) -> Tensor:
+    return tensor if tensor.shape[-1] == other.shape[-1] else tensor[..., : other.shape[-1]].clone()
 
 
-_name = lru_cache(maxsize=1024)(str)
+def _counting_the_backward_pass(run: Run, tally: Tally, *tensors: Any) -> Any:
+    def count(_: object) -> None:
+        tally.calls += 1
 
-
-def _by_pytorch(reason: str) -> Explanation:
-    return Explanation("torch", reason)
-
-
-def _tally(explanation: Explanation) -> Tally:
-    key = ("kernels", explanation.kernel) if explanation.kernel else ("fallbacks", explanation.reason)
-    return _tallies.get(key) or _tallies.setdefault(key, Tally())
-
-
-def _loaded(table: TableSource | None) -> Table:
-    check_table(table)
-    return table if isinstance(table, Table) else load_table() if table is None else load_table(table)
-
-
-@lru_cache(maxsize=32)
-def _chooser(policy: _Policy, table: TableSource | None) -> Chooser:
-    """For a call's `table` argument. A path is read once, and again after `use_table`."""
-    return Chooser(_loaded(policy.table if table is None else table), compile=policy.compile, families=policy.families)
+    result = run(*tensors)
+    if node := (result if isinstance(result, Tensor) else result[0]).grad_fn:
+        node.register_prehook(count)
+    return result

@@ -16,13 +16,16 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
+from tunekit.runtime.eligibility import needs_gradients
 from tunekit.runtime.inputs.layout import has_aligned_strides
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
+from tunekit.runtime.unpacking import as_padded_batch
 from tunekit.select.choice import reach
 
 BLOCK_SCORES = 2**26  # scores held at once
+_SDPA_TENSORS = ("q", "k", "v", "mask", "q_lengths", "kv_lengths")  # lengths become part of its mask
 _GRID_LIMIT = 65535  # PyTorch's fused kernels put batch and heads on grid axes that end here
 _SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No fused back end errs in fp64
 
@@ -30,7 +33,7 @@ _SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No
 def fallback(operands: Operands, options: Options) -> Result:
     """Attention on normalised operands of any dtype, layout and device, empty ones included."""
     if options.max_seqlens is not None:
-        return _packed(operands, options)
+        return as_padded_batch(fallback, operands, options)
     options = _simplified(operands, options)
     if _sdpa_has_the_scores(operands, options) and _sdpa_has_the_keys(operands, options):
         return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, options)
@@ -62,10 +65,6 @@ def nested(given: Operands, settings: Settings) -> Tensor:
     )
 
 
-def needs_gradients(operands: Operands) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
-
-
 def _simplified(operands: Operands, options: Options) -> Options:
     _, causal, align, left, right = options[:5]
     causal, left, right = reach(causal, left, right, align, operands.q.shape[2], operands.k.shape[2])
@@ -73,9 +72,12 @@ def _simplified(operands: Operands, options: Options) -> Options:
 
 
 def _sdpa_has_the_scores(operands: Operands, options: Options) -> bool:
-    q, k, v, mask, slopes = operands[:5]
-    if options.softcap is not None or options.return_lse or slopes is not None or q.dtype in EIGHT_BIT:
+    q, k, v, mask = operands[:4]
+    if options.softcap is not None or options.return_lse or q.dtype in EIGHT_BIT:
         return False
+    for name, tensor in zip(Operands._fields, operands, strict=True):
+        if tensor is not None and name not in _SDPA_TENSORS:
+            return False
     if mask is not None and mask.dtype != torch.bool and mask.dtype != v.dtype:
         return False  # the fused back ends read a mask in the queries' dtype
     if needs_gradients(operands) and not needs_gradients(Operands(q, k, v)):
@@ -156,6 +158,8 @@ def _in_blocks(operands: Operands, options: Options) -> tuple[Tensor, Tensor | N
         q = q * operands.q_scale.reshape(-1, 1, 1)
     if operands.k_scale is not None:
         k = k * operands.k_scale.reshape(-1, 1, 1)
+    if operands.v_scale is not None:
+        v = v * operands.v_scale.reshape(-1, 1, 1)
     if q_lengths is not None:
         q_lengths = q_lengths.clamp(0, queries).reshape(batch, 1, 1, 1)
         q = _without_padding(q, q_lengths)
@@ -204,13 +208,24 @@ def _block(operands: Operands, options: Options, fused: bool, first: int, last: 
     if mask is not None:
         scores = scores + mask
     scores = scores.masked_fill(~visible, -math.inf)
+    if operands.sinks is not None:
+        scores = torch.cat([scores, _sink_scores(operands, first, last).to(scores.dtype)], -1)
     blind = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
-    weights = functional.dropout(scores.softmax(-1), options.dropout)
+    weights = functional.dropout(scores.softmax(-1)[..., :keys], options.dropout)
     out = (weights.reshape(*by_group, keys) @ v).reshape(batch, heads, rows, v_dim).masked_fill(blind, 0)
     if not options.return_lse:
         return out, None
     return out, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf).float()
+
+
+def _sink_scores(operands: Operands, first: int, last: int) -> Tensor:
+    """One more column of scores. A row of padding has no sink."""
+    assert operands.sinks is not None
+    sinks = operands.sinks.reshape(-1, 1, 1).expand(operands.q.shape[0], -1, last - first, 1)
+    if operands.q_lengths is None:
+        return sinks
+    return sinks.masked_fill(torch.arange(first, last, device=sinks.device)[:, None] >= operands.q_lengths, -math.inf)
 
 
 def _visible(operands: Operands, options: Options, first: int, last: int) -> tuple[Tensor, Tensor]:
@@ -229,34 +244,3 @@ def _visible(operands: Operands, options: Options, first: int, last: int) -> tup
     if options.window_left is not None:
         visible = visible & (ahead >= -options.window_left)
     return visible, ahead
-
-
-def _packed(operands: Operands, options: Options) -> Result:
-    """Gathers the sequences into a padded batch, and its result back into rows."""
-    q, k, v, q_offsets, kv_offsets = operands.q, operands.k, operands.v, operands.q_lengths, operands.kv_lengths
-    assert q_offsets is not None and kv_offsets is not None and options.max_seqlens is not None
-    queries, keys = options.max_seqlens
-
-    def gathered(tensor: Tensor, offsets: Tensor, longest: int) -> Tensor:
-        total = tensor.shape[0]
-        rows = offsets[:-1, None] + torch.arange(longest if total else 0, device=tensor.device)
-        return tensor[rows.clamp(0, max(total - 1, 0))].transpose(1, 2)
-
-    tensors = gathered(q, q_offsets, queries), gathered(k, kv_offsets, keys), gathered(v, kv_offsets, keys)
-    padded = Operands(*tensors, *operands[3:])._replace(q_lengths=q_offsets.diff(), kv_lengths=kv_offsets.diff())
-    result = fallback(padded, options._replace(max_seqlens=None))
-
-    token = torch.arange(q.shape[0], device=q.device, dtype=torch.int32)
-    entry = torch.searchsorted(q_offsets[1:], token, right=True)
-    row = token - q_offsets[entry]
-    slots = tensors[0].shape[0] * tensors[0].shape[2]
-    slot = torch.where((row >= 0) & (row < queries), entry * queries + row, slots).clamp(max=slots)
-
-    def scattered(tensor: Tensor, stray: float) -> Tensor:
-        """A row that belongs to no sequence reads one more slot, which holds `stray`."""
-        rows = tensor.transpose(1, 2).flatten(0, 1)
-        return torch.cat([rows, rows.new_full((1, *rows.shape[1:]), stray)])[slot]
-
-    if isinstance(result, Tensor):
-        return scattered(result, 0)
-    return scattered(result[0], 0), scattered(result[1], -math.inf).T.contiguous()

@@ -1,45 +1,62 @@
 """Internal: the cache from a call's signature to what serves it. A repeated call touches nothing else."""
 
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tunekit.runtime.inputs.settings import Result, autocast_dtype
+from tunekit.kernels.call import ALIGNMENT
+from tunekit.runtime.explanation import Tally
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings, autocast_dtype
 from tunekit.runtime.torch_private import Guard, tensor_guard
 
 MAX_KEYS = 1024
 MAX_LAYOUTS = 8  # routes under one key: the same settings and element counts, with other shapes, strides or dtypes
 
 Key = tuple[Any, ...]
-
-
-@dataclass(slots=True)
-class Tally:
-    calls: int = 0
-
-
 # A guard for the tensors that are present, and a function of the fields of `Operands`, whose Q, K and V must be at
 # aligned addresses. A plain tuple unpacks faster than a named one.
-Route = tuple[Guard, Tally, Callable[..., Result]]
+Route = tuple[Guard, Tally, Callable[..., Any]]
 
 ROUTES: dict[Key, tuple[Route, ...]] = {}
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
 
 
-def remember(key: Key, route: Route) -> None:
+def known(given: Operands, settings: Settings) -> Route | None:
+    present = [tensor for tensor in given if tensor is not None]
+    try:
+        candidates = ROUTES.get(_key(given, len(present), settings), ())
+    except (AttributeError, TypeError):  # not tensors, or not hashable
+        return None
+    for route in candidates:
+        if route[0](*present):
+            addresses = given.q.data_ptr() | given.k.data_ptr() | given.v.data_ptr()
+            return None if addresses % ALIGNMENT else route
+    return None
+
+
+def remember(given: Operands, settings: Settings, route: Route) -> None:
     """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
+    key = _key(given, sum(tensor is not None for tensor in given), settings)
     with LOCK:
         ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
         if len(ROUTES) > MAX_KEYS:
             del ROUTES[next(iter(ROUTES))]
 
 
-def guard(tensors: Sequence[Tensor]) -> Guard:
+def _key(given: Operands, tensors: int, settings: Settings) -> Key:
+    """Only what guards do not check must be in it. `attention` spells out the key of a call with three tensors."""
+    if tensors == 3:
+        return (given.q.numel(), given.k.numel(), *settings)
+    return (given.q.numel(), given.k.numel(), settings, *map(type, given))
+
+
+def guard(given: Operands) -> Guard:
     """`tensor_guard`, also for one tensor given twice, and for what it does not see of autograd and autocast."""
+    tensors = [tensor for tensor in given if tensor is not None]
     if len(set(map(id, tensors))) == len(tensors):
         alike = tensor_guard(*tensors)
     else:
@@ -48,12 +65,17 @@ def guard(tensors: Sequence[Tensor]) -> Guard:
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
 
-    device_type = tensors[0].device.type
+    device_type = given.q.device.type
     if any(tensor.requires_grad for tensor in tensors):
         alike = _while_unchanged(alike, torch.is_grad_enabled)
     if autocast_dtype(device_type):
         alike = _while_unchanged(alike, torch.get_autocast_dtype, device_type)
     return alike
+
+
+def never(*_: Tensor) -> bool:
+    """The guard of a route that is not kept."""
+    return False
 
 
 def _while_unchanged(alike: Guard, read: Callable[..., object], *arguments: object) -> Guard:

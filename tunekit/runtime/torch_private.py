@@ -50,9 +50,9 @@ def in_jit_trace() -> bool:
     return torch._C._is_tracing()
 
 
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Whether it is one of autograd's zeros that have no memory."""
-    return tensor._is_zerotensor()
+def has_no_memory(tensor: Tensor) -> bool:
+    """Whether it is one of autograd's lazy zeros, or stands for a batch of gradients."""
+    return tensor._is_zerotensor() or not _core._has_storage(tensor)
 
 
 no_torch_function = _core._disabled_torch_function_impl
@@ -87,5 +87,5 @@ def _described(tensors: tuple[Any, ...]) -> list[object]:
     description: list[object] = [*modes, in_function_transform(), in_dispatch_mode(), *map(type, tensors)]
     for x in tensors:
         if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested:
-            description += [x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_neg(), is_zero_tensor(x)]
+            description += [x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_neg(), has_no_memory(x)]
     return description

@@ -5,19 +5,21 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.torch_private import is_zero_tensor
+from tunekit.runtime.torch_private import has_no_memory
 from tunekit.select.choice import padded_dim
+
+_MATRICES = ("q", "k", "v", "saved_out", "d_out")  # the operands that kernels load in pieces of 16 bytes
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is no more than its memory: not a subclass, nested, sparse, or lazily negated or zero."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
     plain = plain and tensor.layout is torch.strided
-    return plain and not (tensor.is_nested or tensor.is_neg() or is_zero_tensor(tensor))
+    return plain and not (tensor.is_nested or tensor.is_neg() or has_no_memory(tensor))
 
 
 def has_aligned_strides(tensor: Tensor) -> bool:
-    strides, step = tensor.stride(), ALIGNMENT // tensor.itemsize
+    strides, step = tensor.stride(), ALIGNMENT // tensor.element_size()
     if strides[-1] != 1:
         return False
     for axis in range(len(strides) - 1):  # noqa: SIM110 (twice as fast as a generator)
@@ -26,16 +28,34 @@ def has_aligned_strides(tensor: Tensor) -> bool:
     return True
 
 
+def is_readable_in_place(tensor: Tensor) -> bool:
+    return tensor.shape[-1] * tensor.element_size() % ALIGNMENT == 0 and has_aligned_strides(tensor)
+
+
+def at_aligned_addresses(operands: Operands) -> Operands:
+    for name in _MATRICES:
+        tensor = getattr(operands, name)
+        if tensor is not None and tensor.data_ptr() % ALIGNMENT:
+            operands = operands._replace(**{name: tensor.clone()})
+    return operands
+
+
 def for_kernel(operands: Operands) -> Operands:
-    """Q, K and V with aligned strides. Columns of zeros fill up the head dims: they add nothing to a score."""
-    return Operands(_aligned(operands.q), _aligned(operands.k), _aligned(operands.v), *operands[3:])
+    """With aligned strides. Columns of zeros fill up the head dims: they add nothing to a score."""
+    for name in _MATRICES:
+        tensor = getattr(operands, name)
+        if tensor is not None and not is_readable_in_place(tensor):
+            operands = operands._replace(**{name: _aligned(tensor)})
+    if operands.d_lse is not None:
+        operands = operands._replace(d_lse=operands.d_lse.contiguous())
+    return operands
 
 
 def _aligned(tensor: Tensor) -> Tensor:
     dim = tensor.shape[-1]
     padded = padded_dim(dim, tensor.itemsize)
     if padded == dim:
-        return tensor if has_aligned_strides(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.clone(memory_format=torch.contiguous_format)
     wider = tensor.new_zeros((*tensor.shape[:-1], padded))
     wider[..., :dim] = tensor
     return wider

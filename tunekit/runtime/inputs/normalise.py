@@ -15,6 +15,7 @@ from tunekit.kernels.tensors import INPUTS
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets
 
+_FLOATS = (*HALF, torch.float32, torch.float64)
 Axes = tuple[int, ...] | None  # those of the caller's result before its rows; None where they are the operands' own
 
 
@@ -30,8 +31,12 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
         batch = q.shape[0]
         if mask is not None:
             mask = _dense_mask(mask, (*(q.shape[:2] if axes is None else axes), q.shape[2], k.shape[2]))
-    else:
+    elif given.page_table is None:
         batch = _check_packed(given, settings.enable_gqa)
+    else:
+        given = given._replace(page_table=_page_table(given))
+        batch, width = given.page_table.shape  # type: ignore[union-attr]
+        longest = (longest[0], width * k.shape[1])
     dim = q.shape[-1]
     if dim != k.shape[-1]:
         raise TunekitError(f"query and key must have one head dim, not {dim} and {k.shape[-1]}")
@@ -52,6 +57,7 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
         return_lse=settings.return_lse,
         max_seqlens=longest,
         dropout=settings.dropout_p,
+        deterministic=bool(settings.deterministic),
     )
     return Operands(*tensors), options, axes
 
@@ -67,12 +73,20 @@ def restored(result: Result, axes: Axes) -> Result:
 
 def _check_dtypes(given: Operands) -> None:
     q, k, v = given.q.dtype, given.k.dtype, given.v.dtype
-    if q in EIGHT_BIT and k == q:
+    if given.page_table is not None and k == v == torch.float8_e4m3fn:
+        if q not in HALF:
+            raise TunekitError(f"with a float8_e4m3fn cache, q must be float16 or bfloat16, not {q}")
+    elif given.page_table is not None:
+        if not (q == k == v and q in _FLOATS):
+            raise TunekitError(f"the caches must both be float8_e4m3fn, or floats of q's {q}, not {k} and {v}")
+        if given.k_scale is not None or given.v_scale is not None:
+            raise TunekitError(f"k_scale and v_scale are for a float8_e4m3fn cache, not {k}")
+    elif q in EIGHT_BIT and k == q:
         if v not in HALF:
             raise TunekitError(f"with 8-bit query and key, value must be float16 or bfloat16, not {v}")
     elif not q == k == v:
         raise TunekitError(f"query, key and value must have one dtype, not {q}, {k} and {v}")
-    elif v not in (*HALF, torch.float32, torch.float64):
+    elif v not in _FLOATS:
         raise TunekitError(f"query, key and value must have a floating-point dtype, not {v}")
     elif given.q_scale is not None or given.k_scale is not None:
         raise TunekitError(f"q_scale and k_scale are for an int8 or float8_e4m3fn query and key, not {q}")
@@ -91,6 +105,21 @@ def _check_packed(given: Operands, grouped: bool) -> int:
     if offsets is None or given.kv_lengths is None or offsets.ndim != 1 or offsets.shape[0] == 0:
         raise TunekitError("cu_seqlens_q and cu_seqlens_k must each hold batch + 1 offsets")
     return offsets.shape[0] - 1
+
+
+def _page_table(given: Operands) -> Tensor:
+    """As int32 with contiguous rows, once it and the caches are found to be right."""
+    q, k, v, table = given.q, given.k, given.v, given.page_table
+    assert table is not None
+    if not k.ndim == v.ndim == 4 or k.shape[:3] != v.shape[:3]:
+        raise TunekitError(f"the caches must be (pages, page size, heads, dim) and alike, not {_shapes(k, v)}")
+    _check_heads(q.shape[1], k.shape[2], grouped=True)
+    if table.ndim != 2 or table.dtype not in (torch.int32, torch.int64):
+        raise TunekitError(f"page_table must be int32 (batch, most pages), not {table.dtype} {tuple(table.shape)}")
+    if given.kv_lengths is None:
+        raise TunekitError("kv_lengths must be a tensor, not None")
+    table = table.to(torch.int32)
+    return table if table.stride(1) == 1 else table.contiguous()
 
 
 def _check_heads(heads: int, kv_heads: int, grouped: bool) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tunekit.flags import MASK_AXES, NO_AXES, Requests
-from tunekit.kernels.call import Call, Strides, ceil_div, dense_strides, window_side
+from tunekit.kernels.call import Call, Strides, ceil_div, window_side
 from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, Spec
 
@@ -41,29 +41,15 @@ def out_dtype(operands: Operands) -> torch.dtype:
 def describe(operands: Operands, options: Options) -> Description:
     """Of the backward pass if the operands hold `d_out`, and otherwise of the forward."""
     q, k, v = operands.q, operands.k, operands.v
-    batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = _sizes(operands, options)
-    dim, v_dim, packed = q.shape[-1], v.shape[-1], options.max_seqlens is not None
-    padded = operands.q_lengths is not None or operands.kv_lengths is not None
-    q_strides = _strides(q)
-    rows_outside = packed or 0 < q_strides[1] < q_strides[2]
-    problem: dict[str, Any] = {
-        "dtype": DTYPE_NAMES[out_dtype(operands)],
-        "causal": options.causal,
-        "align": options.align,
-        "window_left": options.window_left,
-        "window_right": None if options.causal else options.window_right,
-        "softcap": options.softcap,
-        "dropout": options.dropout or None,
-        "sinks": operands.sinks is not None,
-        "ragged": "packed" if packed else "padded" if padded else None,
-        "layout": "blhd" if rows_outside else "bhld",
-    }
+    batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = sizes_of(operands, options)
+    dim, v_dim, q_strides = q.shape[-1], v.shape[-1], _strides(q)
+    flags = feature_flags(operands, options)
+    flags["layout"] = "blhd" if q.ndim == 3 or 0 < q_strides[1] < q_strides[2] else "bhld"
     call: dict[str, Any] = {
         "q_strides": q_strides,
         "k_strides": _strides(k),
         "v_strides": _strides(v),
-        # The output is dense, with heads and rows in the order of Q's, as SDPA returns it.
-        "out_strides": dense_strides(heads, q_rows, v_dim, rows_outside, packed),
+        "out_strides": _dense_like(q, v_dim),
         "scale": options.scale,
         "bottom_right": options.align == "bottom_right",
         "window_left": window_side(options.window_left),
@@ -73,43 +59,72 @@ def describe(operands: Operands, options: Options) -> Description:
         "lse": options.return_lse,
     }
     if operands.alibi_slopes is not None:
-        problem["alibi"] = True
         call["slope_stride"] = heads if operands.alibi_slopes.numel() > heads else 0
     if k.itemsize == 1:
-        problem["qk_dtype" if q.itemsize == 1 else "kv_dtype"] = DTYPE_NAMES[k.dtype]
+        flags["qk_dtype" if q.itemsize == 1 else "kv_dtype"] = DTYPE_NAMES[k.dtype]
         for name in ("q_scale", "k_scale", "v_scale"):
             scale = getattr(operands, name)
             call[f"{name}_stride"] = int(scale is not None and scale.numel() > 1)
     if operands.mask is not None:
-        call["mask_strides"] = _broadcast_strides(operands.mask)
-        problem["mask"] = "bool" if operands.mask.dtype == torch.bool else "additive"
-        problem["mask_axes"] = _mask_axes(call["mask_strides"], (batch, heads, seq, kv_seq))
+        call |= {"mask_strides": _broadcast_strides(operands.mask), "mask_planned": operands.mask_plan is not None}
+        flags["mask_axes"] = _mask_axes(call["mask_strides"], (batch, heads, seq, kv_seq))
     if operands.page_table is not None:
-        problem |= {"page": kv_rows, "requests": _likely_requests(batch, seq, kv_seq, q_rows)}
+        flags |= {"page": kv_rows, "requests": _likely_requests(batch, seq, kv_seq, q_rows)}
         call |= {"page_size": kv_rows, "pages": k.shape[0], "page_table_stride": operands.page_table.stride(0)}
-        call |= {"k_strides": _strides(k.transpose(1, 2)), "v_strides": _strides(v.transpose(1, 2))}
+        for name in ("k_strides", "v_strides"):
+            by_page, by_row, by_head = call[name]
+            call[name] = (by_page, by_head, by_row)
     if operands.d_out is not None:
         assert operands.saved_out is not None
-        problem |= {"backward": True, "deterministic": options.deterministic}
+        flags |= {"backward": True, "deterministic": options.deterministic}
         call |= {"out_strides": _strides(operands.saved_out), "d_out_strides": _strides(operands.d_out), "lse": False}
-        call |= {"dq_strides": _dense_like(q), "dk_strides": _dense_like(k), "dv_strides": _dense_like(v)}
+        call |= {f"d{name}_strides": _dense_like(x, x.shape[-1]) for name, x in (("q", q), ("k", k), ("v", v))}
 
-    described = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **problem)
-    spec = described.spec
-    if operands.mask is not None and operands.mask.dtype == torch.float32:
-        spec = spec._replace(mask="additive_fp32")
-    return Description(described, spec, Call(*sizes, **call))
+    problem = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **flags)
+    spec = problem.spec if operands.mask is None else problem.spec._replace(mask=mask_kind(operands))
+    return Description(problem, spec, Call(*sizes, **call))
 
 
-def _sizes(operands: Operands, options: Options) -> tuple[int, int, int, int, int, int, int]:
+def feature_flags(operands: Operands, options: Options) -> dict[str, Any]:
+    """The fields of `Problem` that need no size or stride to tell. torch.compile traces this."""
+    padded = operands.q_lengths is not None or operands.kv_lengths is not None
+    return {
+        "dtype": DTYPE_NAMES[out_dtype(operands)],
+        "causal": options.causal,
+        "align": options.align,
+        "window_left": options.window_left,
+        "window_right": None if options.causal else options.window_right,
+        "alibi": operands.alibi_slopes is not None,
+        "softcap": options.softcap,
+        "ragged": "packed" if options.max_seqlens is not None else "padded" if padded else None,
+        "mask": None if operands.mask is None else "bool" if operands.mask.dtype == torch.bool else "additive",
+        "dropout": options.dropout if options.dropout > 0 else None,
+        "sinks": operands.sinks is not None,
+    }
+
+
+def mask_kind(operands: Operands) -> str | None:
+    """As `Spec.mask`."""
+    if operands.mask is None:
+        return None
+    return {torch.bool: "bool", torch.float32: "additive_fp32"}.get(operands.mask.dtype, "additive")
+
+
+def sizes_of(operands: Operands, options: Options) -> tuple[int, int, int, int, int, int, int]:
     """The first fields of `Call`."""
     if options.max_seqlens is None:
         (batch, heads, q_rows, _), (_, kv_heads, kv_rows, _) = operands.q.shape, operands.v.shape
         return batch, heads, kv_heads, q_rows, kv_rows, q_rows, kv_rows
     assert operands.kv_lengths is not None
     (q_rows, heads, _), (kv_rows, kv_heads, _) = operands.q.shape, operands.v.shape[-3:]
-    batch = operands.kv_lengths.shape[0] - (operands.page_table is None)
+    batch = operands.kv_lengths.shape[0] - (1 if operands.page_table is None else 0)
     return batch, heads, kv_heads, *options.max_seqlens, q_rows, kv_rows
+
+
+def strides_like(tensor: Tensor, columns: int) -> tuple[int, ...]:
+    """Those of a result with the tensor's rows and this many columns, as a kernel writes it."""
+    by_batch, by_head, by_row = _dense_like(tensor, columns)
+    return (by_row, by_head, 1) if tensor.ndim == 3 else (by_batch, by_head, by_row, 1)
 
 
 def _mask_axes(strides: tuple[int, ...], sizes: tuple[int, ...]) -> str | None:
@@ -122,8 +137,6 @@ def _mask_axes(strides: tuple[int, ...], sizes: tuple[int, ...]) -> str | None:
 def _likely_requests(batch: int, seq: int, kv_seq: int, q_rows: int) -> str | None:
     """The host reads no lengths. It takes a mixed batch for the longest requests that fit, and single tokens."""
     long = ceil_div(q_rows - batch, seq - 1) if seq > 1 else batch
-    if long >= batch:
-        return None
     long = max(long, 1)
     return f"{Requests(long, seq, kv_seq)} {Requests(batch - long, 1, kv_seq)}" if long < batch else None
 
@@ -135,15 +148,21 @@ def _broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
 
 def _strides(tensor: Tensor) -> Strides:
     shape, strides = tensor.shape, tensor.stride()
-    first, head = strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1)
-    return (0, head, first) if len(shape) == 3 else (first, head, strides[2] * (shape[2] > 1))
+    first = strides[0] if shape[0] > 1 else 0
+    head = strides[1] if shape[1] > 1 else 0
+    return (0, head, first) if len(shape) == 3 else (first, head, strides[2] if shape[2] > 1 else 0)
 
 
-def _dense_like(tensor: Tensor) -> Strides:
-    """With heads and rows in the tensor's order."""
-    if tensor.ndim == 3:
-        rows, heads, dim = tensor.shape
-        return dense_strides(heads, rows, dim, rows_outside=True, packed=True)
-    _, by_head, by_row = _strides(tensor)
-    _, heads, rows, dim = tensor.shape
-    return dense_strides(heads, rows, dim, rows_outside=0 < by_head < by_row, packed=False)
+def _dense_like(tensor: Tensor, columns: int) -> Strides:
+    """With no gaps and the axes in the tensor's order, like SDPA's output. A broadcast axis stays in place."""
+    shape = tensor.shape
+    if len(shape) == 3:
+        return 0, columns, shape[1] * columns
+    strides = _strides(tensor)
+    outermost_first = iter(sorted([axis for axis in range(3) if strides[axis] > 0], key=lambda axis: -strides[axis]))
+    order = [next(outermost_first) if strides[axis] > 0 else axis for axis in range(3)]
+    dense, step = [0, 0, 0], columns
+    for axis in reversed(order):
+        dense[axis] = step
+        step = step * shape[axis]
+    return dense[0], dense[1], dense[2]

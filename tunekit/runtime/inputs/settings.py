@@ -57,7 +57,7 @@ def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
                 raise TunekitError(f"{argument(name, given, settings)} must be a tensor, not {type(tensor).__name__}")
             if tensor.device != device:
                 raise TunekitError(f"{argument(name, given, settings)} is on {tensor.device}, but query is on {device}")
-            if autocast is not None and name in _AUTOCAST:
+            if autocast is not None and name in _AUTOCAST and given.page_table is None:  # a cache is never copied
                 tensor = _cast(tensor, autocast)
         tensors.append(tensor)
     return Operands(*tensors), settings

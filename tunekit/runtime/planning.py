@@ -1,0 +1,87 @@
+"""Internal: from a described call to the plan that serves it, and `warmup`, which does that ahead of the calls."""
+
+import os
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+
+from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.call import Call
+from tunekit.problem import SDPA_FEATURES, Problem
+from tunekit.runtime.explanation import Explanation, by_pytorch
+from tunekit.runtime.inputs.operands import Description
+from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.launch.plan import Plan
+from tunekit.runtime.launch.planner import make_plan
+from tunekit.runtime.policy import KERNEL_DEVICES, chooser_for, current_policy
+from tunekit.select.choice import Chooser, padded
+from tunekit.shapes import read_shapes
+
+_name = lru_cache(maxsize=1024)(str)
+
+
+def planned(chooser: Chooser, description: Description, device: torch.device) -> tuple[Explanation, Plan | None]:
+    """No plan means PyTorch. A backward pass follows a forward kernel, so SDPA can no longer take it over."""
+    problem, spec, call = description
+    while True:
+        pick, binary = chooser.choose(problem, spec.mask, call.lse or spec.backward, target_of(device))
+        variant, match = pick.variant, None if pick.entry is None else pick.entry.match
+        if variant is None:
+            return Explanation("torch", pick.reason, match=match), None
+        try:
+            plan = make_plan(variant, call, device, binary)
+        except BuildError as error:
+            chooser.give_up(variant, error)
+            continue
+        stale = chooser.is_stale(pick, binary)
+        reason = f"{pick.reason}, which is stale: run `tunekit refresh`" if stale else pick.reason
+        kernel = f"{_name(variant)} (stale)" if stale else _name(variant)
+        return Explanation("tunekit", reason, variant.family.name, dict(variant.config), match, stale, kernel), plan
+
+
+def why_pytorch_trains(
+    chooser: Chooser, forward: Problem, mask: str | None, lse: bool, deterministic: bool, device: torch.device
+) -> str | None:
+    """Why PyTorch serves both passes of this call, or None if a kernel serves its backward pass."""
+    beyond_sdpa = lse or not forward.spec.features <= SDPA_FEATURES
+    backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
+    pick, _ = chooser.choose(backward, mask, beyond_sdpa, target_of(device))
+    return None if pick.variant else f"for the backward pass, {pick.reason}"
+
+
+def warmup(
+    shapes_file: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
+) -> list[Explanation]:
+    """Build and load what serves each row of a shapes file, or else each of the table's entries for this GPU."""
+    problems = [shape.problem for shape in read_shapes(shapes_file)] if shapes_file is not None else None
+    where = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    if where.type not in KERNEL_DEVICES:
+        return [by_pytorch(f"the tensors are on {where.type}")] * len(problems or ())
+    if where.type == "cuda" and where.index is None:
+        where = torch.device("cuda", torch.cuda.current_device())
+    chooser = chooser_for(current_policy(), None)
+    if problems is None:
+        gpu = target_of(where).gpu
+        problems = [entry.problem for entry in chooser.table if chooser.table.get(entry.problem, gpu) is entry]
+    return [_warm_up(chooser, padded(problem), where) for problem in problems]
+
+
+def _warm_up(chooser: Chooser, problem: Problem, device: torch.device) -> Explanation:
+    """A backward problem brings its forward pass along, which then gives the LSE."""
+    if problem.backward:
+        forward = replace(problem, backward=False, deterministic=False)
+        if reason := why_pytorch_trains(chooser, forward, problem.mask, False, problem.deterministic, device):
+            return by_pytorch(reason)
+        _load(chooser, forward, Call.typical(forward)._replace(lse=True), device)
+        problem = replace(problem, sinks=False)
+    return _load(chooser, problem, Call.typical(problem), device)
+
+
+def _load(chooser: Chooser, problem: Problem, call: Call, device: torch.device) -> Explanation:
+    explanation, _ = planned(chooser, Description(problem, problem.spec, call), device)
+    if device.type == "cuda":
+        pick, _ = chooser.choose(problem, problem.mask, call.lse, target_of(device))
+        for variant in chooser.stand_ins(pick):
+            chooser.binary(variant)
+    return explanation

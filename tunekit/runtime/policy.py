@@ -1,0 +1,66 @@
+"""Internal: which table serves this process's calls, and whether it may compile."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from tunekit.kernels.family import Family
+from tunekit.runtime import routes
+from tunekit.runtime.inputs.settings import check_table
+from tunekit.select.choice import Chooser
+from tunekit.table import Table, load_table
+
+TableSource = str | os.PathLike[str] | Table
+# ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
+KERNEL_DEVICES = set() if torch.version.hip else {"cuda"}
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    table: Table | None = None  # None: the default one, read when it is first needed
+    compile: bool = True
+    families: tuple[Family, ...] = ()
+
+
+_policy = Policy()
+
+
+def use_table(
+    table: TableSource | None = None, compile: bool = True, *, families: Iterable[str | os.PathLike[str]] = ()
+) -> Table:
+    """Serve this process's calls from a table, a bundle or a results folder; None means the default table.
+
+    With `compile=False` only the binaries of a bundle and of the cache are used, and PyTorch serves the rest.
+    `families` are the paths of your own kernel families, which are run as code; a table alone never loads one.
+    """
+    global _policy
+    own: tuple[Family, ...] = ()
+    if families:
+        from tunekit.kernels.user_family import resolve_family
+
+        own = tuple(resolve_family(os.fspath(path)) for path in families)
+    loaded = _loaded(table)
+    policy = Policy(loaded, compile, own)
+    chooser_for(policy, None)  # a damaged bundle is refused now, and the table in use stays
+    with routes.LOCK:
+        _policy = policy
+        routes.ROUTES.clear()
+    return loaded
+
+
+def current_policy() -> Policy:
+    return _policy
+
+
+@lru_cache(maxsize=32)
+def chooser_for(policy: Policy, table: TableSource | None) -> Chooser:
+    """For a call's `table` argument. A path is read once, and again after `use_table`."""
+    return Chooser(_loaded(policy.table if table is None else table), compile=policy.compile, families=policy.families)
+
+
+def _loaded(table: TableSource | None) -> Table:
+    check_table(table)
+    return table if isinstance(table, Table) else load_table() if table is None else load_table(table)
