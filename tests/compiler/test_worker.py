@@ -69,7 +69,7 @@ def test_the_full_check_finds_what_the_gate_cannot(worker, family):
     problem, candidates = causal(64), [planted(family, "none"), planted(family, "wrong_off_tile")]
     assert [outcome.status for outcome in worker.measure(problem, candidates)] == ["ok", "ok"]
     right, wrong = worker.check(problem, candidates)
-    assert (right.status, len(right.findings), wrong.status) == ("ok", 6, "wrong")
+    assert (right.status, len(right.findings), wrong.status) == ("ok", 3, "wrong")
     assert wrong.reason.endswith("(normal off-tile inputs)")
 
 

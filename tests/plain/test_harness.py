@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.problem import Problem
+from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.plan import Plan
-from tunekit.tuning.check import harness as harness_module
-from tunekit.tuning.check.cases import full_cases
+from tunekit.tuning.check import check
+from tunekit.tuning.check.cases import Case, binary_cases
 from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import _fp8_products, reference
@@ -24,16 +26,18 @@ class Bench:
         self.problem = Problem.of(batch=2, heads=2, seq=400, kv_seq=50, dim=8, **flags)
         operands, options = make_inputs(self.problem, "cpu")
         self.right = reference(operands, options)
-        self.harness = Harness("normal", operands, options._replace(return_lse=True), sample_seed=0)
+        self.harness = Harness(Case("normal", self.problem), operands, options)
         seen = torch.zeros(self.right.out.shape[:-1], dtype=torch.bool)
-        seen[self.harness.expected.out_index] = True
+        seen[self.harness.expected.wanted[0].rows] = True
         self.unseen = tuple((~seen).nonzero()[-1].tolist())
 
     def examine(self, candidate, fault=lambda out, lse: None, thorough=True):
         right = self.right
 
         class Formula(Plan):
-            def into(self, results, operands):
+            workspace_bytes = 0
+
+            def into(self, results, operands, workspace):
                 out, lse = results
                 out.copy_(right.out), lse.copy_(right.lse)
                 fault(out, lse)
@@ -44,7 +48,7 @@ class Bench:
 
 @pytest.fixture(params=[{}, {"layout": "blhd"}, {"ragged": "packed"}], ids=str)
 def bench(request, monkeypatch):
-    monkeypatch.setattr(harness_module, "SAMPLED_SCORES", 1)
+    monkeypatch.setattr(check, "SAMPLED_SCORES", 1)
     return Bench(**request.param)
 
 
@@ -78,16 +82,29 @@ def test_a_result_that_changes_by_one_bit_between_runs_is_wrong(bench):
 
 def test_a_write_before_the_output_is_found(bench):
     fault = bench.examine(A, lambda out, lse: out.as_strided((1,), (1,), out.storage_offset() - 1).zero_())
-    assert fault == {A: "it wrote outside its output"}
+    assert fault == {A: "it wrote outside its output or workspace"}
 
 
-@pytest.mark.parametrize("seq", [1, 2, 8, 9, 37, 1024])
-def test_the_full_check_adds_odd_lengths_of_the_same_spec(seq):
-    problem = Problem.of(seq=seq, dim=64, causal=True)
-    (other,) = {case.problem for case in full_cases(problem)} - {problem}
-    assert other.spec == problem.spec
-    assert other.seq % 2 == other.kv_seq % 2 == 1
-    assert other.seq != other.kv_seq
+SPECS = [
+    {"causal": True, "window_left": 1, "alibi": True, "softcap": 1.0, "sinks": True},
+    {"ragged": "padded", "mask": "additive", "qk_dtype": "e4m3", "window_right": 1},
+    {"ragged": "packed", "backward": True, "deterministic": True, "dropout": 0.1, "dtype": "bf16"},
+    {"page": 16, "kv_dtype": "e4m3", "causal": True, "window_left": 1},
+    {"backward": True, "mask": "bool"},
+]
+
+
+@pytest.mark.parametrize("flags", SPECS, ids=str)
+def test_the_cases_of_a_binary_pose_its_spec_and_have_finite_results(flags):
+    spec = Problem.of(seq=1, dim=16, **flags).spec
+    spec = spec._replace(mask="additive_fp32") if spec.mask == "additive" else spec
+    for case in binary_cases(spec, INTERPRETER):
+        operands, options = make_inputs(case.problem, "cpu", case.kind, case.seed, variations=case.variations)
+        assert describe(operands, options).spec == spec, case.name
+        assert not any(each.values.isnan().any() for each in check.expect(operands, options).wanted), case.name
+    on_gpu = [case.problem for case in binary_cases(spec, for_arch("sm_90"))]
+    assert {problem.spec for problem in on_gpu} == {Problem.of(seq=1, dim=16, **flags).spec}
+    assert max(p.batch * p.heads * -(-p.seq // 256) for p in on_gpu) > 3 * for_arch("sm_90").sms
 
 
 def test_float8_sums_keep_14_bits_of_the_largest_product():

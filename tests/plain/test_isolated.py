@@ -26,7 +26,7 @@ def test_the_rest_of_the_mapping_is_poisoned_and_alignment_is_kept(device):
     placed = Isolated((3,), (1,), torch.float32, torch.device(device), "end", alignment=256)
     assert placed.tensor.isnan().all()
     assert placed.tensor.data_ptr() % 256 == 0
-    assert (placed.slack == POISON).all()
+    assert (torch.cat(placed.slack) == POISON).all()
 
 
 _STRAY_READS = """

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import Operands, Options, describe
+from tunekit.runtime.inputs.operands import Operands, Options, describe, out_dtype
 from tunekit.tuning.check import reference as reference_module
 from tunekit.tuning.check.check import assert_right, sample_rows
+from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import Formula, reference
 
@@ -21,6 +22,11 @@ FEATURES = [
     {"mask": "bool", "v_dim": 8},
     {"qk_dtype": "int8", "ragged": "padded"},
     {"qk_dtype": "e4m3", "ragged": "packed"},
+    {"sinks": True, "ragged": "padded", "causal": True, "align": "bottom_right", "kv_seq": 5, "softcap": 2.0},
+    {"page": 4, "kv_seq": 16, "causal": True, "window_left": 2, "sinks": True},
+    {"page": 1, "kv_dtype": "e4m3", "alibi": True},
+    {"dropout": 0.3, "ragged": "packed"},
+    {"mask": "bool", "mask_axes": "hk"},
 ]
 
 
@@ -32,7 +38,11 @@ def one_row(problem, operands, entry, head, row):
     """The definition, a key at a time."""
     p, lengths, kv_head = problem, problem.lengths(), head // (problem.heads // problem.kv_heads)
     queries, keys = lengths[entry]
-    if p.ragged == "packed":
+    if p.page:
+        pages = operands.page_table[entry].tolist()
+        k, v = (torch.cat([pool[page].double() for page in pages])[:, kv_head] for pool in operands[1:3])
+        q = operands.q[entry * p.seq :, head]
+    elif p.ragged == "packed":
         q_first, kv_first = (sum(pair[side] for pair in lengths[:entry]) for side in (0, 1))
         q, k, v = operands.q[q_first:, head], operands.k[kv_first:, kv_head], operands.v[kv_first:, kv_head]
     else:
@@ -42,20 +52,25 @@ def one_row(problem, operands, entry, head, row):
         score = float(q[row].double() @ k[j].double()) * p.dim**-0.5
         if p.qk_dtype:
             score *= float(operands.q_scale[head]) * float(operands.k_scale[kv_head])
+        if p.kv_dtype:
+            score *= float(operands.k_scale[kv_head])
         if p.softcap:
             score = p.softcap * math.tanh(score / p.softcap)
         if p.alibi:
             score -= float(operands.alibi_slopes[head]) * abs(position - j)
         if p.mask:
-            value = float(operands.mask[entry, 0, row, j])
+            value = float(operands.mask.expand(p.batch, p.heads, p.seq, -1)[entry, head, row, j])
             score += value if p.mask == "additive" else 0 if value else -math.inf
         too_early = p.window_left is not None and j < position - p.window_left
         too_late = (p.causal and j > position) or (p.window_right is not None and j > position + p.window_right)
         if not (too_early or too_late or score == -math.inf):
             seen[j] = math.exp(score)
-    total = sum(seen.values())
+    total = sum(seen.values()) + (math.exp(operands.sinks[head]) if p.sinks and row < queries else 0)
+    if p.dropout:
+        keep = kept(operands.dropout_seed, p.dropout, entry, head, torch.tensor(row), torch.arange(keys))
+        seen = {j: weight / (1 - p.dropout) for j, weight in seen.items() if keep[j]}
     out = sum((v[j].double() * weight / total for j, weight in seen.items()), torch.zeros(p.v_dim).double())
-    return out, math.log(total) if seen else -math.inf
+    return out * (operands.v_scale[kv_head] if p.kv_dtype else 1), math.log(total) if total else -math.inf
 
 
 @pytest.mark.parametrize("flags", FEATURES, ids=str)
@@ -68,7 +83,7 @@ def test_the_reference_follows_the_definition_in_chunks_of_any_size(flags, monke
         if problem.ragged == "packed":
             if row >= problem.lengths()[entry][0]:
                 continue
-            at = (int(operands.q_lengths[entry]) + row, head)
+            at = (sum(pair[0] for pair in problem.lengths()[:entry]) + row, head)
             lse_at = at[::-1]
         wanted, wanted_lse = one_row(problem, operands, entry, head, row)
         assert torch.allclose(out[at], wanted, rtol=0, atol=1e-12)
@@ -84,7 +99,7 @@ def test_inputs_pose_their_problem_and_a_rounded_reference_passes(flags, kind):
     operands, options = make_inputs(problem, "cpu", kind)
     assert describe(operands, options).problem == problem
     out, lse = reference(operands, options)
-    assert_right((out.to(operands.v.dtype), lse.float()), operands, options)
+    assert_right((out.to(out_dtype(operands)), lse.float()), operands, options)
 
 
 def test_inputs_follow_their_seed_and_padding_is_nan():
@@ -144,3 +159,13 @@ def test_no_temporary_of_the_reference_grows_with_the_product_of_the_lengths(mon
     with Sizes():
         reference(operands, options)
     assert max(sizes) == 2**15
+
+
+@pytest.mark.parametrize("hidden", [0.1, 0.4, 0.8])
+@pytest.mark.parametrize("axes", ["k", "bk", "q", "qk", "bqk", "bhqk"])
+def test_a_mask_hides_its_share_in_whole_stretches(axes, hidden):
+    problem = small(seq=200, kv_seq=200, mask="additive", mask_axes=axes, mask_hidden=hidden)
+    visible = make_inputs(problem, "cpu")[0].mask.isfinite()
+    assert [size > 1 for size in visible.shape] == [axis in axes for axis in "bhqk"]
+    assert 1 - visible.double().mean() == pytest.approx(hidden, abs=0.011)
+    assert (visible.diff().sum(-1) <= 2).all()

@@ -1,7 +1,5 @@
 """Runs a family's plans for the contract suite, which holds every family to the same results."""
 
-import math
-
 import pytest
 import torch
 
@@ -12,7 +10,9 @@ from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.planner import make_plan
 from tunekit.tuning.check.check import assert_right
+from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs
+from tunekit.tuning.check.isolated import SIDES
 
 ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in FORWARD]
 EVERYWHERE = [pytest.param(("triton", "cpu"), id="interpreter"), *ON_A_GPU]
@@ -64,23 +64,23 @@ class Kernel:
         return make_plan(Variant(family, spec, family.complete(config), self.target), call, self.device)
 
     def run(self, operands, options, **knobs):
-        """(out, lse), written over NaN and between guard bands."""
-        plan, band = self.plan(operands, options, **knobs), 4096
-        buffers = [
-            torch.full((math.prod(result.shape) + 2 * band,), math.nan, dtype=result.dtype, device=self.device)
-            for result in plan.results
-        ]
-        results = [buffer.as_strided(r.shape, r.strides, band) for buffer, r in zip(buffers, plan.results, strict=True)]
-        plan.into(results, operands)
-        for buffer in buffers:
-            assert buffer[:band].isnan().all() and buffer[-band:].isnan().all(), "a write went beyond its tensor"
-        return (*results, None) if len(results) == 1 else tuple(results)
+        """(out, lse) or the gradients, written over NaN, with every tensor at the edge of a mapping.
+
+        A GPU runs the call at both edges. The interpreter is slow, and runs it at the end of the mappings alone.
+        """
+        plan = self.plan(operands, options, **knobs)
+        for side in SIDES if self.on_gpu else ["end"]:
+            inputs, outputs = Inputs(operands, side), Outputs(plan, side)
+            plan.into(outputs.results, inputs.operands, outputs.workspace)
+            assert not outputs.overrun(), "a write went beyond its tensor"
+            assert not inputs.changed(), "an input was written to"
+        return (*outputs.results, None) if len(outputs.results) == 1 else tuple(outputs.results)
 
     def check(self, operands, options, **knobs):
         """`run`, and the result is that of the float64 reference."""
-        out, lse = self.run(operands, options, **knobs)
-        assert_right(out if lse is None else (out, lse), operands, options)
-        return out, lse
+        results = self.run(operands, options, **knobs)
+        assert_right(results, operands, options)
+        return results
 
 
 def named(value):

@@ -25,6 +25,28 @@ WRONG = {
     "writes_past_output": (_END, "    tl.store(out + heads * queries * DIM, tl.full([], 1.0, DTYPE))"),
     "changes_input": (_END, "    tl.store(v, tl.full([], 1.0, DTYPE))"),
 }
+# Faults that no call of the default problem shows, though the same binary serves calls that do.
+_BEFORE_THE_LOOP = "    tiles = tl.cdiv"
+HIDDEN = {
+    "ignores_scale": (_BEFORE_THE_LOOP, "    scale = DIM**-0.5"),
+    "ignores_bottom_right": (_BEFORE_THE_LOOP, "    shift = shift * 0"),
+    "maps_groups_wrongly": ("    query = first_query", "    kv_head = head % (heads // group)"),
+    "no_empty_row_guard": ("    result = result / tl.where", "    result = result + 0.0 / total[:, None]"),
+    "keeps_a_rounding_residue": (
+        "        total = total * rescale",
+        "        exact = tl.dot(q_tile, k_tile.T).to(tl.float64) * scale - base[:, None]\n"
+        "        weights = tl.where(visible, tl.exp(exact.to(tl.float32)), 0.0)",
+    ),
+    "ignores_strides": (_BEFORE_THE_LOOP, "    v_strides = k_strides"),
+}
+STRAYING = {
+    "reads_before_v": (_STORE, "    result += 0.0 * (tl.load(v - 1, volatile=True) == 1.0)"),
+    "reads_after_q": (
+        _STORE,
+        "    beyond = rows_of(q, q_strides, batch, head, tl.full([1], 0, tl.int32) + queries)\n"
+        "    result += 0.0 * (tl.load(beyond, volatile=True) == 1.0)",
+    ),
+}
 BREAKING = {
     "does_not_compile": (_TOP, "def broken(:"),
     "aborts": (_TOP, "__import__('os').abort()"),
@@ -44,7 +66,7 @@ OTHERS = {
 def plant(folder):
     """Write the family into `folder`, and return its path."""
     folder = Path(shutil.copytree(EXAMPLE, folder / "planted"))
-    faults = WRONG | BREAKING | OTHERS
+    faults = WRONG | HIDDEN | STRAYING | BREAKING | OTHERS
     for name, (place, line) in faults.items():
         _insert(folder / "attention.py.j2", place, f'{{% if fault == "{name}" %}}\n{line}\n{{% endif %}}\n')
     subclass = f"""class Planted(MyFamily):

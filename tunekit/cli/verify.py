@@ -8,20 +8,16 @@ from typing import Annotated
 import typer
 
 from tunekit.cli.options import ProblemFlags, SetOption, problem_flags
+from tunekit.cli.verify_screen import LEGEND, csv_columns, csv_record, lines_of
 from tunekit.errors import TunekitError
-from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import FIELDS
 from tunekit.spreadsheet import write_csv
 from tunekit.table import load_table
 from tunekit.table.gpus import model
 from tunekit.tuning.check.verify import Subject, command_for, examine, from_entry, from_spaces, has_failed
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.space import parse_pins
-from tunekit.tuning.workers.outcomes import Outcome
 from tunekit.tuning.workers.worker import Worker
-
-_RESULTS = ("family", "config", "status", "reason", "used", "apart")
 
 
 @problem_flags
@@ -37,6 +33,7 @@ def verify(
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses the sample.")] = 0,
     device: Annotated[str | None, typer.Option(metavar="N|cpu", help="Default: GPU 0, else the interpreter.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each variant.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="The errors on every set of inputs.")] = False,
 ) -> None:
     """Compare variants with the float64 reference and with each other. Exits with 1 if any is wrong.
 
@@ -60,7 +57,7 @@ def verify(
                 subject._replace(candidates=from_spaces(subject.problem, target, chosen, varied, sample))
                 for subject in _posed(flags, inputs, target)
             ]
-        failed = _report(worker, subjects, csv)
+        failed = _report(worker, subjects, csv, verbose)
     if failed:
         raise typer.Exit(1)
 
@@ -90,16 +87,10 @@ def _of_table(
     return subjects
 
 
-def _report(worker: Worker, subjects: list[Subject], csv: Path | None) -> int:
-    """Print each problem's matrix as it is filled, and return the number of failures."""
-    target, names = worker.target, [case.name for case in subjects[0].cases]
-    columns = [
-        "name",
-        "gpu",
-        *FIELDS,
-        *_RESULTS,
-        *("error_" + name.replace(" ", "_").replace("-", "_") for name in names),
-    ]
+def _report(worker: Worker, subjects: list[Subject], csv: Path | None, verbose: bool) -> int:
+    """Print each variant's figures as they come, and return the number of failures."""
+    target = worker.target
+    columns = csv_columns(subjects[0])
     rows: list[list[object]] = []
     counts: Counter[str] = Counter()
     failures = 0
@@ -113,40 +104,19 @@ def _report(worker: Worker, subjects: list[Subject], csv: Path | None) -> int:
     try:
         for subject in subjects:
             print(f"{subject.name}: {subject.problem}".removeprefix(": "))
-            print(_line("status", [name.replace(" off-tile", "*") for name in names], "used", "apart", "variant"))
             for outcome in examine(worker, subject):
-                errors, used, apart = _figures(outcome, names)
-                share = "-" if used is None else f"{used:.0%}" if used < 10 else ">999%"
-                print(_line(outcome.status, list(map(_number, errors)), share, _number(apart), str(outcome.candidate)))
-                if outcome.reason:
-                    print(f"    {outcome.reason}")
+                print(*lines_of(outcome, verbose), sep="\n")
                 if has_failed(outcome):
                     failures += 1
                     print(f"    {command_for(subject, outcome.candidate, target)}")
                 sys.stdout.flush()
                 counts[outcome.status] += 1
-                variant = (outcome.candidate.family, format_config(outcome.candidate.config))
-                results = (*variant, outcome.status, outcome.reason, used, apart, *errors)
-                rows.append([subject.name, target.gpu, *subject.problem.flags().values(), *results])
+                record = csv_record(subject, target, outcome)
+                rows.append([record.get(column) for column in columns])
             print()
     finally:
         if csv:
             write_csv(csv, columns, rows)
-    print("Figures are largest absolute errors; * is on lengths off the tile sizes; used is of the allowed error.")
+    print(LEGEND)
     print(", ".join(f"{count} {status}" for status, count in counts.most_common()))
     return failures if counts["ok"] or failures else counts.total()
-
-
-def _figures(outcome: Outcome, names: list[str]) -> tuple[list[float | None], float | None, float | None]:
-    errors = {finding.case: finding.error for finding in outcome.findings}
-    used = max((finding.used for finding in outcome.findings), default=None)
-    apart = max((finding.apart for finding in outcome.findings if finding.apart is not None), default=None)
-    return [errors.get(name) for name in names], used, apart
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1e}"
-
-
-def _line(status: str, errors: list[str], used: str, apart: str, variant: str) -> str:
-    return f"  {status:13}{''.join(f'{error:>9}' for error in errors)}{used:>7}{apart:>9}  {variant}"

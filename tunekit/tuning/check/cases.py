@@ -1,10 +1,21 @@
-"""Internal: the inputs that a variant is checked on, by name."""
+"""Internal: the inputs that a variant is checked on.
 
-import dataclasses
+A problem's own cases have its sizes. But one binary serves every call of its spec, so the full check adds small cases
+that depend on the spec alone, and between them ask all that the binary can be asked.
+"""
+
+import itertools
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from tunekit.problem import Problem
+from tunekit.flags import MASK_AXES, NO_AXES, Requests
+from tunekit.kernels.call import ceil_div
+from tunekit.kernels.target import INTERPRETER, Target
+from tunekit.problem import Problem, Spec
+
+Sizes = tuple[int, int, int, int, int]  # batch, heads, K/V heads, queries, keys
+_SIZE_NAMES = ("batch", "heads", "kv_heads", "seq", "kv_seq")
 
 
 class Case(NamedTuple):
@@ -14,28 +25,170 @@ class Case(NamedTuple):
     seed: int = 0
     lse: bool = True
     file: Path | None = None  # a user's tensors, in place of drawn ones
+    variations: tuple[str, ...] = ()
+    side: Literal["start", "end"] = "end"  # of their memory mappings, at which all tensors lie
+    sampled: bool = True  # if it is large, the reference covers only a sample of its rows
+    after_a_kernel: bool = False  # it also runs behind a kernel that is still writing its inputs
+    of_binary: bool = False
 
 
 def gate_cases(problem: Problem) -> list[Case]:
     """The first is the very call that is timed, which asks for no LSE."""
-    return [Case("normal", problem, lse=False), Case("peaked", problem, "peaked", seed=1)]
-
-
-def full_cases(problem: Problem) -> list[Case]:
-    odd = _off_tile(problem)
     return [
-        *gate_cases(problem),
-        Case("uniform", problem, "uniform", seed=2),
-        *(Case(f"{kind} off-tile", odd, kind, seed) for seed, kind in enumerate(("normal", "peaked", "uniform"), 3)),
+        Case("normal", problem, lse=False, side="start"),
+        Case("peaked", problem, "peaked", seed=1, variations=("lse_gradient",)),
     ]
 
 
-def _off_tile(problem: Problem) -> Problem:
-    """Another call that the same binary serves: odd and unequal lengths, the other layout, and a small batch."""
+def problem_cases(problem: Problem) -> list[Case]:
+    return [*gate_cases(problem), Case("uniform", problem, "uniform", seed=2)]
 
-    def odd(length: int, step: int) -> int:
-        return (length - step if length > 2 * step else length + step) | 1
 
-    other_layout = "bhld" if problem.layout == "blhd" and problem.ragged != "packed" else "blhd"
-    seq, kv_seq = odd(problem.seq, 4), odd(problem.kv_seq, 18)
-    return dataclasses.replace(problem, batch=min(problem.batch, 3), seq=seq, kv_seq=kv_seq, layout=other_layout)
+class _Recipe(NamedTuple):
+    """A case for any spec. The values of features are used where the spec has them."""
+
+    name: str
+    on_gpu: Sizes
+    interpreted: Sizes | None  # the interpreter takes milliseconds for each tile
+    variations: str = ""
+    kind: str = "normal"
+    align: str = "bottom_right"
+    layout: str = "bhld"
+    window: tuple[int, int | None] = (70, 20)
+    softcap: float = 30.0
+    mask: tuple[str | None, float | None] = (None, None)  # its axes, and the share that it hides
+    page: int = 16
+    unequal: bool = True  # the lengths of a ragged batch
+
+
+_RECIPES = (
+    _Recipe(
+        "normal off-tile",
+        (2, 6, 2, 203, 333),
+        (1, 4, 2, 21, 75),
+        "larger_scale patchy_mask slopes_by_entry freed_pages lse_gradient",
+        layout="blhd",
+        mask=("bhqk", None),
+    ),
+    # With more queries than keys, the first rows of a causal or windowed call see no key.
+    _Recipe(
+        "peaked off-tile",
+        (3, 4, 1, 333, 203),
+        (2, 1, 1, 75, 21),
+        "negative_scale gaps",
+        "peaked",
+        window=(5, 3),
+        softcap=1.5,
+        page=48,
+    ),
+    _Recipe(
+        "uniform off-tile",
+        (2, 2, 2, 77, 141),
+        (1, 1, 1, 35, 69),
+        "fewer_operands",
+        "uniform",
+        "top_left",
+        window=(0, None),
+        mask=("bk", 0.4),
+        page=1,
+    ),
+    _Recipe("one query and key", (2, 2, 1, 1, 1), (1, 1, 1, 1, 1), mask=("k", None), page=256),
+    _Recipe(
+        "many keys",
+        (2, 18, 1, 1, 17_003),
+        (1, 2, 1, 1, 270),
+        "freed_pages",
+        "peaked",
+        window=(16_500, 0),
+        mask=("bk", 0.3),
+        page=64,
+    ),
+    _Recipe(
+        "zero scale",
+        (2, 4, 2, 256, 256),
+        (2, 1, 1, 16, 16),
+        "zero_scale no_key_lengths broadcast",
+        align="top_left",
+        mask=("qk", 0.6),
+        unequal=False,
+    ),
+    _Recipe("extreme scores", (1, 4, 2, 35, 600), (1, 1, 1, 9, 70), "huge_scores", window=(400, 9), page=32),
+    _Recipe("many short sequences", (67, 3, 3, 13, 19), None, layout="blhd", mask=("hqk", None), page=5),
+    _Recipe("several waves", (0, 12, 4, 260, 392), None, align="top_left", window=(150, 130), mask=(None, 0.7)),
+    _Recipe("after another kernel", (2, 4, 2, 70, 300), None, window=(290, 20)),
+)
+_OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), unequal=False)
+_EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
+_EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
+
+
+@lru_cache(maxsize=64)
+def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
+    recipes = [*_RECIPES, *([_EMPTY_SEQUENCES] if spec.ragged else []), *(_of_masks() if spec.mask else [])]
+    cases = []
+    for number, recipe in enumerate(recipes):
+        sizes = recipe.interpreted if target == INTERPRETER else recipe.on_gpu
+        after_a_kernel = recipe.name == "after another kernel"
+        if sizes is None or (after_a_kernel and target.capability < 90):  # older cards never start a kernel early
+            continue
+        variations = recipe.variations.split() + ["fp32_mask"] * (spec.mask == "additive_fp32")
+        if spec.backward:  # an LSE in the billions has too few bits left to give the weights back
+            variations = ["low_scores" if name == "huge_scores" else name for name in variations]
+        waves = recipe.name == "several waves"
+        cases.append(
+            Case(
+                recipe.name,
+                _problem(spec, recipe, (ceil_div(target.sms, 6), *sizes[1:]) if waves else sizes),
+                recipe.kind,
+                seed=3 + number,
+                lse=recipe.kind != "uniform",
+                variations=tuple(variations),
+                side="end" if number % 2 else "start",
+                sampled=waves,
+                after_a_kernel=after_a_kernel,
+                of_binary=True,
+            )
+        )
+    return tuple(cases)
+
+
+def _of_masks() -> list[_Recipe]:
+    """A mask along each set of axes. Those with rows and keys come dense, transposed and sliced in turn."""
+    sets = ["".join(axes) for count in range(5) for axes in itertools.combinations(MASK_AXES, count)]
+    strides = itertools.cycle(("transposed_mask", "gaps", "", "transposed_mask gaps"))
+    recipes = []
+    for axes in sets:
+        variations = f"patchy_mask {next(strides)}" if "qk" in axes else "gaps"
+        name = f"mask along {axes}" if axes else "mask of one value"
+        recipes.append(_OF_MASKS._replace(name=name, variations=variations, mask=(axes or NO_AXES, 0.4)))
+    return recipes
+
+
+def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
+    shared = ("dim", "v_dim", "dtype", "causal", "alibi", "ragged", "qk_dtype", "sinks", "kv_dtype")
+    flags: dict[str, Any] = {name: getattr(spec, name) for name in (*shared, "backward", "deterministic")}
+    flags |= dict(zip(_SIZE_NAMES, sizes, strict=True)) | {"align": recipe.align, "layout": recipe.layout}
+    if spec.window:
+        flags["window_left"], flags["window_right"] = recipe.window
+    if spec.softcap:
+        flags["softcap"] = recipe.softcap
+    if spec.dropout:
+        flags["dropout"] = 0.5 if recipe.kind == "peaked" else 0.1
+    if spec.mask:
+        flags["mask"] = spec.mask.removesuffix("_fp32")
+        flags["mask_axes"], flags["mask_hidden"] = recipe.mask
+    if spec.paged:
+        flags |= {"page": recipe.page, "align": "bottom_right"}
+    if spec.ragged:
+        flags |= {"requests": _requests(recipe, sizes), "batch": None, "seq": None, "kv_seq": None}
+    return Problem.of(**flags)
+
+
+def _requests(recipe: _Recipe, sizes: Sizes) -> str:
+    """The longest come last, so that they reach the end of their tensors."""
+    batch, _, _, queries, keys = sizes
+    if recipe is _EMPTY_SEQUENCES:
+        return _EMPTY_REQUESTS
+    shorter = batch // 2 if recipe.unequal else 0
+    groups = (Requests(shorter, queries // 3 + 1, keys // 2 + 1), Requests(batch - shorter, queries, keys))
+    return " ".join(str(group) for group in groups if group.entries)

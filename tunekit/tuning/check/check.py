@@ -1,67 +1,171 @@
-"""Internal: whether a result is right. The allowed error is worked out for each set of inputs."""
+"""Internal: whether the results of a call are right. The allowed error is worked out for each set of inputs."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tunekit.runtime.inputs.operands import Operands, Options
-from tunekit.tuning.check.reference import Formula, Rows
+from tunekit.tuning.check.gradients import cancellation, gradients, largest
+from tunekit.tuning.check.reference import Formula
+from tunekit.tuning.check.rows import Index, Rows
+from tunekit.tuning.workers.outcomes import Measure
 
+SAMPLED_SCORES = 2**25  # a few milliseconds of float64 on an H100
 _LSE_RELATIVE = 8 * torch.finfo(torch.float32).eps  # a few fp32 roundings, as from working in base 2
 _LEAST_ROWS, _EDGE_ROWS = 64, 4
 
+Place = tuple[str, tuple[int, ...]]  # a result's name, and the index of one of its elements
+
 
 class Verdict(NamedTuple):
-    error: float  # the output's largest absolute difference from the reference
-    used: float  # the largest share of the allowed error, over output and LSE
+    measures: tuple[Measure, ...]
     fault: str | None
 
 
-class Expected:
-    """The reference on some rows of a call, and how far a right kernel may be from it.
+class Wanted(NamedTuple):
+    """Some rows of one result, in float64, and how far a right kernel may be from them."""
+
+    name: str
+    rows: Index
+    values: Tensor
+    allowed: Tensor  # one number, or one for each value
+
+    def nearest_to_failing(self, result: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the element that uses most of its allowance: its position in `values`, its error and that allowance."""
+        errors, allowed = distance(result[self.rows], self.values), self.allowed.expand_as(self.values)
+        position = (errors / allowed if self.allowed.dim() else errors).argmax()
+        return position, errors.take(position), allowed.take(position)
+
+    def describe(self, result: Tensor, position: int, allowed: float) -> str:
+        at, rows = unravel(position, self.values.shape), torch.broadcast_tensors(*self.rows)
+        axes = rows[0].dim()
+        place = [int(axis[at[:axes]]) for axis in rows] + list(at[axes:])
+        got, wanted = float(result[tuple(place)]), float(self.values[at])
+        return f"{self.name}{place} is {got:.6g}, not {wanted:.6g} within {allowed:.2g}"
+
+
+class Expectation(ABC):
+    """What an operation's results must be, in their order."""
+
+    wanted: list[Wanted]
+    is_sample: bool = False
+
+    @abstractmethod
+    def widened(self, places: Sequence[Place]) -> "Expectation":
+        """One that covers these elements too."""
+
+    def judge(self, *results: Tensor | None) -> Verdict:
+        pairs = zip(self.wanted, results, strict=False)
+        given = [(wanted, result) for wanted, result in pairs if result is not None and wanted.values.numel()]
+        if not given:
+            return Verdict((), None)
+        figures = [figure.double() for wanted, result in given for figure in wanted.nearest_to_failing(result)]
+        measures, faults = [], []
+        read = torch.stack(figures).view(-1, 3).tolist()
+        for (wanted, result), (position, error, allowed) in zip(given, read, strict=True):
+            measures.append(Measure(wanted.name, error, allowed))
+            if error > allowed:
+                faults.append(wanted.describe(result, int(position), allowed))
+        return Verdict(tuple(measures), faults[0] if faults else None)
+
+
+class Expected(Expectation):
+    """The output and the LSE on some rows.
 
     The output may be off by twice the error of the ideal kernel, plus one rounding of the largest output.
     The LSE may be off by twice the ideal kernel's error, plus one rounding of the sum of the weights.
     """
 
-    def __init__(self, formula: Formula, rows: Rows) -> None:
-        self.out_index, self.lse_index = formula.out_index(rows), formula.lse_index(rows)
-        self.out, self.lse = formula.evaluate(rows)
-        ideal = formula.evaluate(rows, ideal=True)
-        limits = torch.finfo(formula.operands.v.dtype)
-        rounding = limits.eps / 2
-        largest = _largest(self.out.abs()).clamp(min=limits.smallest_normal)
-        self.allowed = 2 * _largest((ideal.out - self.out).abs()) + rounding * largest
-        slack = _LSE_RELATIVE * _finite(self.lse.abs())
-        self.lse_allowed = 2 * _largest((ideal.lse - self.lse).abs() - slack) + rounding + slack
+    def __init__(self, formula: Formula, rows: Rows | None = None) -> None:
+        self.is_sample = rows is not None
+        self._formula, self._rows = formula, rows or formula.every_row()
+        exact, ideal = formula.evaluate(self._rows), formula.evaluate(self._rows, ideal=True)
+        allowed = 2 * largest((ideal.out - exact.out).abs()) + _one_rounding(exact.out, formula.dtype)
+        slack = _LSE_RELATIVE * exact.lse.abs().nan_to_num(0, 0, 0)
+        lse_allowed = 2 * largest((ideal.lse - exact.lse).abs() - slack) + torch.finfo(formula.dtype).eps / 2 + slack
+        self.wanted = [
+            Wanted("out", formula.out_index(self._rows), exact.out, allowed),
+            Wanted("lse", formula.lse_index(self._rows), exact.lse, lse_allowed),
+        ]
 
-    def judge(self, out: Tensor, lse: Tensor | None = None) -> Verdict:
-        if not self.out.numel():
-            return Verdict(0.0, 0.0, None)
-        error = distance(out[self.out_index], self.out).max()
-        lse_used = torch.zeros_like(error)
-        if lse is not None:
-            lse_used = (distance(lse[self.lse_index], self.lse) / self.lse_allowed).max()
-        worst, out_share, lse_share = torch.stack([error, error / self.allowed, lse_used]).tolist()
-        fault = None
-        if out_share > 1:
-            fault = _worst_element("out", out, self.out_index, self.out, self.allowed)
-        elif lse is not None and lse_share > 1:
-            fault = _worst_element("lse", lse, self.lse_index, self.lse, self.lse_allowed)
-        return Verdict(worst, max(out_share, lse_share), fault)
+    def widened(self, places: Sequence[Place]) -> Expectation:
+        formula, parts = self._formula, [self._rows]
+        for name, index in places:
+            of_row = index[:-1] if name == "out" else index[::-1] if formula.packed else index
+            entry, head, row = torch.tensor(formula.locate(of_row, formula.q_start), device=formula.device)
+            parts.append(Rows(entry.view(1, 1), head.view(1, 1), row.expand(1, self._rows.row.shape[1])))
+        return Expected(formula, Rows(*map(torch.cat, zip(*parts, strict=True))))
 
 
-def assert_right(result: Tensor | tuple[Tensor, Tensor], operands: Operands, options: Options) -> None:
-    """Raise AssertionError, naming the worst element, unless every row of an output or (output, LSE) is right."""
-    out, lse = result if isinstance(result, tuple) else (result, None)
-    formula, shape = Formula(operands, options), operands.q.shape[:-1]
-    if (out.shape, out.dtype) != (wanted := ((*shape, operands.v.shape[-1]), operands.v.dtype)):
-        raise AssertionError(f"the output is {tuple(out.shape)} {out.dtype}, not {wanted[0]} {wanted[1]}")
-    if lse is not None and (lse.shape, lse.dtype) != (shape[::-1] if formula.packed else shape, torch.float32):
-        raise AssertionError(f"the LSE is {tuple(lse.shape)} {lse.dtype}")
-    if fault := Expected(formula, formula.every_row()).judge(out.detach(), lse).fault:
+class ExpectedGradients(Expectation):
+    """dQ, dK and dV of some groups, which count through batch entries and K/V heads.
+
+    Each may be off by three times the error of the ideal kernel, plus one rounding of its largest value.
+    """
+
+    def __init__(self, formula: Formula, groups: Tensor | None = None) -> None:
+        self.is_sample = groups is not None
+        self._formula = formula
+        self._chosen = torch.full((formula.batch, formula.kv_heads), groups is None, device=formula.device)
+        if groups is not None:
+            self._chosen.view(-1)[groups] = True
+        operands, by_head = formula.operands, self._chosen.repeat_interleave(formula.group, 1)
+        of_queries = self._rows_among(by_head, operands.q, operands.q_lengths)
+        of_keys = self._rows_among(self._chosen, operands.k, operands.kv_lengths)
+        exact, ideal = gradients(formula, groups), gradients(formula, groups, ideal=True)
+        self.wanted = []
+        dq_noise, dk_noise = cancellation(formula)
+        for name, rows, noise in (("dq", of_queries, dq_noise), ("dk", of_keys, dk_noise), ("dv", of_keys, 0)):
+            values = getattr(exact, name)[rows]
+            of_ideal = largest((getattr(ideal, name)[rows] - values).abs())
+            allowed = 3 * of_ideal + _one_rounding(values, formula.dtype) + noise
+            self.wanted.append(Wanted(name, rows, values, allowed))
+
+    def _rows_among(self, chosen: Tensor, tensor: Tensor, offsets: Tensor | None) -> Index:
+        """The rows of the chosen (batch entry, head) pairs, and the packed rows that belong to no sequence."""
+        if not self._formula.packed:
+            return chosen[..., None].expand(tensor.shape[:-1]).nonzero(as_tuple=True)
+        assert offsets is not None
+        row = torch.arange(len(tensor), dtype=offsets.dtype, device=tensor.device)
+        with_outsiders = torch.nn.functional.pad(chosen, (0, 0, 1, 1), value=True)
+        return with_outsiders[torch.searchsorted(offsets, row, right=True)].nonzero(as_tuple=True)
+
+    def widened(self, places: Sequence[Place]) -> Expectation:
+        formula, chosen = self._formula, self._chosen.clone()
+        for name, index in places:
+            entry, head, _ = formula.locate(index[:-1], formula.q_start if name == "dq" else formula.kv_start)
+            chosen[entry, head // formula.group if name == "dq" else head] = True
+        return ExpectedGradients(formula, chosen.flatten().nonzero()[:, 0])
+
+
+def expect(operands: Operands, options: Options, sample_seed: int | None = None) -> Expectation:
+    """Of the backward pass if the operands hold `d_out`. With a seed, a large call is covered by a sample."""
+    formula = Formula(operands, options)
+    if operands.d_out is None:
+        return Expected(formula, None if sample_seed is None else sample_rows(formula, SAMPLED_SCORES, sample_seed))
+    groups = None if sample_seed is None else sample_groups(formula, SAMPLED_SCORES, sample_seed)
+    return ExpectedGradients(formula, groups)
+
+
+def assert_right(result: Tensor | Sequence[Tensor | None], operands: Operands, options: Options) -> None:
+    """Raise AssertionError, naming the worst element, unless every row is right.
+
+    `result` is an output or (output, LSE); if the operands hold `d_out`, (dQ, dK, dV), of which any may be None.
+    """
+    results = [result] if isinstance(result, Tensor) else result
+    formula, rows = Formula(operands, options), operands.q.shape[:-1]
+    forms = [((*rows, operands.v.shape[-1]), formula.dtype), (rows[::-1] if formula.packed else rows, torch.float32)]
+    if operands.d_out is not None:
+        forms = [(tensor.shape, tensor.dtype) for tensor in (operands.q, operands.k, operands.v)]
+    expected = expect(operands, options)
+    for wanted, got, (shape, dtype) in zip(expected.wanted, results, forms, strict=False):
+        if got is not None and (got.shape, got.dtype) != (shape, dtype):
+            raise AssertionError(f"{wanted.name} is {tuple(got.shape)} {got.dtype}, not {tuple(shape)} {dtype}")
+    if fault := expected.judge(*(None if got is None else got.detach() for got in results)).fault:
         raise AssertionError(fault)
 
 
@@ -72,45 +176,45 @@ def sample_rows(formula: Formula, scores: int, seed: int) -> Rows | None:
     even stretches, drawn anew for each head, so that together they meet every tile and every place in a tile.
     """
     pairs, seq, dim = formula.batch * formula.heads, formula.seq, formula.operands.q.shape[-1]
-    affordable = scores // (formula.kv_seq * formula.cost_of_a_score)
+    affordable = scores // (max(formula.kv_seq, 1) * formula.cost_of_a_score)
     reading = dim // formula.cost_of_a_score  # a head's K and V cost as much to read as this many rows to compute
     rows = min(seq, max(_LEAST_ROWS, affordable // pairs))
     chosen = min(pairs, max(2, affordable // max(rows, reading)))
     if (chosen, rows) == (pairs, seq):
         return None
-
     generator = torch.Generator().manual_seed(seed)
-
-    def spread(lists: int, count: int, among: int, edge: int) -> Tensor:
-        steps = torch.arange(count) * among + torch.randint(among, (lists, count), generator=generator)
-        picks = steps // count if count < among else torch.arange(among).repeat(lists, 1)
-        ends = torch.arange(min(edge, count))
-        picks[:, ends], picks[:, -1 - ends] = ends, among - 1 - ends
-        return picks.to(formula.device)
-
-    return formula.rows(spread(1, chosen, pairs, 1)[0], spread(chosen, rows, seq, _EDGE_ROWS))
+    heads = _spread(generator, 1, chosen, pairs, edge=1)[0]
+    return formula.rows(heads.to(formula.device), _spread(generator, chosen, rows, seq, _EDGE_ROWS).to(formula.device))
 
 
-def _finite(values: Tensor) -> Tensor:
-    return values.nan_to_num(0, 0, 0)
+def sample_groups(formula: Formula, scores: int, seed: int) -> Tensor | None:
+    """As `sample_rows`, but whole groups of heads, and at least one: a key's gradient is a sum over all their rows."""
+    groups, rows = formula.batch * formula.kv_heads, max(formula.seq, formula.operands.q.shape[-1])
+    chosen = max(1, scores // (formula.group * rows * max(formula.kv_seq, 1)))
+    if chosen >= groups:
+        return None
+    picks = _spread(torch.Generator().manual_seed(seed), 1, chosen, groups, edge=int(chosen > 2))
+    return picks[0].unique().to(formula.device)
 
 
-def _largest(values: Tensor) -> Tensor:
-    """The largest finite value, or 0."""
-    return _finite(values).max().clamp(min=0) if values.numel() else values.new_zeros(())
+def _spread(generator: torch.Generator, lists: int, count: int, among: int, edge: int) -> Tensor:
+    """Lists of `count` numbers below `among`: one from each even stretch, with the first and last `edge` among them."""
+    steps = torch.arange(count) * among + torch.randint(among, (lists, count), generator=generator)
+    picks = steps // count if count < among else torch.arange(among).repeat(lists, 1)
+    ends = torch.arange(min(edge, count))
+    picks[:, ends], picks[:, -1 - ends] = ends, among - 1 - ends
+    return picks
+
+
+def _one_rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
+    limits = torch.finfo(dtype)
+    return limits.eps / 2 * largest(values.abs()).clamp(min=limits.smallest_normal)
 
 
 def distance(got: Tensor, wanted: Tensor) -> Tensor:
     """Infinite where only one is NaN; 0 where both are NaN or the same infinity."""
     same = (got == wanted) | (got.isnan() & wanted.isnan())
     return (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-
-
-def _worst_element(name: str, whole: Tensor, index: tuple[Tensor, ...], wanted: Tensor, allowed: Tensor) -> str:
-    got, allowed = whole[index], allowed.expand_as(wanted)
-    at = unravel(int((distance(got, wanted) / allowed).argmax()), wanted.shape)
-    place = [int(axis.expand(wanted.shape[:2])[at[:2]]) for axis in index] + list(at[2:])
-    return f"{name}{place} is {float(got[at]):.6g}, not {float(wanted[at]):.6g} within {float(allowed[at]):.2g}"
 
 
 def unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:

@@ -3,18 +3,24 @@
 import itertools
 import math
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.call import ceil_div
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import DTYPES, Operands, Options
+from tunekit.tuning.check.masks import draw_mask
+from tunekit.tuning.check.reference import reference
+from tunekit.tuning.check.variations import VARIATIONS
 
 # 8-bit values are the drawn ones times this, which spreads four standard deviations over the type's range.
 _QUANTISE = {"int8": 32.0, "e4m3": 64.0}
-# Of Q, K and V; None is the standard normal.
-_RANGES: dict[str, tuple[tuple[float, float] | None, ...]] = {
+_Range = tuple[float, float] | None  # None is the standard normal
+# Of Q, K and V.
+_RANGES: dict[str, tuple[_Range, _Range, _Range]] = {
     "normal": (None, None, None),
     "peaked": (None, None, None),
     "uniform": ((0, 2), (-2, 0), (-1, 1)),
@@ -22,41 +28,96 @@ _RANGES: dict[str, tuple[tuple[float, float] | None, ...]] = {
 
 
 def make_inputs(
-    problem: Problem, device: torch.device | str, kind: str = "normal", seed: int = 0, padding: float = math.nan
+    problem: Problem,
+    device: torch.device | str,
+    kind: str = "normal",
+    seed: int = 0,
+    padding: float = math.nan,
+    variations: Sequence[str] = (),
 ) -> tuple[Operands, Options]:
-    """Dense tensors in the problem's layout. Each kind of values shows faults that the others hide:
+    """Dense tensors in the problem's layout, changed by the named `variations`.
+
+    Each kind of values shows faults that the others hide:
 
     normal    every key carries some weight, so a lost or an extra key shows
     uniform   all scores are well below 0, so a zero-filled key beyond the end takes over the softmax
     peaked    a few keys carry all the weight and the running maximum jumps, so rescaling matters
     """
-    p, draw = problem, _Draw(problem, torch.device(device), seed)
-    q_lengths, kv_lengths = zip(*p.lengths(), strict=True) if p.ragged else ((), ())
-    ranges = _RANGES[kind]
-    q = draw.rows(p.heads, p.seq, p.dim, q_lengths, ranges[0], padding)
-    k = draw.rows(p.kv_heads, p.kv_seq, p.dim, kv_lengths, ranges[1], padding)
-    v = draw.rows(p.kv_heads, p.kv_seq, p.v_dim, kv_lengths, ranges[2], padding)
+    p, draw = problem, _Draw(problem, torch.device(device), seed, padding)
+    operands = _with_features(_q_k_and_v(draw, kind), draw)
+    options = Options(
+        scale=p.dim**-0.5,
+        causal=p.causal,
+        align=p.align,
+        window_left=p.window_left,
+        window_right=p.window_right,
+        softcap=p.softcap,
+        dropout=p.dropout or 0.0,
+        deterministic=p.deterministic,
+    )
+    if p.ragged == "packed":
+        options = options._replace(max_seqlens=(p.seq, ceil_div(p.kv_seq, p.page or 1) * (p.page or 1)))
+    for name in variations:
+        operands, options = VARIATIONS[name](operands, options)
+    return with_saved_results(operands, options) if p.backward else operands, options
+
+
+def with_saved_results(operands: Operands, options: Options) -> Operands:
+    """With the output and the LSE of an ideal forward pass, laid out as a kernel's."""
+    out, lse = reference(operands, options, ideal=True)
+    out, q = out.to(operands.q.dtype), operands.q
+    if q.dim() == 4 and 0 < q.stride(1) < q.stride(2):
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
+    return operands._replace(saved_out=out, saved_lse=lse.float())
+
+
+def _q_k_and_v(draw: "_Draw", kind: str) -> Operands:
+    p, (q_range, k_range, v_range) = draw.problem, _RANGES[kind]
+    q = draw.rows(p.heads, p.seq, p.dim, draw.queries, q_range)
+    if p.page:
+        table = draw.page_table(p.page)
+        k, v = draw.pages(table, p.page, p.dim, k_range), draw.pages(table, p.page, p.v_dim, v_range)
+        operands = Operands(q, k, v, page_table=table)
+    else:
+        k = draw.rows(p.kv_heads, p.kv_seq, p.dim, draw.keys, k_range)
+        operands = Operands(q, k, draw.rows(p.kv_heads, p.kv_seq, p.v_dim, draw.keys, v_range))
 
     sharpness = 4.0 if kind == "peaked" else 1.0
     if p.qk_dtype:
-        unit = 1 / _QUANTISE[p.qk_dtype]
-        operands = Operands(_quantised(q, p.qk_dtype), _quantised(k, p.qk_dtype), v)._replace(
-            q_scale=draw.values((p.heads,), (0.75, 1.25), torch.float32) * (unit * sharpness),
-            k_scale=draw.values((p.kv_heads,), (0.75, 1.25), torch.float32) * unit,
-        )
+        q, q_scale = draw.quantised(q, p.qk_dtype, p.heads)
+        operands = operands._replace(q=q, q_scale=q_scale * sharpness)
     else:
-        operands = Operands(q.mul_(sharpness), k, v)
-    if p.ragged:
-        operands = operands._replace(q_lengths=draw.lengths(q_lengths), kv_lengths=draw.lengths(kv_lengths))
+        q.mul_(sharpness)
+    if name := p.qk_dtype or p.kv_dtype:
+        k, k_scale = draw.quantised(k, name, p.kv_heads)
+        operands = operands._replace(k=k, k_scale=k_scale)
+    if p.kv_dtype:
+        v, v_scale = draw.quantised(operands.v, p.kv_dtype, p.kv_heads)
+        operands = operands._replace(v=v, v_scale=v_scale)
+    return operands
+
+
+def _with_features(operands: Operands, draw: "_Draw") -> Operands:
+    p, more = draw.problem, {}
+    if p.paged:
+        more["kv_lengths"] = draw.integers(draw.keys)
+        if set(draw.queries) != {p.seq}:
+            more["q_lengths"] = draw.offsets(draw.queries)
+    elif p.ragged:
+        as_tensor = draw.offsets if p.ragged == "packed" else draw.integers
+        more["q_lengths"], more["kv_lengths"] = as_tensor(draw.queries), as_tensor(draw.keys)
     if p.alibi:
         slopes = [2 ** (-8 * (head + 1) / p.heads) for head in range(p.heads)]
-        operands = operands._replace(alibi_slopes=torch.tensor(slopes, dtype=torch.float32, device=device))
+        more["alibi_slopes"] = torch.tensor(slopes, dtype=torch.float32, device=draw.device)
     if p.mask:
-        noise = draw.values((p.batch, 1, p.seq, p.kv_seq), None, v.dtype)
-        operands = operands._replace(mask=noise > -1 if p.mask == "bool" else noise.masked_fill_(noise < -1, -math.inf))
-
-    longest = (p.seq, p.kv_seq) if p.ragged == "packed" else None
-    return operands, Options(p.dim**-0.5, p.causal, p.align, p.window_left, p.window_right, p.softcap, False, longest)
+        more["mask"] = draw_mask(p, DTYPES[p.dtype], draw.generator)
+    if p.sinks:  # each weighs about as much as all the keys together
+        more["sinks"] = draw.values((p.heads,), (-2, 2), torch.float32) + math.log(p.kv_seq)
+    if p.dropout:
+        more["dropout_seed"] = torch.randint(2**62, (2,), generator=draw.generator, device=draw.device)
+    if p.backward:
+        more["d_out"] = draw.rows(p.heads, p.seq, p.v_dim, draw.queries, None)
+    return operands._replace(**more)
 
 
 def require_room(problem: Problem, device: torch.device) -> None:
@@ -76,49 +137,64 @@ def too_large(problem: Problem) -> TunekitError:
 
 def _tensor_bytes(problem: Problem) -> int:
     p = problem
-    rows = (p.heads * p.seq + p.kv_heads * p.kv_seq) // (2 if p.ragged == "packed" else 1)
-    return 2 * p.batch * (rows * (p.dim + p.v_dim) + (p.seq * p.kv_seq if p.mask else 0))
-
-
-def _quantised(values: Tensor, name: str) -> Tensor:
-    values = values * _QUANTISE[name]
-    fitted = values.nan_to_num(127).clamp(-127, 127).round() if name == "int8" else values.clamp(-448, 448)
-    return fitted.to(DTYPES[name])
+    sizes = {"b": p.batch, "h": p.heads, "q": p.seq, "k": p.kv_seq}
+    mask = math.prod(size for axis, size in sizes.items() if axis in (p.mask_axes or "bqk")) if p.mask else 0
+    queries, keys = p.tokens if p.ragged == "packed" else (p.batch * p.seq, p.batch * p.kv_seq)
+    elements = (p.heads * queries + p.kv_heads * keys) * (p.dim + p.v_dim)
+    return 2 * (mask + elements * (4 if p.backward else 1))  # the reference's gradients are whole, in float64
 
 
 class _Draw:
-    def __init__(self, problem: Problem, device: torch.device, seed: int) -> None:
-        self.problem, self.device = problem, device
+    def __init__(self, problem: Problem, device: torch.device, seed: int, padding: float) -> None:
+        self.problem, self.device, self.padding = problem, device, padding
         self.generator = torch.Generator(device).manual_seed(seed)
+        self.queries, self.keys = zip(*problem.lengths(), strict=True) if problem.ragged else ((), ())
 
-    def values(self, shape: tuple[int, ...], between: tuple[float, float] | None, dtype: torch.dtype) -> Tensor:
+    def values(self, shape: tuple[int, ...], between: _Range, dtype: torch.dtype | None = None) -> Tensor:
         """Uniform `between` two bounds, or else standard normal."""
-        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        tensor = torch.empty(shape, dtype=dtype or DTYPES[self.problem.dtype], device=self.device)
         if between:
             return tensor.uniform_(*between, generator=self.generator)
         return tensor.normal_(generator=self.generator)
 
-    def lengths(self, lengths: tuple[int, ...]) -> Tensor:
-        values = [0, *itertools.accumulate(lengths)] if self.problem.ragged == "packed" else lengths
+    def integers(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
-    def rows(
-        self,
-        heads: int,
-        rows: int,
-        dim: int,
-        lengths: tuple[int, ...],
-        between: tuple[float, float] | None,
-        padding: float,
-    ) -> Tensor:
-        p, dtype = self.problem, DTYPES[self.problem.dtype]
+    def offsets(self, lengths: Sequence[int]) -> Tensor:
+        return self.integers([0, *itertools.accumulate(lengths)])
+
+    def rows(self, heads: int, rows: int, dim: int, lengths: Sequence[int], between: _Range) -> Tensor:
+        p = self.problem
         if p.ragged == "packed":
-            return self.values((sum(lengths), heads, dim), between, dtype)
+            return self.values((sum(lengths), heads, dim), between)
         if p.layout == "blhd":
-            tensor = self.values((p.batch, rows, heads, dim), between, dtype).transpose(1, 2)
+            tensor = self.values((p.batch, rows, heads, dim), between).transpose(1, 2)
         else:
-            tensor = self.values((p.batch, heads, rows, dim), between, dtype)
+            tensor = self.values((p.batch, heads, rows, dim), between)
         if p.ragged:
-            beyond = torch.arange(rows, device=self.device) >= self.lengths(lengths)[:, None]
-            tensor.masked_fill_(beyond[:, None, :, None], padding)
+            beyond = torch.arange(rows, device=self.device) >= self.integers(lengths)[:, None]
+            tensor.masked_fill_(beyond[:, None, :, None], self.padding)
         return tensor
+
+    def page_table(self, page: int) -> Tensor:
+        """Each request's pages lie scattered over the pool, and its row is padded with -1."""
+        needs = [ceil_div(keys, page) for keys in self.keys]
+        used = torch.arange(max(needs), device=self.device) < self.integers(needs)[:, None]
+        table = torch.full(used.shape, -1, dtype=torch.int32, device=self.device)
+        table[used] = torch.randperm(sum(needs), generator=self.generator, dtype=torch.int32, device=self.device)
+        return table
+
+    def pages(self, table: Tensor, page: int, dim: int, between: _Range) -> Tensor:
+        """The pool. The end of each request's last page is padding."""
+        used = table >= 0
+        pool = self.values((int(used.sum()), page, self.problem.kv_heads, dim), between)
+        key = torch.arange(table.shape[1] * page, device=self.device).view(-1, page)
+        beyond = torch.empty(pool.shape[:2], dtype=torch.bool, device=self.device)
+        beyond[table[used]] = (key >= self.integers(self.keys)[:, None, None])[used]
+        return pool.masked_fill_(beyond[..., None, None], self.padding)
+
+    def quantised(self, values: Tensor, name: str, heads: int) -> tuple[Tensor, Tensor]:
+        """The 8-bit values, and a scale for each head that brings them about back."""
+        values = values * _QUANTISE[name]
+        fitted = values.nan_to_num(127).clamp(-127, 127).round() if name == "int8" else values.clamp(-448, 448)
+        return fitted.to(DTYPES[name]), self.values((heads,), (0.75, 1.25), torch.float32) / _QUANTISE[name]

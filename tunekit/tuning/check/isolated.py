@@ -23,11 +23,11 @@ POISON = 0xFF  # all ones is NaN in fp16, bf16, fp32 and e4m3
 
 _GAP_BYTES = 2**28  # unmapped addresses on each side: a tensor map's base may lie many rows before its tensor
 _GPU_GRANULE = 2**21  # the unit in which every supported card maps memory
-_LARGEST_REUSED = 2**24  # mapping takes longer than a small kernel's whole check, so small mappings are kept
+_LARGEST_REUSED = 2**26  # mapping takes longer than a small kernel's whole check, so small mappings are kept
 
 
 class Isolated:
-    """A poisoned tensor at one side of a mapping of its own. `slack` is the rest of that mapping, also poisoned."""
+    """A poisoned tensor at one side of a mapping of its own. `slack` is what lies before and after it there."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Isolated:
         self.bytes = _mapped_bytes(span + alignment, device).fill_(POISON)
         start = 0 if side == "start" else (len(self.bytes) - span) // alignment * alignment
         self.tensor = self.bytes[start : start + span].view(dtype).as_strided(shape, strides)
-        self.slack = self.bytes[span:] if side == "start" else self.bytes[:start]
+        self.slack = (self.bytes[:start], self.bytes[start + span :])
 
 
 def isolated(tensor: Tensor, side: Side, alignment: int = 1) -> Tensor:
@@ -70,6 +70,8 @@ def _mapped_bytes(least: int, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return _host_bytes(ceil_div(least, mmap.PAGESIZE) * mmap.PAGESIZE)
     size, index = ceil_div(least, _GPU_GRANULE) * _GPU_GRANULE, index_of(device)
+    if size <= _LARGEST_REUSED:
+        size = 1 << (size - 1).bit_length()  # few sizes, so that few are kept
     return torch.as_tensor(_GpuMapping(size, index), device=torch.device("cuda", index))
 
 

@@ -1,5 +1,6 @@
 """Internal: attention by its formula, in float64 and as an ideal kernel would round it, in bounded memory."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands, Options, out_dtype
+from tunekit.tuning.check.dropout import kept
+from tunekit.tuning.check.rows import Rows, Sequences, gather
 
 # The most elements in a temporary, unless one head's K or V alone is larger.
 CHUNK = {"cpu": 2**21, "cuda": 2**24}
@@ -15,71 +18,18 @@ _FP8_STEP, _FP8_BITS = 32, 14
 _FP32_EXPONENT = 0x7F800000
 
 
-class Rows(NamedTuple):
-    """Some query rows of some heads. Each tensor has one row for each (batch entry, head) that is chosen."""
-
-    entry: Tensor  # (n, 1)
-    head: Tensor  # (n, 1)
-    row: Tensor  # (n, r), counted from the start of the sequence; they may repeat
-
-
 class Result(NamedTuple):
     out: Tensor
     lse: Tensor
 
 
-class Formula:
+class Formula(Sequences):
     """One call, to be evaluated on any of its rows."""
 
     def __init__(self, operands: Operands, options: Options) -> None:
-        self.operands, self.options = operands, options
-        q, k = operands.q, operands.k
-        self.device, self.packed = q.device, q.dim() == 3
-        self.heads, self.group = q.shape[1], q.shape[1] // max(k.shape[1], 1)
-        self.q_start, self.queries = self._extents(q, operands.q_lengths)
-        self.kv_start, self.keys = self._extents(k, operands.kv_lengths)
-        self.batch = len(self.queries)
-        self.seq, self.kv_seq = (
-            (max(self.queries.tolist(), default=0), max(self.keys.tolist(), default=0))
-            if self.packed
-            else (q.shape[2], k.shape[2])
-        )
-
-    def _extents(self, tensor: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each batch entry's first row and its number of rows."""
-        if self.packed:
-            assert lengths is not None
-            return lengths[:-1].long(), lengths.diff().long()
-        full = torch.full(tensor.shape[:1], tensor.shape[2], device=self.device)
-        return torch.zeros_like(full), full if lengths is None else lengths.long().clamp(0, tensor.shape[2])
-
-    def rows(self, pairs: Tensor, row: Tensor) -> Rows:
-        """`pairs` counts through batch entries and heads. What a packed batch does not hold is left out."""
-        entry, head = pairs[:, None] // self.heads, pairs[:, None] % self.heads
-        row = row.expand(len(pairs), -1)
-        if not self.packed:
-            return Rows(entry, head, row)
-        held = self.queries[entry[:, 0]] > 0
-        return Rows(entry[held], head[held], row[held] % self.queries[entry[held]])
-
-    def every_row(self) -> Rows:
-        pairs = torch.arange(self.batch * self.heads, device=self.device)
-        return self.rows(pairs, torch.arange(self.seq, device=self.device))
-
-    def out_index(self, rows: Rows) -> tuple[Tensor, ...]:
-        """Where these rows lie in Q and in the output."""
-        return (self.q_start[rows.entry] + rows.row, rows.head) if self.packed else tuple(rows)
-
-    def lse_index(self, rows: Rows) -> tuple[Tensor, ...]:
-        return self.out_index(rows)[::-1] if self.packed else tuple(rows)
-
-    def row_at(self, index: tuple[int, ...], repeats: int) -> Rows:
-        """The row at this index of the output, listed several times."""
-        if self.packed:
-            entry = int((self.q_start <= index[0]).sum()) - 1
-            index = (entry, index[1], index[0] - int(self.q_start[entry]))
-        entries, heads, rows = (torch.tensor([[number]], device=self.device) for number in index)
-        return Rows(entries, heads, rows.expand(1, repeats))
+        super().__init__(operands)
+        self.options, self.dtype = options, out_dtype(operands)
+        self.key = torch.arange(self.kv_seq, device=self.device)
 
     @property
     def cost_of_a_score(self) -> int:
@@ -90,57 +40,87 @@ class Formula:
         """Output (n, r, v_dim) and LSE (n, r). `ideal` keeps scores in fp32, and rounds weights and output."""
         out = torch.zeros((*rows.row.shape, self.operands.v.shape[-1]), dtype=torch.float64, device=self.device)
         lse = torch.full(rows.row.shape, -math.inf, dtype=torch.float64, device=self.device)
-        if self.kv_seq and self.operands.k.numel():
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                for pairs, span in self._chunks(rows.row.shape, self.cost_of_a_score if ideal else 1):
-                    chunk = Rows(rows.entry[pairs], rows.head[pairs], rows.row[pairs, span])
-                    out[pairs, span], lse[pairs, span] = self._attend(chunk, ideal)
-        return Result(out, lse)
+        with self.as_written():
+            for place, chunk in self.chunks(rows, self.cost_of_a_score if ideal else 1):
+                out[place], lse[place] = self._attend(chunk, ideal)
+            if self.operands.sinks is not None:
+                of_keys, lse = lse, self.with_sinks(lse, rows)
+                out *= weights_from(of_keys[..., None], lse)
+        return Result(out.to(self.dtype).double() if ideal else out, lse)
 
-    def _chunks(self, shape: torch.Size, cost: int) -> Iterator[tuple[slice, slice]]:
-        pairs, rows = shape
+    @contextlib.contextmanager
+    def as_written(self) -> Iterator[None]:
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+    def chunks(self, rows: Rows, cost: int = 1) -> Iterator[tuple[tuple[slice, slice], Rows]]:
+        """Parts of `rows` whose temporaries are bounded, each with its place. With no keys there are none."""
+        if not (self.kv_seq and self.operands.k.numel()):
+            return
+        pairs, count = rows.row.shape
         width = max(self.operands.q.shape[-1], self.operands.v.shape[-1])
         room = CHUNK[self.device.type] // max(self.kv_seq, width)
-        row_step = max(1, min(rows, room // cost))
+        row_step = max(1, min(count, room // cost))
         pair_step = max(1, room // max(row_step * cost, width))
         for pair in range(0, pairs, pair_step):
-            for row in range(0, rows, row_step):
-                yield slice(pair, pair + pair_step), slice(row, row + row_step)
+            for row in range(0, count, row_step):
+                heads, span = slice(pair, pair + pair_step), slice(row, row + row_step)
+                yield (heads, span), Rows(rows.entry[heads], rows.head[heads], rows.row[heads, span])
 
     def _attend(self, rows: Rows, ideal: bool) -> Result:
-        operands, dtype = self.operands, torch.float32 if ideal else torch.float64
-        key = torch.arange(self.kv_seq, device=self.device)
-        kv_head = rows.head // self.group
-        kv_index: tuple[Tensor, ...] = (rows.entry[:, 0], kv_head[:, 0])
-        if self.packed:
-            kv_index = ((self.kv_start[rows.entry] + key).clamp(max=len(operands.k) - 1), kv_head)
-        q = _gather(operands.q, self.out_index(rows)).to(dtype)
-        k, v = _gather(operands.k, kv_index).to(dtype), operands.v[kv_index].to(dtype)
-        if operands.kv_lengths is not None:
-            v.masked_fill_((key >= self.keys[rows.entry])[..., None], 0)
-
-        scores = _fp8_products(q, k) if ideal and self.cost_of_a_score > 1 else q @ k.mT
-        for scale, head in ((operands.q_scale, rows.head), (operands.k_scale, kv_head)):
-            if scale is not None:
-                scores *= scale.flatten()[head % scale.numel(), None]
-        self._modify(scores.mul_(self.options.scale), rows, key)
-
+        q, k, v = self.load(rows, torch.float32 if ideal else torch.float64)
+        scores = self.biased(self.capped(self.products(q, k, rows)), rows)
         top = scores.amax(-1, keepdim=True)
         top.masked_fill_(top == -math.inf, 0)
         weights = scores.sub_(top).exp_()
         total = weights.sum(-1, keepdim=True)
         if ideal:
-            weights = weights.to(operands.v.dtype).to(dtype)
+            weights = weights.to(self.dtype).to(v.dtype)
+        if self.options.dropout:
+            weights *= self.dropout_factors(rows, v.dtype)
         out = (weights @ v) / total.masked_fill(total == 0, 1)
-        return Result(out.to(operands.v.dtype) if ideal else out, (top + total.log())[..., 0])
+        if self.operands.v_scale is not None:
+            out *= _of_head(self.operands.v_scale, rows.head // self.group)
+        return Result(out, (top + total.log())[..., 0])
 
-    def _modify(self, scores: Tensor, rows: Rows, key: Tensor) -> None:
-        """Softcap, ALiBi, the mask, and -inf for every hidden key, in that order."""
-        operands, options = self.operands, self.options
+    def load(self, rows: Rows, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """Q (n, r, dim), and K and V (n, kv_seq, dim), with zeros for what a kernel must not use: it may be NaN."""
+        index, keys = self.kv_index(rows), self.keys[rows.entry]
+        k, v = gather(self.operands.k, index).to(dtype), gather(self.operands.v, index).to(dtype)
+        if self.operands.kv_lengths is not None:
+            unused = self.key >= keys
+            if self.paged and self.options.window_left is not None:  # a server frees the pages before the window
+                unused |= self.key < keys - self.queries[rows.entry] - self.options.window_left
+            k.masked_fill_(unused[..., None], 0)
+            v.masked_fill_(unused[..., None], 0)
+        return self.load_rows(self.operands.q, rows, dtype), k, v
+
+    def load_rows(self, tensor: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
+        """Of a tensor that is laid out as Q, with zeros for padding."""
+        values = gather(tensor, self.out_index(rows)).to(dtype)
+        return values if self.operands.q_lengths is None else values.masked_fill_(self.is_padding(rows)[..., None], 0)
+
+    def is_padding(self, rows: Rows) -> Tensor:
+        return rows.row >= self.queries[rows.entry]
+
+    def products(self, q: Tensor, k: Tensor, rows: Rows) -> Tensor:
+        """q.k times all the scales."""
+        scores = _fp8_products(q, k) if q.dtype == torch.float32 and self.cost_of_a_score > 1 else q @ k.mT
+        for scale, head in ((self.operands.q_scale, rows.head), (self.operands.k_scale, rows.head // self.group)):
+            if scale is not None:
+                scores *= _of_head(scale, head)
+        return scores.mul_(self.options.scale)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        """In place."""
+        cap = self.options.softcap
+        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+    def biased(self, scores: Tensor, rows: Rows) -> Tensor:
+        """In place: ALiBi, the mask, and -inf for every hidden key, in that order."""
+        operands, options, key = self.operands, self.options, self.key
         queries, keys = self.queries[rows.entry], self.keys[rows.entry]
         position = (rows.row + (keys - queries if options.align == "bottom_right" else 0))[..., None]
-        if options.softcap:
-            scores.div_(options.softcap).tanh_().mul_(options.softcap)
         if operands.alibi_slopes is not None:
             slopes = operands.alibi_slopes.expand(self.batch, self.heads)[rows.entry, rows.head]
             scores -= slopes[..., None].to(scores.dtype) * (position - key).abs()
@@ -155,22 +135,42 @@ class Formula:
         if options.window_left is not None:
             scores.masked_fill_(key < position - options.window_left, -math.inf)
         if operands.q_lengths is not None or operands.kv_lengths is not None:
-            scores.masked_fill_((key >= keys[..., None]) | (rows.row >= queries)[..., None], -math.inf)
+            scores.masked_fill_((key >= keys[..., None]) | self.is_padding(rows)[..., None], -math.inf)
+        return scores
+
+    def with_sinks(self, lse: Tensor, rows: Rows) -> Tensor:
+        """The LSE of the keys and the sink together. Padding rows have no sink."""
+        if self.operands.sinks is None:
+            return lse
+        sinks = self.operands.sinks.to(lse.dtype)[rows.head].expand_as(lse)
+        return torch.logaddexp(lse, sinks.masked_fill(self.is_padding(rows), -math.inf))
+
+    def dropout_factors(self, rows: Rows, dtype: torch.dtype) -> Tensor:
+        """0 for a weight that is dropped, and 1 / (1 - rate) for one that is kept."""
+        seed, rate = self.operands.dropout_seed, self.options.dropout
+        assert seed is not None
+        entry, head, row = (index[..., None] for index in rows)
+        return kept(seed, rate, entry, head, row, self.key).to(dtype).div_(1 - rate)
 
 
-def reference(operands: Operands, options: Options) -> Result:
+def reference(operands: Operands, options: Options, *, ideal: bool = False) -> Result:
     """The whole output and LSE in float64, shaped as a kernel returns them."""
     formula = Formula(operands, options)
     rows, shape = formula.every_row(), operands.q.shape[:-1]
     out = torch.zeros((*shape, operands.v.shape[-1]), dtype=torch.float64, device=formula.device)
     lse = out.new_full(shape[::-1] if formula.packed else shape, -math.inf)
-    out[formula.out_index(rows)], lse[formula.lse_index(rows)] = formula.evaluate(rows)
+    out[formula.out_index(rows)], lse[formula.lse_index(rows)] = formula.evaluate(rows, ideal=ideal)
     return Result(out, lse)
 
 
-def _gather(tensor: Tensor, index: tuple[Tensor, ...]) -> Tensor:
-    """PyTorch does not index float8 tensors on every device."""
-    return tensor.view(torch.uint8)[index].view(tensor.dtype) if tensor.itemsize == 1 else tensor[index]
+def weights_from(scores: Tensor, lse: Tensor) -> Tensor:
+    """exp(scores - lse) in place, with zeros for a row whose LSE is -inf."""
+    return scores.sub_(lse.masked_fill(lse == -math.inf, math.inf)[..., None]).exp_()
+
+
+def _of_head(factors: Tensor, head: Tensor) -> Tensor:
+    """From one factor for all heads, or one for each."""
+    return factors.flatten()[head % factors.numel(), None]
 
 
 def _fp8_products(q: Tensor, k: Tensor) -> Tensor:

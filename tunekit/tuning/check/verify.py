@@ -13,7 +13,7 @@ from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import Problem, Spec
 from tunekit.table import TORCH, Entry
-from tunekit.tuning.check.cases import Case, full_cases
+from tunekit.tuning.check.cases import Case, problem_cases
 from tunekit.tuning.search.final import candidate_of
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.workers.outcomes import Candidate, Outcome
@@ -34,7 +34,9 @@ class Subject(NamedTuple):
 
     @property
     def cases(self) -> list[Case]:
-        return [Case("given", self.problem, file=self.file)] if self.file else full_cases(self.problem)
+        if self.file:
+            return [Case("given", self.problem, file=self.file, sampled=False)]
+        return problem_cases(self.problem)
 
 
 def from_spaces(

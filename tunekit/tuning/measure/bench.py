@@ -15,10 +15,8 @@ from tunekit.problem import Problem
 from tunekit.runtime.attention import attention, attention_varlen, explain
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.table import Table
-from tunekit.tuning.check.check import Expected, sample_rows
-from tunekit.tuning.check.harness import SAMPLED_SCORES
+from tunekit.tuning.check.check import expect
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
-from tunekit.tuning.check.reference import Formula
 from tunekit.tuning.measure.effort import BENCH, estimate_us
 from tunekit.tuning.measure.peers import PEERS, SDPA, sdpa_flags
 from tunekit.tuning.measure.timing import Contestant, Run, rotation, timer_on
@@ -133,8 +131,7 @@ def _public_call(problem: Problem, table: Table, operands: Operands) -> partial[
 
 
 def _fault(out: Tensor, operands: Operands, options: Options) -> str | None:
-    formula = Formula(operands, options)
-    fault = Expected(formula, sample_rows(formula, SAMPLED_SCORES, seed=0) or formula.every_row()).judge(out).fault
+    fault = expect(operands, options, sample_seed=0).judge(out).fault
     return fault or (None if out.isfinite().all() else "the output is not finite")
 
 

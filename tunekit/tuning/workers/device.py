@@ -14,16 +14,16 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.launch.driver import driver_version, target_of
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.launch.planner import make_plan
-from tunekit.tuning.check.cases import Case
+from tunekit.tuning.check.cases import Case, gate_cases
 from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.peers import baseline
-from tunekit.tuning.measure.timing import Timer, rotation, timer_on
+from tunekit.tuning.measure.timing import Timer, copied, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
 
 P = ParamSpec("P")
@@ -102,21 +102,27 @@ def _timer() -> Timer:
     return timer_on(_device)
 
 
-@functools.lru_cache(maxsize=2)  # the gate's cases
 def _harness(case: Case) -> Harness:
+    return (_binary_harness if case.of_binary else _problem_harness)(case)
+
+
+def _new_harness(case: Case) -> Harness:
     if case.file:
         from tunekit.tuning.check.tensor_file import read_inputs
 
-        operands, options = read_inputs(case.file, case.problem, _device)
-    else:
-        operands, options = make_inputs(case.problem, _device, case.kind, case.seed)
-    return Harness(case.name, operands, options._replace(return_lse=case.lse), None if case.file else case.seed)
+        return Harness(case, *read_inputs(case.file, case.problem, _device))
+    return Harness(case, *make_inputs(case.problem, _device, case.kind, case.seed, variations=case.variations))
+
+
+_problem_harness = functools.lru_cache(maxsize=2)(_new_harness)  # the gate's cases
+_binary_harness = functools.lru_cache(maxsize=32)(_new_harness)  # they are small, and those of one spec are kept
 
 
 @functools.lru_cache(maxsize=1)
 def _timed_inputs(problem: Problem) -> tuple[Call, list[Operands]]:
-    operands, options = make_inputs(problem, _device)
-    return describe(operands, options).call, rotation(problem, operands)
+    """Those of the gate's first case, in the allocator's ordinary memory."""
+    harness = _harness(gate_cases(problem)[0])
+    return harness.call, rotation(problem, copied(harness.operands))
 
 
 def _plan(built: Built, call: Call) -> Plan:
@@ -125,7 +131,8 @@ def _plan(built: Built, call: Call) -> Plan:
 
 
 def _forget() -> None:
-    _harness.cache_clear()
+    _problem_harness.cache_clear()
+    _binary_harness.cache_clear()
     _timed_inputs.cache_clear()
 
 

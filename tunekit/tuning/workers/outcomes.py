@@ -50,14 +50,32 @@ class Timing(NamedTuple):
         return other.time_us - self.time_us > max(NOISE * other.time_us, (self.spread_us + other.spread_us) / 2)
 
 
+class Measure(NamedTuple):
+    """The element of one result that came nearest to failing."""
+
+    result: str  # its name, such as "out" or "dq"
+    error: float  # its distance from the reference
+    allowed: float
+
+    @property
+    def used(self) -> float:
+        return self.error / self.allowed
+
+
 class Finding(NamedTuple):
     """One variant on one set of inputs."""
 
     case: str
-    error: float  # the output's largest absolute difference from the reference
-    used: float  # the largest share of the allowed error, over output and LSE
+    error: float  # the largest absolute difference from the reference, of the output or of any gradient
+    used: float  # the largest share of the allowed error, over all results
     fault: str | None = None
-    apart: float | None = None  # the largest difference from another variant, over the whole output
+    apart: float | None = None  # the largest difference from another variant, over the whole output or gradients
+    measures: tuple[Measure, ...] = ()
+
+    @classmethod
+    def of(cls, case: str, measures: tuple[Measure, ...], fault: str | None, apart: float | None) -> "Finding":
+        error = max((measure.error for measure in measures if measure.result != "lse"), default=0.0)
+        return cls(case, error, max((measure.used for measure in measures), default=0.0), fault, apart, measures)
 
 
 @dataclass(frozen=True)
@@ -69,12 +87,13 @@ class Outcome:
     compiler: str = ""
     registers: int | None = None
     shared_bytes: int | None = None
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Finding, ...] = ()  # on the problem's own inputs
     timing: Timing | None = None
+    binary_findings: tuple[Finding, ...] = ()  # on the other calls that the same binary serves
 
     @property
     def error(self) -> float | None:
-        """The largest absolute error over the inputs that were tried; infinite where the output was not finite."""
+        """The largest absolute error over the problem's inputs; infinite where a result was not finite."""
         return max((finding.error for finding in self.findings), default=None)
 
 

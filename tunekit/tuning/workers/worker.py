@@ -15,10 +15,10 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.launch.driver import device_count as gpu_count
-from tunekit.tuning.check.cases import Case, full_cases, gate_cases
+from tunekit.tuning.check.cases import Case, binary_cases, gate_cases, problem_cases
 from tunekit.tuning.measure.effort import FINAL, TRIAL, Effort, estimate_us
 from tunekit.tuning.workers.compiling import Compilers
-from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
+from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Outcome, Race
 from tunekit.tuning.workers.process import ChildError, first_line
 from tunekit.tuning.workers.remote import Remote
 
@@ -38,9 +38,16 @@ class _Entrant(NamedTuple):
     def failed(self, status: str, reason: str) -> "_Entrant":
         return _Entrant(replace(self.outcome, status=status, reason=reason, timing=None), None)
 
-    def raised(self, error: BuildError | ChildError | TunekitError) -> "_Entrant":
+    def found(self, case: Case, finding: Finding) -> "_Entrant":
+        field = "binary_findings" if case.of_binary else "findings"
+        earlier = [each for each in getattr(self.outcome, field) if each.case != case.name]
+        entrant = self._replace(outcome=replace(self.outcome, **{field: (*earlier, finding)}))  # type: ignore[arg-type]
+        return entrant.failed("wrong", f"{finding.fault} ({case.name} inputs)") if finding.fault else entrant
+
+    def raised(self, error: BuildError | ChildError | TunekitError, case: Case | None = None) -> "_Entrant":
         status = "rejected" if isinstance(error, RejectedError) else getattr(error, "status", "compile_error")
-        return self.failed(status, first_line(error))
+        where = f" ({case.name} inputs)" if case and status in ("crashed", "timeout") else ""
+        return self.failed(status, first_line(error) + where)
 
 
 class _Order(NamedTuple):
@@ -76,6 +83,7 @@ class Worker:
         self._compilers = Compilers(self.compilers, 4 * self._timeout_s)
         self._problem: Problem | None = None
         self._gated: dict[Candidate, Outcome] = {}  # those that have passed the gate on that problem
+        self._sound: dict[tuple[Spec, Candidate], tuple[Finding, ...]] = {}  # those that passed their binary's cases
         self._baseline_is_warm = self._has_warned = False
 
     def __enter__(self) -> Self:
@@ -144,11 +152,22 @@ class Worker:
         asked = list(candidates)
         alone = len(asked) == 1 and problem == self._problem and self.target != INTERPRETER
         compared = [other for other in self._gated if other not in asked][:1] if alone else []
-        orders = [self._order(spec or problem.spec, candidate) for candidate in asked + compared]
-        cases = cases or full_cases(problem)
+        spec, cases = spec or problem.spec, cases or problem_cases(problem)
+        orders = [self._order(spec, candidate) for candidate in asked + compared]
         self._remote.prepare(cases[0])
         entrants = [order.collect(reject_flawed=False) for order in orders]
-        return [entrant.outcome for entrant in self._examine(entrants, cases, thorough=True)[: len(asked)]]
+        return self._check_binaries(spec, self._examine(entrants, cases, thorough=True)[: len(asked)])
+
+    def _check_binaries(self, spec: Spec, entrants: Sequence[_Entrant]) -> list[Outcome]:
+        """These cases do not depend on the problem, so a variant that has passed them does not meet them again."""
+        fresh = [each for each in entrants if (spec, each.outcome.candidate) not in self._sound]
+        examined = self._examine(fresh, binary_cases(spec, self.target), thorough=True)
+        outcomes = {each.outcome.candidate: each.outcome for each in examined}
+        self._sound |= {(spec, each.outcome.candidate): each.outcome.binary_findings for each in examined if each.built}
+        return [
+            outcomes.get(outcome.candidate) or replace(outcome, binary_findings=self._sound[spec, outcome.candidate])
+            for outcome, _ in entrants
+        ]
 
     def _order(self, spec: Spec, candidate: Candidate) -> _Order:
         family, candidate = resolve_family(candidate.family), replace(candidate, config=dict(candidate.config))
@@ -197,14 +216,10 @@ class Worker:
                 try:
                     findings = self._remote.call("examine", case, built, thorough, timeout_s=timeout_s)
                 except (BuildError, ChildError) as error:
-                    entrants[candidate] = entrants[candidate].raised(error)
+                    entrants[candidate] = entrants[candidate].raised(error, case)
                     continue
                 for judged in findings.keys() & entrants.keys():
-                    outcome, finding = entrants[judged].outcome, findings[judged]
-                    earlier = [each for each in outcome.findings if each.case != case.name]
-                    entrant = entrants[judged]._replace(outcome=replace(outcome, findings=(*earlier, finding)))
-                    reason = f"{finding.fault} ({case.name} inputs)"
-                    entrants[judged] = entrant.failed("wrong", reason) if finding.fault else entrant
+                    entrants[judged] = entrants[judged].found(case, findings[judged])
         return [entrants[entrant.outcome.candidate] for entrant in given]
 
     def _race(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Race:

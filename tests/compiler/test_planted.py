@@ -1,0 +1,63 @@
+"""Faults that the named problem does not show, and that the full check must find all the same."""
+
+import pytest
+
+from tests.support.planted import HIDDEN, STRAYING, plant, planted
+from tests.support.planted_cuda import FAULTS, plant_cuda
+from tunekit.kernels.build.render import render
+from tunekit.kernels.family import Variant
+from tunekit.kernels.registry import built_in
+from tunekit.kernels.target import for_arch
+from tunekit.kernels.user_family import resolve_family
+from tunekit.problem import Problem
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.worker import Worker
+
+CUDA = ["cuda_sm90", "cuda_sm80"]
+CAUSAL = Problem.of(seq=1024, dim=64, causal=True)
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    return plant(tmp_path_factory.mktemp("family"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")])
+def test_faults_beyond_the_problem_pass_the_gate_and_fail_the_full_check(family, device):
+    problem = Problem.of(batch=1, heads=1, seq=64, dim=16, causal=True)
+    candidates = [planted(family, fault) for fault in ["none", *HIDDEN]]
+    with Worker(device, compilers=4) as worker:
+        assert {outcome.status for outcome in worker.measure(problem, candidates)} == {"ok"}
+        statuses = {each.candidate.config["fault"]: each.status for each in worker.check(problem, candidates)}
+    assert statuses == {"none": "ok"} | dict.fromkeys(HIDDEN, "wrong")
+
+
+@pytest.mark.parametrize("fault", STRAYING)
+@pytest.mark.parametrize("device", ["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")])
+def test_a_read_beside_a_tensor_is_found_though_it_changes_no_result(family, device, fault):
+    with Worker(device, compilers=1) as worker:
+        (outcome,) = worker.check(Problem.of(batch=1, heads=1, seq=64, dim=16), [planted(family, fault)])
+    assert outcome.status == "crashed"
+    assert outcome.reason.endswith(" inputs)")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("name", CUDA)
+def test_each_fault_changes_the_real_cuda_source(tmp_path, name, fault):
+    target, families = for_arch("sm_90"), [built_in(name), resolve_family(plant_cuda(tmp_path, name, fault))]
+    config = families[0].default(CAUSAL, target)
+    real, faulty = (render(Variant(family, CAUSAL.spec, config, target)) for family in families)
+    assert real != faulty
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CUDA)
+def test_each_fault_in_the_real_cuda_templates_is_wrong(tmp_path, name):
+    with Worker(0, compilers=7) as worker:
+        if worker.target.arch != "sm_90":
+            pytest.skip("needs a Hopper GPU")
+        config = built_in(name).default(CAUSAL, worker.target) | {"pack_heads": False}
+        sources = {"none": name} | {fault: plant_cuda(tmp_path, name, fault) for fault in FAULTS}
+        outcomes = worker.check(CAUSAL, [Candidate(source, config) for source in sources.values()])
+    statuses = {fault: outcome.status for fault, outcome in zip(sources, outcomes, strict=True)}
+    assert statuses == {"none": "ok"} | dict.fromkeys(FAULTS, "wrong"), [outcome.reason for outcome in outcomes]

@@ -1,0 +1,44 @@
+"""A built-in CUDA family with one fault planted in a copy of its real templates."""
+
+import re
+import shutil
+
+from tunekit.paths import TEMPLATES
+
+# Each fault rewrites every match of a pattern, in whichever file it is. A test fails when a pattern finds nothing.
+FAULTS = {
+    "ignores_scale": (r"\bp\.scale\b", "rsqrtf(float(DIM))"),
+    "ignores_bottom_right": (r"\bp\.bottom_right\b", "false"),
+    "maps_groups_wrongly": (r"(\S+) / p\.packs_per_kv_head\b", r"\1 % (p.packs / p.packs_per_kv_head)"),
+    "no_empty_row_guard": (r"\b(sum|total) == 0(\.f)? \?", "false ?"),
+    "no_huge_score_branch": (r"> (4096\.f|HUGE\w*)", "> INF"),
+    "does_not_wait": (r"griddepcontrol\.wait;", ""),
+}
+_MODULE = """
+from tunekit.kernels.registry import built_in
+
+REAL = built_in("{family}")
+
+
+class Planted(type(REAL)):
+    api_version = 1
+    name = "{fault}"
+    template = "cuda/" + REAL.template.name
+
+
+FAMILY = Planted()
+"""
+
+
+def plant_cuda(folder, family, fault):
+    """Write the family into a new folder within `folder`, and return its path."""
+    folder = folder / f"{family}-{fault}"
+    pattern, replacement = FAULTS[fault]
+    planted = 0
+    for file in shutil.copytree(TEMPLATES / "cuda", folder / "cuda").rglob("*.cu*"):
+        source, count = re.subn(pattern, replacement, file.read_text())
+        file.write_text(source)
+        planted += count
+    assert planted, f"the templates no longer hold {pattern}: update the pattern of {fault}"
+    (folder / "family.py").write_text(_MODULE.format(family=family, fault=fault))
+    return str(folder)
