@@ -11,14 +11,18 @@ int shift_for(i64 pack_size) {
 }
 
 // Cuts a call into work items: see Tile and work_item.
-void divide(Params& p, i64 kv_heads, i64 slots) {
-  const i64 group = p.heads / kv_heads;
+void divide(Params& p, i64 slots) {
+  const i64 group = p.heads / p.kv_heads;
   auto row_tiles = [&](i64 size) { return divide_up(i64(p.seq) << shift_for(size), BLOCK_M); };
   i64 size = 1;  // the largest of the packs that give the fewest tiles
   for (i64 other = 2; PACK_HEADS && other <= std::min(group, MAX_PACK); ++other)
     if (group % other == 0 && group / other * row_tiles(other) <= group / size * row_tiles(size)) size = other;
-  p.pack_size = size, p.pack_shift = shift_for(size), p.packs = p.heads / size, p.packs_per_kv_head = group / size;
-  p.row_tiles = row_tiles(size), p.tile_rows = std::min<i64>(BLOCK_M, i64(p.seq) << p.pack_shift);
+  p.pack_size = size;
+  p.pack_shift = shift_for(size);
+  p.packs = p.heads / size;
+  p.packs_per_kv_head = group / size;
+  p.row_tiles = row_tiles(size);
+  p.tile_rows = std::min<i64>(BLOCK_M, i64(p.seq) << p.pack_shift);
 
   const i64 tiles = i64(p.batch) * p.packs * V_SPLITS * p.row_tiles, left_over = tiles % slots;
   p.shares = 1;
@@ -33,11 +37,11 @@ void divide(Params& p, i64 kv_heads, i64 slots) {
   p.section = 1;
 }
 
-i64 all_kv_heads(const Params& p) { return i64(p.batch) * p.packs / p.packs_per_kv_head; }
+i64 all_kv_heads(const Params& p) { return i64(p.batch) * p.kv_heads; }
 
 // Heads of K and V that take a third of L2, and at least one.
 i64 heads_in_l2(const Params& p, const Card& card) {
-  return std::max<i64>(1, card.l2_bytes / 3 / (i64(p.kv_seq) * (DIM * QK_BYTES + V_DIM * 2)));
+  return std::max<i64>(1, card.l2_bytes / 3 / (i64(p.kv_seq) * (DIM * QK_ELEMENT + V_DIM * V_ELEMENT)));
 }
 
 // For in_pairs: whole waves. They leave most of a wave to even out the end, or as much as stays in L2.

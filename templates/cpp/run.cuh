@@ -4,7 +4,7 @@ size_t needed_workspace(const tunekit_params* a) {
   if (!a) return read_card(card) ? 0 : most_workspace_bytes(card);
   if (check_shape(a) || !has_queries(*a) || !has_keys(*a) || read_card(card)) return 0;
   Params p = translate(*a);
-  divide(p, a->kv_heads, card.slots());
+  divide(p, card.slots());
   return workspace_bytes(p);
 }
 
@@ -21,7 +21,7 @@ tunekit_status run(const tunekit_params* params, cudaStream_t stream) {
   Params p = translate(a);
   if (!has_keys(a)) return launch(no_keys, 16 * card.sms, 64, 0, false, stream, p);
 
-  divide(p, a.kv_heads, card.slots());
+  divide(p, card.slots());
   if (p.split_tiles) {
     if (!a.workspace || a.workspace_bytes < workspace_bytes(p)) return TUNEKIT_SMALL_WORKSPACE;
     if (!aligned(a.workspace, 256)) return TUNEKIT_MISALIGNED;

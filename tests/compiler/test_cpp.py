@@ -111,7 +111,7 @@ def image(argument, params):
         )
         address = getattr(params, argument.tensor) + argument.offset
         return struct.pack("10Q10I8x", address, *argument.sizes, *argument.strides, *argument.box, *modes)
-    addresses = [getattr(params, pointer.tensor) or 0 for pointer in argument.pointers]
+    addresses = [getattr(params, pointer.tensor, None) or 0 for pointer in argument.pointers]
     return struct.pack(argument.format, *addresses, *argument.values)
 
 

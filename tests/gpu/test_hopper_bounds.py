@@ -29,14 +29,14 @@ def variant_of(problem, target, **knobs):
 def run_at_both_edges(variant, operands, options):
     """The result with every tensor at the start of a mapping, and then with every one at the end."""
     from tunekit.runtime.inputs.operands import describe
-    from tunekit.runtime.launch.plan import make_plan
+    from tunekit.runtime.launch.planner import make_plan
     from tunekit.tuning.check.isolated import SIDES, isolated
 
     plan = make_plan(variant, describe(operands, options).call, operands.q.device)
     blanks = plan(*operands)
     for side in SIDES:
         results = tuple(isolated(blank.fill_(torch.nan), side) for blank in blanks)
-        plan.into(*results, *(None if tensor is None else isolated(tensor, side) for tensor in operands))
+        plan.into(results, [None if tensor is None else isolated(tensor, side) for tensor in operands])
         torch.cuda.synchronize()
         yield results
 

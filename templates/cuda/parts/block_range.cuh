@@ -1,14 +1,8 @@
 // ---- Block range ----------------------------------------------------------------------------------------------------
-// The query at `position` sees the keys first_key(), ..., end_key() - 1.
-DEVICE int first_key(const Params& p, int position) { return WINDOW ? max(0, position - p.window_left) : 0; }
-DEVICE int end_key(const Params& p, int keys, int position) {
-  return CAUSAL || WINDOW ? clamp(position + (CAUSAL ? 0 : p.window_right) + 1, 0, keys) : keys;
-}
-
 // The blocks in which some of `rows` rows of a tile, from `row` on, see some key.
 DEVICE Blocks visible_blocks(const Params& p, const Tile& tile, int row, int rows) {
   const Sequence& sequence = tile.sequence;
-  const int top = LEADS ? max(tile.query(p, row), 0) : tile.query(p, row);
+  const int top = STARTS_EARLY ? max(tile.query(p, row), 0) : tile.query(p, row);
   const int bottom = min(tile.query(p, row + rows - 1), sequence.queries - 1);
   const int first = first_key(p, sequence.position(p, top));
   const int end = end_key(p, sequence.keys, sequence.position(p, bottom));

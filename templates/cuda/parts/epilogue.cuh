@@ -15,9 +15,6 @@ DEVICE unsigned short* output_row(const Params& p, const Tile& tile, int row) {
   return p.out + tile.batch * p.out_batch + tile.head(p, row) * p.out_head +
          (tile.sequence.q_start + tile.query(p, row)) * p.out_row + tile.first_column;
 }
-DEVICE bool has_column(const Tile& tile, int column) {
-  return V_SPLITS * V_TILE == V_DIM || tile.first_column + column < V_DIM;
-}
 
 DEVICE void store_lse(const Params& p, const Tile& tile, int row, const RowState& state) {
   if (!p.lse || tile.first_column || !tile.has_output(p, row)) return;
@@ -36,7 +33,7 @@ DEVICE void store_slab(const Params& p, const Tile& tile, int slab, const float 
   UNROLL for (int r = 0; r < 2; ++r) {
     const int row = slab + slab_row(r);
     if (!tile.has_output(p, row)) continue;
-    if (SPLIT_KEYS && tile.partial >= 0) {
+    if (tile.is_share()) {
       float* to = partial_row(p, tile.partial, row);
       UNROLL for (int i = 2 * r; i < V_TILE / 2; i += 4)
         *reinterpret_cast<float2*>(to + column_of(i) + lane_column()) = make_float2(o[i], o[i + 1]);
@@ -45,7 +42,7 @@ DEVICE void store_slab(const Params& p, const Tile& tile, int slab, const float 
       unsigned short* to = output_row(p, tile, row) + lane_column();
       const float inverse_sum = state[r].inverse_sum();
       UNROLL for (int i = 2 * r; i < V_TILE / 2; i += 4)
-        if (has_column(tile, column_of(i)))
+        if (tile.has_column(column_of(i)))
           *reinterpret_cast<u32*>(to + column_of(i)) = output_pair(o[i], o[i + 1], inverse_sum, tile.is_padding(p, row));
       if (lane_column() == 0) store_lse(p, tile, row, state[r]);
     }

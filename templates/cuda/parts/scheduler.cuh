@@ -1,45 +1,49 @@
 // ---- Scheduler ------------------------------------------------------------------------------------------------------
 // The tiles of one batch entry, pack of heads and range of columns form a "strip". A tile's rank counts from the
 // strip's last rows, which under a causal mask take longest.
-struct Seat { u32 strip, rank; };
+struct TileIndex { u32 strip, rank; };
 
 // Strips are taken `section` at a time, and within a section rank by rank. A small section's K and V stay in L2.
-DEVICE Seat in_sections(u32 index, u32 strips, u32 row_tiles, u32 section) {
+DEVICE TileIndex in_sections(u32 index, u32 strips, u32 row_tiles, u32 section) {
   const u32 first = index / (section * row_tiles) * section;
-  const u32 width = min(section, strips - first), rest = index - first * row_tiles;
+  const u32 width = min(section, strips - first);
+  const u32 rest = index - first * row_tiles;
   return {first + rest % width, rest / width};
 }
 
 // A tile of one strip and its mirror image in the next form a pair. Under a plain causal mask all pairs cost the same,
 // and a wave of them spans few strips. What the first `pairs` leave comes rank by rank, so the blocks finish together.
-DEVICE Seat in_pairs(u32 index, u32 strips, u32 row_tiles, u32 pairs) {
-  const u32 pair = min(index / 2, pairs), first = pair / row_tiles * 2, taken = pair % row_tiles;
+DEVICE TileIndex in_pairs(u32 index, u32 strips, u32 row_tiles, u32 pairs) {
+  const u32 pair = min(index / 2, pairs);
+  const u32 first = pair / row_tiles * 2;  // of the two strips
+  const u32 taken = pair % row_tiles;      // pairs that came before in these two
   if (pair < pairs) return {first + index % 2, index % 2 ? taken : row_tiles - 1 - taken};
 
   // Strip `first` lacks its last `taken` ranks, and the next one as many of its first.
-  auto before = [&](u32 rank) {
+  auto tiles_before = [&](u32 rank) {
     return rank * (strips - first - 2) + min(rank, row_tiles - taken) + max(rank, taken) - taken;
   };
   const u32 rest = index - 2 * pairs;
   u32 rank = 0;
-  for (u32 end = row_tiles; rank + 1 < end;) {
+  for (u32 end = row_tiles; rank + 1 < end;) {  // bisection
     const u32 middle = (rank + end) / 2;
-    (before(middle) <= rest ? rank : end) = middle;
+    if (tiles_before(middle) <= rest) rank = middle;
+    else end = middle;
   }
-  const u32 strip = rest - before(rank) + (rank >= row_tiles - taken);
+  const u32 strip = rest - tiles_before(rank) + (rank >= row_tiles - taken);
   return {first + strip + (strip > 0 && rank < taken), rank};
 }
 
-// Where a strip's rows do not fill its tiles, a causal one starts p.lead queries early. The idle warpgroups are then
-// those of the shortest tile, not of the longest.
+// Where a strip's rows do not fill its tiles, a causal one starts p.early_queries before its sequence. The idle
+// warpgroups are then those of the shortest tile, not of the longest.
 DEVICE void place_tile(const Params& p, Tile& tile, u32 index, u32 strips, u32 row_tiles) {
-  const Seat seat = CAUSAL && !PACKED && p.pairs ? in_pairs(index, strips, row_tiles, p.pairs)
-                                                 : in_sections(index, strips, row_tiles, min(u32(p.section), strips));
-  tile.batch = seat.strip / V_SPLITS / p.packs;
-  tile.pack = seat.strip / V_SPLITS % p.packs;
+  const TileIndex place = CAUSAL && !PACKED && p.pairs ? in_pairs(index, strips, row_tiles, p.pairs)
+                                                       : in_sections(index, strips, row_tiles, min(u32(p.section), strips));
+  tile.batch = place.strip / V_SPLITS / p.packs;
+  tile.pack = place.strip / V_SPLITS % p.packs;
   tile.kv_head = u32(tile.pack) / p.packs_per_kv_head;
-  tile.first_query = (row_tiles - 1 - seat.rank) * (BLOCK_M >> pack_shift(p)) - (LEADS ? p.lead : 0);
-  tile.first_column = seat.strip % V_SPLITS * V_TILE;
+  tile.first_query = (row_tiles - 1 - place.rank) * (BLOCK_M >> pack_shift(p)) - (STARTS_EARLY ? p.early_queries : 0);
+  tile.first_column = place.strip % V_SPLITS * V_TILE;
   tile.partial = -1;
 }
 
@@ -48,22 +52,26 @@ DEVICE void place_tile(const Params& p, Tile& tile, u32 index, u32 strips, u32 r
 DEVICE Tile work_item(const Params& p, int item) {
   const bool split = SPLIT_KEYS && item >= p.whole_tiles;
   const u32 partial = item - p.whole_tiles;
+  const u32 index = split ? p.whole_tiles + partial % p.split_tiles : item;
   Tile tile;
-  place_tile(p, tile, split ? p.whole_tiles + partial % p.split_tiles : item, p.batch * p.packs * V_SPLITS, p.row_tiles);
+  place_tile(p, tile, index, p.batch * p.packs * V_SPLITS, p.row_tiles);
   tile.sequence = Sequence::of(p, tile.batch);
   tile.blocks = visible_blocks(p, tile, 0, BLOCK_M);
-  if (split) tile.partial = partial, tile.blocks = share_of(tile.blocks, partial / p.split_tiles, p.shares);
+  if (split) {
+    tile.partial = partial;
+    tile.blocks = share_of(tile.blocks, partial / p.split_tiles, p.shares);
+  }
   return tile;
 }
+
+constexpr bool SCHEDULER_READS_MEMORY = RAGGED;  // and so has to wait for the previous kernel
 
 // Deals work to the blocks of a persistent grid: whole waves of pairs, then back and forth so that sorted costs even out.
 struct Scheduler {
   int batch = 0, tiles_before = 0;  // how far the walk along a packed batch has come
 
   DEVICE bool next(const Params& p, u32 wave, Tile& tile) {
-    const u32 pair = wave / 2 * gridDim.x + blockIdx.x;
-    const u32 item = CAUSAL && pair < p.pairs ? 2 * pair + wave % 2
-                                              : wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 item = dealt_item(p, wave);
     if (PACKED && !SPLIT_KEYS) return next_packed(p, item, tile);
     if (item >= p.items) return false;
     tile = work_item(p, item);
@@ -71,6 +79,12 @@ struct Scheduler {
   }
 
  private:
+  static DEVICE u32 dealt_item(const Params& p, u32 wave) {
+    const u32 pair = wave / 2 * gridDim.x + blockIdx.x;
+    if (CAUSAL && pair < p.pairs) return 2 * pair + wave % 2;
+    return wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  }
+
   // Numbers only the tiles that exist, so that every block gets its share of the long sequences.
   DEVICE bool next_packed(const Params& p, int item, Tile& tile) {
     for (const int strips = p.packs * V_SPLITS; batch < p.batch; ++batch) {

@@ -14,7 +14,7 @@ DEVICE void store_rows(const Params& p, const Tile& tile, int slab, const float 
   __syncwarp();
   UNROLL for (int first = 0; first < 16 * OutTile::CHUNKS; first += 32) {
     const u32 row = u32(first + lane()) / OutTile::CHUNKS, chunk = u32(first + lane()) % OutTile::CHUNKS;
-    if (row < 16 && tile.has_output(p, slab + row) && has_column(tile, 8 * chunk))
+    if (row < 16 && tile.has_output(p, slab + row) && tile.has_column(8 * chunk))
       reinterpret_cast<uint4*>(output_row(p, tile, slab + row))[chunk] =
           *reinterpret_cast<const uint4*>(shared + rows.offset(row, chunk));
   }

@@ -1,6 +1,5 @@
 // ---- Shared memory --------------------------------------------------------------------------------------------------
-// A matrix lies in chunks of 128 bytes a row, swizzled in pieces of 16 bytes.
-constexpr int ROW = 128, QK_ELEMENT = QK_8BIT ? 1 : 2, QK_STEPS = (DIM * QK_ELEMENT + 31) / 32;
+constexpr int QK_STEPS = (DIM * QK_ELEMENT + 31) / 32;  // a wgmma takes 32 bytes of the inner axis
 constexpr int QK_CHUNKS = (QK_LOADED + ROW - 1) / ROW, V_CHUNKS = (V_LOADED + 16 * SUM_IN_MATMUL + ROW - 1) / ROW;
 constexpr int Q_CHUNK = BLOCK_M * ROW, KV_CHUNK = BLOCK_N * ROW;
 constexpr int K_BYTES = QK_CHUNKS * KV_CHUNK, V_BYTES = V_CHUNKS * KV_CHUNK;
@@ -26,6 +25,11 @@ struct Shared {
   DEVICE Slot& k_slot(u32 index) { return kv_slots[index]; }
   DEVICE Slot& v_slot(u32 index) { return kv_slots[SHARE_KV ? index : STAGES + index]; }
 
+  DEVICE void init_barriers() {
+    for (Slot& slot : q_slots) slot.init(4 * GROUPS);
+    for (Slot& slot : kv_slots) slot.init(4 * GROUPS);
+  }
+
   // Writes, once, the columns that the matmuls read and no load touches: zeros that complete the last step of Q K^T,
   // and for SUM_IN_MATMUL columns of 1, 0, 1, 0, ... behind V: see `Softmax`.
   DEVICE void fill_margins() {
@@ -45,10 +49,3 @@ struct Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES, "the launcher's size does not match this layout");
 
 constexpr int NO_MORE_TILES = -1;  // as a tile's batch
-
-// A box that ends at the end of its map's row axis is clipped there. Ragged tensors' maps therefore have a row axis of
-// just one box, and a second one to slide it along the tensor: rows of padding or of the next sequence, which may hold
-// NaN, are never touched. Gives the two coordinates for the `rows` rows from `start`, of which `valid` exist.
-// Such a map begins a box before its tensor. For a box that is wholly out of bounds the copy engine touches the map's
-// first address, so every box must hold at least one element.
-DEVICE int2 clipped(int start, int valid, int rows) { return {rows - min(valid, rows), start + min(valid, rows)}; }

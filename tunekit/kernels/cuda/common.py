@@ -1,11 +1,13 @@
 """Internal: what the CUDA families share: their parts' constants and `Params`, and the division of work."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import Config, Knob, Variant
-from tunekit.kernels.launch import Launch, Pointer, Step, Struct
+from tunekit.kernels.launch import Launch, Step, Struct
+from tunekit.kernels.parameters import Parameters, parameters
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
 
@@ -22,32 +24,16 @@ SHARED_KNOBS = (
     Knob("v_splits", range(1, 9), "parts of the output's columns, each a tile of its own"),
 )
 
-# The kernels' `Params`: C type, names, meaning. Pointers are named as in `tensors.TENSORS`.
-PARAMS = (
-    *(("const unsigned short*", name, "") for name in ("q", "k", "v")),
-    ("unsigned short*", "out", ""),
-    ("float*", "lse", "may be null, as may the scales and the lengths of a padded batch"),
-    ("float*", "workspace", ""),
-    *(("const float*", name, "") for name in ("alibi_slopes", "q_scale", "k_scale")),
-    *(("const int*", name, "") for name in ("q_lengths", "kv_lengths")),
-    ("i64", "q_batch, q_head, q_row, k_batch, k_head, k_row", "strides, in elements"),
-    ("i64", "v_batch, v_head, v_row, out_batch, out_head, out_row", ""),
-    ("float", "scale, softcap", ""),
-    ("int", "batch, heads, seq, kv_seq, q_rows, kv_rows", ""),
-    ("int", "bottom_right, window_left, window_right", ""),
-    ("int", "slope_stride, q_scale_stride, k_scale_stride", ""),
-    ("int", "pack_size, pack_shift, packs, packs_per_kv_head", "see Tile"),
-    ("int", "row_tiles, tile_rows", "tiles in a strip, and the most rows that one uses"),
-    ("int", "whole_tiles, split_tiles, shares, items", "see work_item"),
-    ("int", "section, pairs, lead", "see place_tile"),
-)
-_POINTERS = [Pointer(names) for kind, names, _ in PARAMS if kind.endswith("*")]
-_CODES = {"i64": "q", "float": "f", "int": "i"}
-_SCALAR_CODES = "".join(_CODES[kind] * len(names.split(",")) for kind, names, _ in PARAMS if kind in _CODES)
+# `Params` is the same for every variant, so a part can name a field whether or not its feature is on.
+PARAMETERS = parameters(frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype"}))
+Declaration = tuple[str, str, str]  # of fields of `Params`: C type, names, meaning
+_ELEMENT_TYPES = {"float32": "float", "int32": "int", "int64": "i64", "uint8": "unsigned char", "mask": "void"}
+_NUMBER_TYPES = {"q": "i64", "f": "float", "i": "int"}
+_NAMES_IN_A_LINE = 6
 
 
 class Work(NamedTuple):
-    """How a call is cut into work items. The fields are the last of `PARAMS`, in order."""
+    """How a call is cut into work items. These are the last fields of `Params`: see scheduler.cuh."""
 
     pack_size: int
     pack_shift: int
@@ -61,7 +47,24 @@ class Work(NamedTuple):
     items: int
     section: int = 1
     pairs: int = 0
-    lead: int = 0
+    early_queries: int = 0
+
+
+def declarations(given: Parameters, own: tuple[str, ...]) -> list[Declaration]:
+    """The fields of `Params`, for parts/params.cuh.j2: the call's, and then a family's `own` whole numbers."""
+    fields = []
+    for tensor in given.tensors:
+        element = _ELEMENT_TYPES.get(tensor.element, "unsigned short")
+        fields.append((f"{element}*" if tensor.written else f"const {element}*", tensor.name, tensor.meaning))
+    runs = [(code, [name for name, _ in run]) for code, run in groupby(given.numbers, lambda number: number.code)]
+    for code, names in (*runs, ("i", list(own))):
+        for first in range(0, len(names), _NAMES_IN_A_LINE):
+            fields.append((_NUMBER_TYPES[code], ", ".join(names[first : first + _NAMES_IN_A_LINE]), ""))
+    return fields
+
+
+_DECLARATIONS = declarations(PARAMETERS, Work._fields)
+_CODES = PARAMETERS.codes + "i" * len(Work._fields)
 
 
 def unsupported(spec: Spec) -> Iterator[str]:
@@ -87,7 +90,10 @@ def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dic
         "v_tile": v_tile,
         "shared_bytes": shared_bytes,
         "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
-        "params": PARAMS,
+        "qk_element": spec.qk_bytes,
+        "v_element": spec.v_bytes,
+        "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap),
+        "params": _DECLARATIONS,
         "merge_warps": MERGE_WARPS,
     }
 
@@ -125,34 +131,37 @@ def divide(call: Call, config: Config, slots: int) -> Work:
 
 
 def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:
-    """For `in_pairs`: whole waves. They leave most of a wave to even out the end, or as much as stays in L2."""
+    """How many pairs of tiles `in_pairs` deals: whole waves of them.
+
+    The tiles that they leave come longest first, and even out the end. That takes most of a wave, and more is better
+    as long as those tiles' K and V stay in L2.
+    """
     if not spec.causal or spec.ragged == "packed":
         return 0
-    total = (work.whole_tiles + work.split_tiles) // work.row_tiles // 2 * work.row_tiles
-    left = max(9 * slots // 10, total * _heads_in_l2(spec, call, target) // (call.batch * call.kv_heads))
-    return max(0, total - left) // slots * slots
+    strips = (work.whole_tiles + work.split_tiles) // work.row_tiles
+    possible = strips // 2 * work.row_tiles
+    within_l2 = possible * _heads_in_l2(spec, call, target) // (call.batch * call.kv_heads)
+    left = max(9 * slots // 10, within_l2)
+    waves = max(0, possible - left) // slots
+    return waves * slots
 
 
 def strips_in_l2(variant: Variant, call: Call, work: Work) -> int:
-    """A section for `in_sections`: equally large ones, each with K and V that stay in L2."""
+    """The strips in a section of `in_sections`: the fewest equal sections whose K and V each stay in L2."""
     kv_heads = call.batch * call.kv_heads
     sections = ceil_div(kv_heads, _heads_in_l2(variant.spec, call, variant.target))
-    return ceil_div(kv_heads, sections) * work.packs_per_kv_head * int(variant.config["v_splits"])
+    strips_per_kv_head = work.packs_per_kv_head * int(variant.config["v_splits"])
+    return ceil_div(kv_heads, sections) * strips_per_kv_head
 
 
 def _heads_in_l2(spec: Spec, call: Call, target: Target) -> int:
     """Heads of K and V that take a third of it, and at least one."""
-    return max(1, target.l2_bytes // 3 // (call.kv_seq * (spec.dim * spec.qk_bytes + spec.v_dim * 2)))
+    head_bytes = call.kv_seq * (spec.dim * spec.k_bytes + spec.v_dim * spec.v_bytes)
+    return max(1, target.l2_bytes // 3 // head_bytes)
 
 
 def params(call: Call, work: Work) -> Struct:
-    values = (
-        *(*call.q_strides, *call.k_strides, *call.v_strides, *call.out_strides, call.scale, call.softcap),
-        *(call.batch, call.heads, call.seq, call.kv_seq, call.q_rows, call.kv_rows),
-        *(call.bottom_right, call.window_left, call.window_right),
-        *(call.slope_stride, call.q_scale_stride, call.k_scale_stride, *work),
-    )
-    return Struct(_POINTERS, _SCALAR_CODES, values)
+    return Struct(PARAMETERS.pointers, _CODES, PARAMETERS.values(call) + work)
 
 
 def with_merge(variant: Variant, attention: Step, work: Work) -> Launch:

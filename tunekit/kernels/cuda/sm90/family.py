@@ -8,7 +8,8 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.cuda import common
 from tunekit.kernels.cuda.common import Work
 from tunekit.kernels.cuda.sm90 import advice
-from tunekit.kernels.cuda.sm90.layout import REGISTERS, live_registers, loaded, shared_bytes, tensor_maps, v_tile
+from tunekit.kernels.cuda.sm90.layout import REGISTERS, live_registers, loaded, shared_bytes, v_tile
+from tunekit.kernels.cuda.sm90.tensor_maps import tensor_maps
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import Target
@@ -95,7 +96,7 @@ class CudaSm90(Family):
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
-        work = _ordered(variant, call, common.divide(call, config, slots), slots)
+        work = _in_tile_order(variant, call, common.divide(call, config, slots), slots)
         attention = Step(
             "attention",
             grid=(min(slots, work.items), 1, 1),
@@ -107,15 +108,25 @@ class CudaSm90(Family):
         return common.with_merge(variant, attention, work)
 
 
-def _ordered(variant: Variant, call: Call, work: Work, slots: int) -> Work:
+def _in_tile_order(variant: Variant, call: Call, work: Work, slots: int) -> Work:
     """With the fields that `place_tile` reads."""
     spec, order = variant.spec, variant.config["tile_order"]
     if not spec.causal and order == "heads":
         return work
-    pairs, lead = common.pairs(spec, call, work, slots, variant.target) if order == "paired" else 0, 0
-    if spec.causal and not spec.ragged and work.row_tiles > 1:
-        lead = -(call.seq << work.pack_shift) % int(variant.config["block_m"]) // 64 * 64 >> work.pack_shift
-    return work._replace(section=1 if order == "heads" else work.items, pairs=pairs, lead=lead)
+    return work._replace(
+        section=1 if order == "heads" else work.items,
+        pairs=common.pairs(spec, call, work, slots, variant.target) if order == "paired" else 0,
+        early_queries=_early_queries(variant, call, work),
+    )
+
+
+def _early_queries(variant: Variant, call: Call, work: Work) -> int:
+    """A causal strip starts before its sequence by the warpgroups that its rows leave idle."""
+    if not variant.spec.causal or variant.spec.ragged or work.row_tiles == 1:
+        return 0
+    idle_rows = work.row_tiles * int(variant.config["block_m"]) - (call.seq << work.pack_shift)
+    idle_warpgroups = idle_rows // 64
+    return 64 * idle_warpgroups >> work.pack_shift
 
 
 FAMILY = CudaSm90()

@@ -1,20 +1,3 @@
-{% macro registers(first, count) -%}
-{ {% for i in range(first, first + count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }
-{%- endmacro %}
-{% macro wgmma(name, n, shape, types, accumulator, a_in_registers, modifiers) %}
-{% set count = n // 2 %}
-DEVICE void {{ name }}({{ accumulator }} (&d)[{{ count }}], {{ "const u32* a" if a_in_registers else "u64 a" }}, u64 b, int accumulate) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %{{ count + 1 }}, 0;"
-      "wgmma.mma_async.sync.aligned.m64n{{ n }}{{ shape }}.{{ types }} "
-      "{{ registers(0, count) | wordwrap(108, wrapstring=' "\n      "') }}, "
-      "{{ registers(count + 2, 4) if a_in_registers else "%" ~ (count + 2) }}, %{{ count }}, add{{ modifiers }}; }"
-{% for row in range(count) | batch(8) %}
-      {{ ":" if loop.first else " " }} {% for i in row %}"+{{ "f" if accumulator == "float" else "r" }}"(d[{{ i }}]){{ ", " if not loop.last }}{% endfor %}{{ "," if not loop.last }}
-{% endfor %}
-      : "l"(b), "r"(accumulate), {{ '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])' if a_in_registers else '"l"(a)' }});
-}
-{% endmacro %}
-{% set half = "f32." ~ ptx_type ~ "." ~ ptx_type %}
 // ---- Tensor cores ---------------------------------------------------------------------------------------------------
 // Names a matrix in shared memory with swizzled rows of 128 bytes. Only the low half of its 64 bits ever changes.
 struct Descriptor {
@@ -47,16 +30,3 @@ template <int N>
 DEVICE void discard(float (&d)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "=f"(d[i])::"memory"); }
 template <int N>
 DEVICE void discard(int (&d)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "=r"(d[i])::"memory"); }
-
-// d (+)= a b for a warpgroup's 64 rows, over 32 bytes of the inner axis.
-{% if qk_dtype == "int8" %}
-using Product = int;
-{{ wgmma("mma_qk", block_n, "k32", "s32.s8.s8", "int", q_in_registers, "") }}
-{%- elif qk_dtype == "e4m3" %}
-using Product = float;
-{{ wgmma("mma_qk", block_n, "k32", "f32.e4m3.e4m3", "float", q_in_registers, ", 1, 1") }}
-{%- else %}
-using Product = float;
-{{ wgmma("mma_qk", block_n, "k16", half, "float", q_in_registers, ", 1, 1, 0" if q_in_registers else ", 1, 1, 0, 0") }}
-{%- endif %}
-{{ wgmma("mma_pv", v_tile + 8 * sum_in_matmul, "k16", half, "float", true, ", 1, 1, 1") -}}

@@ -1,0 +1,71 @@
+"""Internal: the tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
+
+from tunekit.kernels.call import Call, Strides
+from tunekit.kernels.cuda.common import Work
+from tunekit.kernels.cuda.sm90.layout import ROW
+from tunekit.kernels.family import Variant
+from tunekit.kernels.launch import TensorMap
+
+
+def rows_map(
+    tensor: str, element: int, shape: tuple[int, int, int, int], strides: Strides, box: tuple[int, int], ragged: bool
+) -> TensorMap:
+    """For boxes of (rows, bytes) from a (batch, heads, rows, dim). Axes: column, row, the sliding axis, head, batch."""
+    batches, heads, rows, dim = shape
+    box_rows, box_bytes = box
+    batch, head, row = strides[0] * element, strides[1] * element, strides[2] * element
+    sizes = (dim, box_rows, rows + 1, heads, batches) if ragged else (dim, rows, 1, heads, batches)
+    offset = -box_rows * row if ragged else 0
+    return TensorMap(
+        tensor, element, sizes, (row, row, head, batch), (box_bytes // element, box_rows, 1, 1, 1), ROW, offset
+    )
+
+
+def packs_map(
+    tensor: str,
+    element: int,
+    shape: tuple[int, int, int],
+    strides: Strides,
+    box: tuple[int, int],
+    work: Work,
+    ragged: bool = False,
+) -> TensorMap:
+    """The same for a (batch, queries, dim) whose heads are taken in packs.
+
+    Axes: column, head in its pack, query, pack, and batch or the sliding axis.
+    """
+    batches, queries, dim = shape
+    box_queries = box[0] >> work.pack_shift
+    batch, head, row = strides[0] * element, strides[1] * element, strides[2] * element
+    length, last, last_stride = (box_queries, queries + 1, row) if ragged else (queries, batches, batch)
+    return TensorMap(
+        tensor,
+        element,
+        (dim, work.pack_size, length, work.packs, last),
+        (head, row, head * work.pack_size, last_stride),
+        (box[1] // element, 1 << work.pack_shift, box_queries, 1, 1),
+        ROW,
+        -box_queries * row if ragged else 0,
+    )
+
+
+def tensor_maps(variant: Variant, call: Call, work: Work) -> list[TensorMap]:
+    """The maps of Q, K, V and the output, then any edge maps."""
+    spec, constants = variant.spec, variant.constants
+    block_m, block_n, qk, v = constants["block_m"], constants["block_n"], constants["qk_loaded"], constants["v_loaded"]
+    ragged, packed = bool(spec.ragged), spec.ragged == "packed"
+    batches = 1 if packed else call.batch
+    keys = (batches, call.kv_heads, call.kv_rows)
+
+    def inputs(qk_bytes: int, v_bytes: int) -> list[TensorMap]:
+        return [
+            packs_map("q", spec.qk_bytes, (batches, call.q_rows, spec.dim), call.q_strides, (block_m, qk_bytes), work),
+            rows_map("k", spec.k_bytes, (*keys, spec.dim), call.k_strides, (block_n, qk_bytes), ragged),
+            rows_map("v", spec.v_bytes, (*keys, spec.v_dim), call.v_strides, (block_n, v_bytes), ragged),
+        ]
+
+    maps = inputs(min(qk, ROW), min(v, ROW))
+    maps.append(packs_map("out", 2, (batches, call.q_rows, spec.v_dim), call.out_strides, (16, ROW), work, packed))
+    if constants["edge_maps"]:
+        maps += inputs(qk % ROW or ROW, v % ROW or ROW)
+    return maps
