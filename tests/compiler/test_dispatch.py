@@ -1,10 +1,12 @@
 """Which entry serves a call, and what happens when it cannot."""
 
+import itertools
 import warnings
 from dataclasses import replace
 
 import pytest
 import torch
+from cuda.bindings import driver as cuda
 
 import tunekit
 from tests.support.serving import attend_and_check, entry_for
@@ -12,7 +14,8 @@ from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
-from tunekit.runtime import dispatch, planning, routes
+from tunekit.runtime import dispatch, planning, routes, torch_private
+from tunekit.runtime.launch import driver, launcher
 from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Choice, Table, dumps
 
@@ -147,3 +150,39 @@ def test_warmup_prepares_each_row_or_each_entry(kernel_server, entry, tmp_path):
     prepared = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
     assert [(one.backend, one.match) for one in prepared] == [("tunekit", "exact"), ("tunekit", None), ("torch", None)]
     assert [one.match for one in tunekit.warmup(device=kernel_server.device)] == ["exact"]
+
+
+@pytest.mark.parametrize(
+    ("status", "error"), [("OUT_OF_MEMORY", torch.OutOfMemoryError), ("ILLEGAL_ADDRESS", driver.DriverError)]
+)
+def test_a_passing_failure_is_raised_and_the_next_call_is_served(kernel_server, monkeypatch, status, error):
+    tensors = kernel_server.qkv(1, 2, 32, 64)
+    failure = (getattr(cuda.CUresult, f"CUDA_ERROR_{status}"), None)
+    with monkeypatch.context() as patch, pytest.raises(error, match=status):
+        patch.setattr(planning, "make_plan", lambda *_: driver.checked(failure, "loading the cubin"))
+        tunekit.attention(*tensors)
+    attend_and_check(*tensors)
+    kernel_server.assert_served()
+
+
+def test_a_binary_that_the_driver_refuses_is_a_build_error():
+    with pytest.raises(BuildError, match="INVALID_IMAGE"):
+        driver.checked((cuda.CUresult.CUDA_ERROR_INVALID_IMAGE, None), "loading the cubin")
+
+
+def test_kept_arguments_have_one_bound_over_all_sizes_and_addresses(gpu_server, monkeypatch):
+    monkeypatch.setattr(launcher, "MAX_BOUND", 20)
+    monkeypatch.setattr(launcher, "_bound", {})
+    q, k, v = gpu_server.qkv(1, 2, 64, 64)
+    for first, keys in itertools.product(range(8), range(20, 28)):
+        attend_and_check(q, k[:, :, first : first + keys], v[:, :, first : first + keys])
+    assert len(launcher._bound) == (20 if gpu_server.family else 0)
+
+
+def test_a_torch_without_tensor_guards_is_served_all_the_same(kernel_server, monkeypatch):
+    monkeypatch.setattr(torch_private, "_guards", None)
+    q, k, v = kernel_server.qkv(1, 2, 32, 64)
+    for query in (q, q + 1, q.transpose(1, 2).contiguous().transpose(1, 2), q.view(1, 2, 16, 128)[..., :64]):
+        attend_and_check(query, k, v)
+    assert sorted(map(len, routes.ROUTES.values())) == [1, 2]
+    kernel_server.assert_served()
