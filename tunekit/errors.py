@@ -4,8 +4,11 @@ import difflib
 from collections.abc import Iterable
 
 
-class TunekitError(ValueError):
-    """Bad input. The message is one line that names the cause; commands print it and exit with 2."""
+class TunekitError(ValueError, RuntimeError):
+    """Bad input. The message is one line that names the cause; commands print it and exit with 2.
+
+    It is a RuntimeError too, since that is what code written for PyTorch's SDPA catches.
+    """
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> TunekitError:

@@ -174,10 +174,16 @@ def _as_wide_as(tensor: Tensor, other: Tensor) -> Tensor:
 
 
 def _counting_the_backward_pass(run: Run, tally: Tally, *tensors: Any) -> Any:
+    result = run(*tensors)
+    count_backward_pass(result if isinstance(result, Tensor) else result[0], tally)
+    return result
+
+
+def count_backward_pass(out: Tensor, tally: Tally) -> None:
+    """That of an output which PyTorch has computed, when it comes."""
+
     def count(_: object) -> None:
         tally.calls += 1
 
-    result = run(*tensors)
-    if node := (result if isinstance(result, Tensor) else result[0]).grad_fn:
+    if node := out.grad_fn:
         node.register_prehook(count)
-    return result

@@ -43,7 +43,7 @@ def why_pytorch(operands: Operands, options: Options) -> str | None:
     if options.dropout > 0 and operands.mask is not None and operands.mask.dtype != torch.bool:
         # Checkpointing may run the call once with no gradients, and then with a bias that needs one.
         return "dropout is on and the mask is additive"
-    return _why_no_gradients(operands) if needs_gradients(operands) else None
+    return why_no_gradients(operands) if needs_gradients(operands) else None
 
 
 def why_too_large(operands: Operands, options: Options) -> str | None:
@@ -63,7 +63,7 @@ def _is_empty(operands: Operands, options: Options) -> bool:
     return no_sequences or options.max_seqlens[0] == 0 or options.max_seqlens[1] == 0
 
 
-def _why_no_gradients(operands: Operands) -> str | None:
+def why_no_gradients(operands: Operands) -> str | None:
     for name, tensor in zip(Operands._fields, operands, strict=True):
         if tensor is not None and tensor.requires_grad and name not in DIFFERENTIABLE:
             return f"the {name} tensor needs a gradient"

@@ -1,32 +1,31 @@
 """Internal: writing down the problems that a model poses."""
 
 import contextlib
+import math
 import os
 import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.nn import functional
+from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.problem import Problem
 from tunekit.runtime import dispatch, routes
-from tunekit.runtime.attention import attention, split_arguments
+from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_no_gradients
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, Options, describe
-from tunekit.runtime.inputs.settings import HALF, Settings, accepted, is_causal_bias
+from tunekit.runtime.inputs.operands import Operands, Options, describe, out_dtype
+from tunekit.runtime.inputs.settings import HALF, Settings, accepted
 from tunekit.runtime.integrations.patch import Patch
 from tunekit.select.choice import padded, simplified
-from tunekit.shapes import Shape, write_shapes
+from tunekit.select.workload import check_writable, grouped
+from tunekit.shapes import write_shapes
 
-FEW_LENGTHS = 4  # problems that differ only in their lengths keep a row each while they are no more than this
-GROUP_RATIO = 4  # beyond that, one row stands for lengths within this factor of each other
-SHORT = 16  # lengths up to this are all one to a kernel
+MASKS_READ = 4  # of each problem, to learn how much they hide. Each read waits for the GPU
 
 
 @contextlib.contextmanager
@@ -36,30 +35,14 @@ def record(shapes_file: str | os.PathLike[str]) -> Iterator[None]:
     The calls run as they otherwise would. Those inside torch.compile'd code or replayed graphs may be missed.
     """
     path = Path(shapes_file)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise TunekitError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-    recorder, previous = _Recorder(), functional.scaled_dot_product_attention
-
-    def noting(*args: Any, **kwargs: Any) -> Any:
-        # SDPA takes a causal bias only while it holds its own name. `attention` tells its observers itself.
-        if previous is attention or any(is_causal_bias(argument) for argument in (*args, *kwargs.values())):
-            return attention(*args, **kwargs)
-        result = previous(*args, **kwargs)
-        if not (torch.compiler.is_compiling() or torch._C._is_tracing()):  # there, sizes are not plain numbers
-            recorder.note_sdpa(*split_arguments(args, kwargs))
-        return result
-
-    with routes.LOCK:
-        dispatch.OBSERVERS.append(recorder.note)
-        routes.ROUTES.clear()
+    check_writable(path)
+    recorder = Recorder()
     try:
-        with Patch(noting):
+        with recorder.listening():
             yield
     finally:
-        with routes.LOCK:
-            dispatch.OBSERVERS.remove(recorder.note)
         if recorder.calls:  # an error before the first call leaves an earlier file alone
-            write_shapes(path, grouped(recorder.calls))
+            write_shapes(path, grouped(recorder.problems()))
     if not recorder.calls:
         warnings.warn(f"no attention call was seen, so {path} was not written", stacklevel=3)
     if recorder.too_wide:
@@ -67,55 +50,67 @@ def record(shapes_file: str | os.PathLike[str]) -> Iterator[None]:
         warnings.warn(f"{recorder.too_wide} calls in fp32 or fp64 were recorded as fp16: {advice}", stacklevel=3)
 
 
-class _Recorder:
+class Recorder:
     def __init__(self) -> None:
         self.calls: Counter[Problem] = Counter()
         self.too_wide = 0
+        self._hidden_shares: dict[Problem, list[float]] = defaultdict(list)
         self._lock = threading.Lock()
 
-    def note_sdpa(self, given: Operands, settings: Settings) -> None:
-        if all(isinstance(tensor, torch.Tensor) and not tensor.is_nested for tensor in given[:3]):
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with routes.LOCK:
+            dispatch.OBSERVERS.append(self._note)
+            routes.ROUTES.clear()
+        try:
+            with Patch(self._note_sdpa):
+                yield
+        finally:
+            with routes.LOCK:
+                dispatch.OBSERVERS.remove(self._note)
+
+    def problems(self) -> Mapping[Problem, int]:
+        """With their numbers of calls, and the share that their masks hide, to the nearest hundredth."""
+        found: Counter[Problem] = Counter()
+        for problem, calls in self.calls.items():
+            shares = self._hidden_shares.get(problem)
+            hidden = min(round(sum(shares) / len(shares), 2), 0.99) if shares else None
+            found[replace(problem, mask_hidden=hidden or None)] += calls
+        return found
+
+    def _note_sdpa(self, given: Operands, settings: Settings) -> None:
+        if not pytorchs_own(given):
             with contextlib.suppress(TunekitError):  # the call itself has succeeded, and must not fail for our sake
-                self.note(*normalised(*accepted(given, settings))[:2])
+                self._note(*normalised(*accepted(given, settings))[:2])
 
-    def note(self, operands: Operands, options: Options) -> None:
-        too_wide = operands.v.dtype not in HALF
-        if too_wide:
-            halves = (
-                torch.empty_strided(x.shape, x.stride(), dtype=torch.float16, device="meta") for x in operands[:3]
-            )
-            operands = Operands(*halves, *operands[3:])  # type: ignore[call-arg]
-        p = describe(operands, options).problem
-        if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) > 0:
-            with self._lock:
-                self.calls[simplified(padded(p))] += 1
-                self.too_wide += too_wide
-
-
-def grouped(calls: Counter[Problem]) -> list[Shape]:
-    """Costliest first. A group's row is the real problem in its middle, with the calls of all."""
-    kinds = defaultdict(list)
-    for problem in calls:
-        kinds[replace(problem, seq=1, kv_seq=1, layout="bhld")].append(problem)
-    shapes = []
-    for problems in kinds.values():
-        for group in [[problem] for problem in problems] if len(problems) <= FEW_LENGTHS else _by_length(problems):
-            middle = [problem for problem in group for _ in range(min(calls[problem], 1000))]
-            shapes.append(Shape(middle[len(middle) // 2], calls=sum(calls[problem] for problem in group)))
-    return sorted(shapes, key=lambda shape: -shape.problem.flops * (shape.calls or 1))
+    def _note(self, operands: Operands, options: Options) -> None:
+        trains = needs_gradients(operands) and not why_no_gradients(operands)
+        too_wide = out_dtype(operands) not in HALF
+        p = describe(_as_fp16(operands) if too_wide else operands, options).problem
+        if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) == 0 or options.dropout == 1:
+            return
+        problems = [simplified(padded(p))]
+        if trains:  # the backward pass finds the sinks in the LSE
+            problems.append(replace(problems[0], backward=True, deterministic=options.deterministic, sinks=False))
+        with self._lock:
+            self.too_wide += too_wide
+            for problem in problems:
+                self.calls[problem] += 1
+                if operands.mask is not None and self.calls[problem] <= MASKS_READ and _is_readable(operands.mask):
+                    self._hidden_shares[problem].append(_hidden_share(operands.mask))
 
 
-def _by_length(problems: list[Problem]) -> list[list[Problem]]:
-    def alike(a: int, b: int) -> bool:
-        return max(a, b) <= GROUP_RATIO * max(min(a, b), SHORT)
+def _as_fp16(operands: Operands) -> Operands:
+    q, k, v = (torch.empty_strided(x.shape, x.stride(), dtype=torch.float16, device="meta") for x in operands[:3])
+    return operands._replace(q=q, k=k, v=v)
 
-    groups: list[list[Problem]] = []
-    for p in sorted(problems, key=lambda p: (p.kv_seq, p.seq), reverse=True):
-        for group in groups:
-            first = group[0]
-            if (p.seq == 1) == (first.seq == 1) and alike(p.seq, first.seq) and alike(p.kv_seq, first.kv_seq):
-                group.append(p)
-                break
-        else:
-            groups.append([p])
-    return groups
+
+def _is_readable(mask: Tensor) -> bool:
+    return not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _hidden_share(mask: Tensor) -> float:
+    """Only False and -inf hide a score. The dtype's lowest number is a bias, which kernels have to add."""
+    stored = mask.detach()[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    visible = stored if stored.dtype == torch.bool else stored != -math.inf
+    return 1 - int(visible.count_nonzero()) / visible.numel()

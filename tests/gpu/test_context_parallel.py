@@ -1,0 +1,20 @@
+import json
+import os
+import subprocess
+import sys
+
+
+def test_each_rank_sees_the_whole_sequence_under_a_patch_and_a_recording(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TUNEKIT_TABLE": "shipped"}
+    commands = [[sys.executable, "-m", "tests.support.two_ranks", str(rank), tmp_path] for rank in range(2)]
+    ranks = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for output in outputs:
+        errors = json.loads(output.splitlines()[-1])
+        print(errors)
+        assert errors["patch"] == errors["record"] == errors["plain"] < 0.01
+        assert errors["own shard alone"] > 0.1
