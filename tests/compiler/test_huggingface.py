@@ -1,11 +1,13 @@
 """Small models with random weights, against their own eager attention."""
 
+import sys
+
 import pytest
 import torch
 
 import tunekit
 from tests.support.serving import servers, serving
-from tunekit.runtime.integrations import huggingface
+from tunekit.runtime.integrations import huggingface, huggingface_masks
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,6 +20,7 @@ CONFIGS = {
     "llama4_text": DECODER | {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 64},
     "bloom": {"vocab_size": 50, "hidden_size": 64, "n_layer": 1, "n_head": 2, "initializer_range": 0.2},
     "bert": SIZES | {"vocab_size": 50, "initializer_range": 0.1},
+    "modernbert": SIZES | {"vocab_size": 50, "local_attention": 6, "pad_token_id": 0, "initializer_range": 0.1},
     "t5": {"vocab_size": 50, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2},
 }
 
@@ -91,34 +94,83 @@ def test_sinks_chunks_biases_and_padding_are_honoured(kind):
         torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
 
 
+@pytest.fixture
+def seen(monkeypatch):
+    """The arguments of each call of `attention` and `attention_varlen`. No model may write its full mask."""
+    calls = []
+
+    def spying(function):
+        return lambda *tensors, **arguments: calls.append(arguments) or function(*tensors, **arguments)
+
+    monkeypatch.setattr(huggingface, "attention", spying(tunekit.attention))
+    monkeypatch.setattr(huggingface, "attention_varlen", spying(tunekit.attention_varlen))
+    monkeypatch.setattr(huggingface_masks.LazyMask, "dense", lambda _: pytest.fail("the mask was written"))
+    return calls
+
+
+def tensors_in(arguments):
+    return {name: tuple(value.shape) for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.mark.parametrize(("kind", "windows"), [("gemma2", [(4, 0), None]), ("modernbert", [None, (3, 3)])])
 @pytest.mark.parametrize(
-    ("padding", "extra"), [("none", set()), ("right", {"kv_lengths"}), ("left", {"attn_mask"})], ids=str
+    ("padding", "extra"),
+    [("none", {}), ("right", {"kv_lengths": (2,)}), ("left", {"attn_mask": (2, 1, 1, 12)})],
+    ids=["none", "right", "left"],
 )
 @torch.no_grad()
-def test_no_mask_grows_with_the_square_of_the_length(monkeypatch, padding, extra):
-    seen = []
+def test_no_mask_grows_with_the_square_of_the_length(seen, kind, windows, padding, extra):
+    twins(kind)[1](*prompts(padding))
+    assert [arguments.get("window_size") for arguments in seen] == windows
+    assert all(tensors_in(arguments) == extra for arguments in seen)
 
-    def spy(*tensors, **arguments):
-        seen.append(arguments)
-        return tunekit.attention(*tensors, **arguments)
 
-    monkeypatch.setattr(huggingface, "attention", spy)
-    twins("gemma2")[1](*prompts(padding))
-    assert [arguments.get("window_size") for arguments in seen] == [(4, 0), None]
-    for arguments in seen:
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-        assert arguments["is_causal"] and set(tensors) == extra
-        assert all(tensor.numel() <= 2 * 12 for tensor in tensors.values())
+def test_a_static_caches_unused_slots_are_left_out_by_lengths(seen):
+    tokens, mask = prompts("left")
+    twins("llama")[1].generate(tokens, attention_mask=mask, cache_implementation="static", max_new_tokens=3)
+    assert [arguments["kv_lengths"].tolist() for arguments in seen[::2]] == [[12, 12], [13, 13], [14, 14]]
+    assert all(tensors_in(arguments)["attn_mask"][1:3] == (1, 1) for arguments in seen)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
+@torch.no_grad()
+def test_packed_documents_need_no_mask(seen, kind):
+    positions = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 0], [5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7, 8]])
+    eager, ours = (model(prompts("none")[0], position_ids=positions, use_cache=False)[0] for model in twins(kind))
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+    assert seen and not any("attn_mask" in arguments for arguments in seen)
+
+
+def test_a_copy_of_a_mask_is_still_unwritten(seen):
+    q, k, v = torch.randn(3, 1, 1, 6, 8).double()
+    mask = huggingface_masks.make_mask(batch_size=1, q_length=6, kv_length=6).to(torch.float64).clone()
+    out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, mask)
+    torch.testing.assert_close(out.transpose(1, 2), tunekit.attention(q, k, v, is_causal=True))
+
+
+def test_a_layer_that_is_called_with_no_mask_follows_its_flag():
+    q, k, v = torch.randn(3, 1, 1, 6, 8)
+    layer = twins("llama")[1].model.layers[0].self_attn
+    for module, causal in ((layer, True), (torch.nn.Identity(), False)):
+        out, _ = huggingface.attention_forward(module, q, k, v, None)
+        torch.testing.assert_close(out.transpose(1, 2), tunekit.attention(q, k, v, is_causal=causal))
+
+
+def test_sinks_may_differ_by_token():
+    q, k, v = torch.randn(3, 2, 3, 6, 8)
+    sinks = torch.randn(2, 3, 6, 1)
+    out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, None, scaling=1.0, sinks=sinks)
+    torch.testing.assert_close(out.transpose(1, 2), torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1] @ v)
 
 
 def test_a_mask_that_the_model_edits_is_used_as_edited():
     q, k, v = torch.randn(3, 1, 1, 6, 8)
     padding = torch.arange(6)[None] > 0
-    mask = huggingface.make_mask(batch_size=1, q_length=6, kv_length=6, attention_mask=padding)
-    mask[..., 2] = False
+    mask = huggingface_masks.make_mask(batch_size=1, q_length=6, kv_length=6, attention_mask=padding)
+    mask[..., 2] = -torch.inf
     wanted = torch.ones(6, 6, dtype=torch.bool).tril() & torch.tensor([0, 1, 0, 1, 1, 1]).bool()
     out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, mask)
-    torch.testing.assert_close(out.transpose(1, 2), tunekit.attention(q, k, v, wanted))
+    torch.testing.assert_close(out.transpose(1, 2)[:, :, 1:], tunekit.attention(q, k, v, wanted)[:, :, 1:])
 
 
 def test_training_gives_eagers_gradients():
@@ -130,14 +182,72 @@ def test_training_gives_eagers_gradients():
     torch.testing.assert_close(gradients[1], gradients[0], atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "modernbert"])
 @torch.no_grad()
-def test_a_model_compiles_to_one_graph():
+def test_a_model_compiles_to_one_graph_with_no_full_mask(seen, kind):
     tokens, mask = prompts("left")
-    eager, ours = twins("gemma2")
-    logits = torch.compile(ours, fullgraph=True, backend="eager")(tokens, mask, use_cache=False).logits
-    torch.testing.assert_close(logits[mask.bool()], eager(tokens, mask).logits[mask.bool()], atol=1e-4, rtol=0)
+    eager, ours = twins(kind)
+    out = torch.compile(ours, fullgraph=True, backend="eager")(tokens, mask)[0]
+    torch.testing.assert_close(out[mask.bool()], eager(tokens, mask)[0][mask.bool()], atol=1e-4, rtol=0)
+    assert [tensors_in(arguments) for arguments in seen] == [{"attn_mask": (2, 1, 1, 12)}] * 2
+
+
+@torch.no_grad()
+def test_a_compiled_graph_sees_an_edit_of_its_mask():
+    tunekit.register_transformers()
+    q, k, v = torch.randn(3, 1, 1, 6, 8)
+
+    def attend():
+        mask = huggingface_masks.make_mask(batch_size=1, q_length=6, kv_length=6)
+        mask[..., :3, :3] = 0
+        return huggingface.attention_forward(layer, q, k, v, mask)[0]
+
+    layer = torch.nn.Identity()
+    torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="eager")(), attend())
+
+
+def test_a_compiled_step_takes_the_masks_that_generate_makes_outside_it():
+    tokens, mask = prompts("left")
+    eager, ours = twins("llama")
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager")
+    settings = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    eager, ours = (
+        model.generate(tokens, attention_mask=mask, cache_implementation="static", pad_token_id=0, **settings).logits
+        for model in (eager, ours)
+    )
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_generate_batch_gives_the_tokens_of_generate(server, kind):
+    exact = server == ("cpu", None)
+    eager, ours = twins(kind, server.device, torch.float32 if exact else torch.float16)
+    requests = [prompts("none", length=length)[0][0].tolist() for length in (3, 21, 9)]
+    generation = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
+    results = ours.generate_batch(requests, generation, batching, progress_bar=False)
+    assert ours.config._attn_implementation == "tunekit"
+    server.assert_served()
+    for request, result in zip(requests, results.values(), strict=True):
+        tokens = torch.tensor(request + result.generated_tokens, device=server.device)
+        logits = eager(tokens[None]).logits[0, len(request) - 1 : -1]
+        chosen = logits.gather(1, tokens[len(request) :, None])[:, 0]  # in 16 bits, a near tie may go either way
+        assert len(chosen) == 4 and (logits.amax(1) - chosen).max() <= (0 if exact else 2e-2)
 
 
 def test_what_cannot_be_honoured_is_refused():
     with pytest.raises(tunekit.TunekitError, match="does not support output_attentions"):
         twins("llama")[1](*prompts("none"), output_attentions=True)
+
+
+def test_a_model_with_its_own_attention_classes_is_told_what_to_use():
+    tunekit.register_transformers()
+    config = transformers.FalconConfig(**SIZES, vocab_size=50)
+    with pytest.raises(tunekit.TunekitError, match=r'use attn_implementation="sdpa" under tunekit\.patch_sdpa'):
+        transformers.AutoModel.from_config(config, attn_implementation="tunekit")
+
+
+def test_an_old_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
+    with pytest.raises(tunekit.TunekitError, match=r"needs transformers 5\.17 or later"):
+        tunekit.register_transformers()

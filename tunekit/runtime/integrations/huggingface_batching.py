@@ -1,0 +1,74 @@
+"""Internal: transformers' continuous batching, as in `generate_batch`.
+
+It offers its page tables only to flash-attn. Other back ends get each request's K and V gathered and packed.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunekit.errors import TunekitError
+from tunekit.runtime.attention import attention_varlen
+
+
+def is_batched(others: dict[str, Any]) -> bool:
+    return "write_index" in others and "cu_seq_lens_q" in others
+
+
+def attend_batched(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, others: dict[str, Any], **arguments: Any
+) -> Tensor:
+    """Takes (1, heads, tokens, dim), and returns (1, tokens, heads, dim)."""
+    if others.get("block_table") is not None:
+        raise TunekitError("transformers has passed a page table: use max_blocks_per_request=0")
+    if (cache := others.get("cache")) is not None:  # later releases update the cache themselves
+        k, v = cache.update(key, value, module.layer_idx, others["read_index"], others["write_index"])
+        window = cache.sliding_windows[module.layer_idx]
+        window = None if window == 1 else window
+        longest_query, longest_key = others["max_seqlen_q"], others["max_seqlen_k"]
+    else:
+        k, v = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        window = others.get("sliding_window") or getattr(module, "sliding_window", None)
+        longest_query, longest_key = others["max_length_q"], others["max_length_k"]
+    key_offsets = others["cu_seq_lens_k"]
+    if isinstance(key_offsets, dict):
+        kind = "sliding_attention" if window else "full_attention"
+        key_offsets, longest_key = key_offsets[kind], longest_key[kind]
+    out: Tensor = attention_varlen(
+        query[0].transpose(0, 1),
+        k,
+        v,
+        others["cu_seq_lens_q"],
+        key_offsets,
+        longest_query,
+        longest_key,
+        is_causal=True,
+        window_size=(window - 1, 0) if window else None,
+        **arguments,
+    )
+    return out[None]
+
+
+@functools.cache
+def keep_for_batching(name: str, paged_name: str | None) -> None:
+    """transformers would swap in flash-attn where that is installed, and later releases refuse every other back end.
+
+    It has no hook for this, so the method that chooses is extended. `paged_name` is what earlier releases expect.
+    """
+    from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+    choose = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
+    if choose is None:
+        return
+
+    @functools.wraps(choose)
+    def chosen(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation != name:
+            choose(manager, model, *args, **kwargs)
+        elif paged_name:
+            model.set_attn_implementation(paged_name)
+            manager._original_attn_impl = name  # which it restores when it stops
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = chosen

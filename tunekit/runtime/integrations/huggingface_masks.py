@@ -1,0 +1,233 @@
+"""Internal: transformers' masks as arguments of `attention`.
+
+A model asks for its mask once a forward pass and hands it to each layer. Every model can work with the mask of eager
+attention: 0 where a key is seen and the dtype's lowest number elsewhere. So that is what it gets, but unwritten, with
+the arguments that say the same. The mask is written only if the model itself computes with it.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tunekit.runtime import torch_private
+
+Arguments = dict[str, Any]  # of `attention`; with "offsets" and "longest", of `attention_varlen` on the joined batch
+aten = torch.ops.aten
+torch.compiler.allow_in_graph(torch_private.write_count)
+
+
+class LazyMask(Tensor):
+    """Eager attention's mask, with no memory until an operator reads it."""
+
+    arguments: Arguments
+    write: Callable[[], Tensor]
+    written: Tensor | None
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def of(shape: Any, dtype: torch.dtype, device: Any, arguments: Arguments, write: Callable[[], Tensor]) -> Tensor:
+        mask: LazyMask = torch_private.tensor_without_memory(LazyMask, shape, dtype, device)
+        mask.arguments, mask.write, mask.written = arguments, write, None
+        return mask
+
+    def dense(self) -> Tensor:
+        if self.written is None:
+            self.written = self.write().contiguous()
+        return self.written
+
+    def dim(self) -> int:  # torch.compile follows only Python methods on a mask that was made outside the graph
+        return 4
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        mask, kwargs = args[0], kwargs or {}
+        if isinstance(mask, LazyMask) and mask.written is None and func in _COPIES:
+            # Models split over GPUs, and mixed-precision wrappers, copy every input of a layer.
+            dtype, device = kwargs.get("dtype") or mask.dtype, kwargs.get("device") or mask.device
+            if dtype.is_floating_point:
+                moved = torch_private.map_instances(Tensor, lambda tensor: tensor.to(device), mask.arguments)
+                return LazyMask.of(mask.shape, dtype, device, moved, lambda: mask.write().to(device, dtype))
+        args, kwargs = torch_private.map_instances(LazyMask, LazyMask.dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+_COPIES = (aten._to_copy.default, aten.clone.default)
+
+
+class Rule(NamedTuple):
+    """What a mask function of transformers says, apart from padding."""
+
+    causal: bool
+    window: tuple[int, int] | None = None
+    documents: Tensor | None = None  # (batch, length): the number of each token's document, where several share a row
+
+
+def make_mask(**request: Any) -> Tensor | None:
+    """Takes the arguments of transformers' `eager_mask`. None means that every key is seen, as it does there."""
+    masks = sys.modules["transformers.masking_utils"]  # torch.compile cannot trace an import from a lazy package
+    if torch.jit.is_tracing():
+        return masks.eager_mask(**request)  # type: ignore[no-any-return]
+    unskipped = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    rule = _rule(request, masks)
+    arguments = None if rule is None else _arguments(rule, request)
+    if arguments is None:
+        arguments = {"attn_mask": masks.sdpa_mask(**unskipped)}
+    elif not arguments and request.get("allow_is_bidirectional_skip"):
+        return None
+
+    if torch.compiler.is_compiling():  # the compiler drops the mask's operators if nothing reads it
+        mask: Any = masks.eager_mask(**unskipped)
+        mask.tunekit_arguments, mask.tunekit_writes = arguments, _writes_to(mask)
+        return mask  # type: ignore[no-any-return]
+    if isinstance(offset := request.get("q_offset"), Tensor):  # a static cache counts it up in place
+        unskipped["q_offset"] = offset.clone()
+    shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+    dtype, device = request.get("dtype", torch.float32), request.get("device", "cpu")
+    return LazyMask.of(shape, dtype, device, arguments, partial(masks.eager_mask, **unskipped))
+
+
+def arguments_of(mask: Tensor, query: Tensor, key: Tensor) -> Arguments:
+    """What the mask stands for, unless the model has changed it or uses it with other sizes: then the mask itself."""
+    fits = tuple(mask.shape) == (query.shape[0], 1, query.shape[2], key.shape[2])
+    if isinstance(mask, LazyMask):
+        if fits and mask.written is None:
+            return mask.arguments
+        mask = mask.dense()
+    elif fits and hasattr(mask, "tunekit_arguments") and mask.tunekit_writes == _writes_to(mask):  # type: ignore[attr-defined]
+        return mask.tunekit_arguments  # type: ignore[no-any-return]
+    if mask.shape[-1] > key.shape[2]:
+        mask = mask[..., : key.shape[2]]
+    return {"attn_mask": mask}
+
+
+def _writes_to(mask: Tensor) -> int:
+    return torch_private.write_count(mask).shape[0]
+
+
+def as_tensor(mask: Tensor) -> Tensor:
+    return mask.dense() if isinstance(mask, LazyMask) else mask
+
+
+def _rule(request: dict[str, Any], masks: Any) -> Rule | None:
+    function = request.get("mask_function", masks.causal_mask_function)
+    if function is masks.causal_mask_function:
+        return Rule(causal=True)
+    if function is masks.bidirectional_mask_function:
+        return Rule(causal=False)
+    if torch.compiler.is_dynamo_compiling():
+        return _window_by_request(request)
+    return _rule_of(function, masks)
+
+
+def _window_by_request(request: dict[str, Any]) -> Rule | None:
+    """torch.compile cannot look into a closure. But transformers allows a skip only where it has added no overlay."""
+    size, config = request.get("local_size"), request.get("config")
+    if size is None or size != getattr(config, "sliding_window", None):
+        return None
+    if request.get("allow_is_bidirectional_skip"):
+        return Rule(False, (size, size))
+    if request.get("allow_is_causal_skip") and size != getattr(config, "attention_chunk_size", None):
+        return Rule(True, (size - 1, 0))
+    return None
+
+
+def _rule_of(function: Any, masks: Any) -> Rule | None:
+    """Reads the closures that transformers composes. Any that is not known here gives None."""
+    if function is masks.causal_mask_function or function is masks.bidirectional_mask_function:
+        return Rule(causal=function is masks.causal_mask_function)
+    maker, captured = _closure(function, masks)
+    if maker != "and_masks" or len(captured["mask_functions"]) != 2:
+        return None
+    first, second = captured["mask_functions"]
+    (first_maker, in_first), (second_maker, in_second) = _closure(first, masks), _closure(second, masks)
+    if first_maker == "sliding_window_overlay" and second is masks.causal_mask_function:
+        return Rule(True, (in_first["sliding_window"] - 1, 0)) if in_first["sliding_window"] > 0 else None
+    if first_maker == "sliding_window_bidirectional_overlay" and second is masks.bidirectional_mask_function:
+        return Rule(False, (in_first["sliding_window"],) * 2) if in_first["sliding_window"] >= 0 else None
+    if second_maker != "packed_sequence_mask_function":
+        return None
+    if first_maker == "remap_positions_for_packed_sequence":  # it leaves distances within a document as they are
+        first = in_first["mask_function"]
+    rule = _rule_of(first, masks)
+    if rule is None or rule.documents is not None:
+        return None
+    return rule._replace(documents=in_second["packed_sequence_mask"])
+
+
+def _closure(function: Any, masks: Any) -> tuple[str | None, dict[str, Any]]:
+    """The function of transformers that made this one, and the values that it captured."""
+    if getattr(function, "__module__", None) != masks.__name__ or not getattr(function, "__closure__", None):
+        return None, {}
+    values = (cell.cell_contents for cell in function.__closure__)
+    return function.__qualname__.partition(".")[0], dict(zip(function.__code__.co_freevars, values, strict=True))
+
+
+def _arguments(rule: Rule, request: dict[str, Any]) -> Arguments | None:
+    """None where only a full mask says it."""
+    batch, queries, keys = request["batch_size"], request["q_length"], request["kv_length"]
+    first_key, device, padding = (
+        request.get("kv_offset", 0),
+        request.get("device", "cpu"),
+        request.get("attention_mask"),
+    )
+    first_query = request.get("q_offset", 0) - first_key  # its position among the keys
+    on_host = not isinstance(first_query, Tensor)
+    if isinstance(first_key, Tensor) or (padding is not None and (padding.ndim != 2 or padding.shape[0] != batch)):
+        return None
+
+    arguments: Arguments = {}
+    if rule.window is not None and not (rule.window[0] >= keys - 1 and rule.window[0] >= queries - 1):
+        arguments["window_size"] = rule.window
+    if rule.causal and queries > 1:
+        arguments["is_causal"] = True
+    in_use = first_query + queries if rule.causal else keys  # a static cache has more slots
+    self_attention = on_host and first_query == 0 and queries == keys
+    if not rule.causal and rule.window is not None and not self_attention:
+        return None
+    if on_host and not 0 < in_use <= keys:
+        return None
+    if arguments and not self_attention:
+        arguments["align"] = "bottom_right"
+    if isinstance(in_use, Tensor) or in_use != keys:
+        arguments["kv_lengths"] = (torch.zeros(batch, dtype=torch.int32, device=device) + in_use).int()
+
+    may_read = _may_read_on_host(device)
+    if rule.documents is not None:
+        packable = self_attention and padding is None and may_read and rule.documents.shape == (batch, keys)
+        return _packed(arguments, rule.documents) if packable else None
+    if padding is None:
+        return arguments
+    real = padding[:, first_key : first_key + keys].bool()
+    if real.shape[1] < keys:
+        real = torch.nn.functional.pad(real, (0, keys - real.shape[1]))
+    # Tokenizers pass a mask even where nothing is padded. Look at it where transformers' "sdpa" does.
+    if may_read and (request.get("allow_is_causal_skip", True) or request.get("allow_is_bidirectional_skip")):
+        position, lengths = torch.arange(keys, device=real.device), real.sum(1, dtype=torch.int32)
+        facts = (real | (position >= in_use)).all(), (real == (position < lengths[:, None])).all()
+        unpadded, right_padded = torch.stack(facts).tolist()
+        if unpadded:
+            return arguments
+        if right_padded and "align" not in arguments and "kv_lengths" not in arguments:
+            return arguments | {"kv_lengths": lengths}
+    return arguments | {"attn_mask": real[:, None, None, :]}
+
+
+def _may_read_on_host(device: Any) -> bool:
+    if torch.compiler.is_compiling() or torch_private.in_function_transform():
+        return False
+    kind = torch.device(device).type
+    return kind != "meta" and not (kind == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def _packed(arguments: Arguments, documents: Tensor) -> Arguments | None:
+    """The batch's rows, end to end, as one packed tensor."""
+    steps = documents.diff(prepend=documents[:, :1] - 1).cpu()
+    if (steps < 0).any():  # a document may then come in several pieces
+        return None
+    starts = steps.flatten().nonzero()[:, 0]
+    offsets = torch.cat([starts, torch.tensor([steps.numel()], device="cpu")]).int()
+    return arguments | {"offsets": offsets.to(documents.device), "longest": int(offsets.diff().max())}
