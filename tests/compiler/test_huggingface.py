@@ -242,7 +242,7 @@ def test_what_cannot_be_honoured_is_refused():
 
 def test_a_model_with_its_own_attention_classes_is_told_what_to_use():
     tunekit.register_transformers()
-    config = transformers.FalconConfig(**SIZES, vocab_size=50)
+    config = transformers.SamVisionConfig(**SIZES)
     with pytest.raises(tunekit.TunekitError, match=r'use attn_implementation="sdpa" under tunekit\.patch_sdpa'):
         transformers.AutoModel.from_config(config, attn_implementation="tunekit")
 

@@ -3,7 +3,8 @@
 import functools
 import math
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -42,30 +43,33 @@ def register_transformers() -> None:
 def _refuse_models_with_own_classes(base: Any) -> None:
     """Some models look the name up in a dict of their own attention classes, and would end in a KeyError.
 
-    transformers has no hook for a backend to refuse a model, so this extends the method in which it checks the name.
+    transformers has no hook for a backend to refuse a model, so this extends the method in which it checks the name,
+    to enter a refusal in such a dict. Parts of the model that never look there still work.
     """
     check = base.get_correct_attn_implementation
 
     @functools.wraps(check)
     def checked(model: Any, *args: Any, **kwargs: Any) -> Any:
         name = check(model, *args, **kwargs)
-        if name == NAME and (choices := _own_attention_classes(type(model))):
-            advice = '"sdpa" under tunekit.patch_sdpa()' if "sdpa" in choices else '"eager"'
-            raise TunekitError(
-                f'{type(model).__name__} has attention classes of its own and cannot take "{NAME}": '
-                f"use attn_implementation={advice}"
-            )
+        if name == NAME:
+            for classes in _own_attention_classes(type(model)):
+                classes.setdefault(NAME, functools.partial(_refuse, classes))
         return name
 
     base.get_correct_attn_implementation = checked
 
 
-def _own_attention_classes(model: type) -> dict[str, Any] | None:
+def _own_attention_classes(model: type) -> Iterator[dict[str, Any]]:
     for ancestor in model.__mro__:
         for name, value in getattr(sys.modules.get(ancestor.__module__), "__dict__", {}).items():
-            if name.endswith("ATTENTION_CLASSES") and isinstance(value, dict) and NAME not in value:
-                return value
-    return None
+            if name.endswith("ATTENTION_CLASSES") and isinstance(value, dict) and "eager" in value:
+                yield value
+
+
+def _refuse(classes: dict[str, Any], /, *_: Any, **__: Any) -> NoReturn:
+    advice = '"sdpa" under tunekit.patch_sdpa()' if "sdpa" in classes else '"eager"'
+    layer = classes["eager"].__name__
+    raise TunekitError(f"{layer} does not use the attention registry of transformers: use attn_implementation={advice}")
 
 
 def attention_forward(
