@@ -62,7 +62,7 @@ def test_a_final_gates_its_entrants_and_times_pytorch(worker, family):
         ("ok", True),
     ]
     assert final.baseline.time_us > 0
-    assert worker.final(causal(257), [planted(family, "none")]).baseline is None  # SDPA has no bottom-right flag
+    assert worker.final(causal(257), [planted(family, "none")]).baseline.time_us > 0  # with a mask built for it
 
 
 def test_the_full_check_finds_what_the_gate_cannot(worker, family):

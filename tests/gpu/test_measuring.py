@@ -46,7 +46,7 @@ def test_large_problems_pass_the_gate_the_final_and_the_full_check_on_sampled_ro
             final = worker.final(problem, [default(problem)])
             outcomes = [*final.outcomes, *worker.check(problem, [default(problem)])]
             assert [(each.status, each.reason) for each in outcomes] == [("ok", None)] * 2, problem
-            assert (final.baseline is not None) == (problem == problems[0])
+            assert (final.baseline is not None) == (problem.qk_dtype is None)
         assert worker.versions["torch"] == torch.__version__
 
 

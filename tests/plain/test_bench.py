@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend
 
 from tunekit.cli import main
 from tunekit.problem import Problem
+from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import reference
 from tunekit.tuning.measure import bench, peers
@@ -22,6 +23,7 @@ PROBLEMS = [
     {"mask": "bool", "kv_heads": 2},
     {"mask": "additive", "causal": True, "align": "bottom_right"},
     {"softcap": 2.0, "causal": True},
+    {"mask": "bool", "mask_axes": "hk", "mask_hidden": 0.3, "causal": True, "kv_heads": 2},
 ]
 
 
@@ -55,8 +57,37 @@ def test_each_peer_computes_the_problem_that_it_races_on(name, flags, monkeypatc
     ],
     ids=str,
 )
-def test_sdpa_is_the_baseline_only_where_it_needs_no_mask_built(flags, native):
-    assert (peers.baseline(Problem.of(seq=8, dim=16, **flags)) is not None) == native
+def test_sdpa_is_always_the_baseline_and_gets_a_mask_where_it_needs_one(flags, native):
+    problem = Problem.of(seq=8, dim=16, **flags)
+    operands, _ = make_inputs(problem, "cpu")
+    assert (peers.baseline(problem).arrange(operands)[3] is operands.mask) == native
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"requests": "1x3/9 2x5/5", "causal": True, "alibi": True},
+        {"requests": "2x1/9 1x0/4 2x5/5", "causal": True, "page": 4},
+        {"requests": "1x3/9 2x5/5", "page": 2, "kv_dtype": "e4m3"},
+    ],
+    ids=str,
+)
+def test_sdpa_computes_packed_and_paged_problems_on_tensors_of_its_own(flags):
+    problem = Problem.of(heads=4, kv_heads=2, dim=16, **flags)
+    operands, options = make_inputs(problem, "cpu")
+    entries = [entry for call in peers.baseline(problem)(*operands) for entry in (call if problem.paged else [call])]
+    queries = [queries for queries, _ in problem.lengths() if queries]
+    out = torch.cat([entry[:, :count].transpose(0, 1) for entry, count in zip(entries, queries, strict=True)])
+    torch.testing.assert_close(out.double(), reference(operands, options).out, atol=5e-3, rtol=0)
+
+
+def test_the_baseline_of_a_backward_problem_is_the_backward_pass_alone():
+    problem = Problem.of(batch=1, heads=4, kv_heads=2, seq=20, dim=16, window_left=3, backward=True)
+    operands, options = make_inputs(problem, "cpu")
+    with torch.no_grad():
+        backward = peers.baseline(problem).backward(operands)
+        for _ in range(2):
+            assert_right(backward(), operands, options)
 
 
 @pytest.fixture
@@ -73,7 +104,7 @@ def run(tmp_path, capsys):
 SHAPES = """name,batch,heads,seq,dim,causal,ragged,peer,target
 plain,1,2,32,16,0,,unfused,0.000001
 causal,1,2,32,16,1,,unfused,1000000
-packed,2,2,32,16,1,packed,sdpa,1.0
+packed,2,2,32,16,1,packed,unfused,1.0
 """
 
 
@@ -83,11 +114,11 @@ def test_each_row_meets_its_own_peer_and_target(run):
     assert [(row["name"], row["peer"], row["met"]) for row in rows] == [
         ("plain", "unfused", "True"),
         ("causal", "unfused", "False"),
-        ("packed", "sdpa", ""),
+        ("packed", "unfused", ""),
     ]
     assert float(rows[0]["ratio"]) == pytest.approx(float(rows[0]["peer_us"]) / float(rows[0]["time_us"]))
     assert f"geometric mean {statistics.geometric_mean(float(row['ratio']) for row in rows[:2]):.3f} over 2" in text
-    assert "sdpa cannot run: it has no --ragged packed" in text
+    assert "unfused cannot run: it has no --ragged packed" in text
     assert "targets met: 1 of 3" in text
 
 
@@ -96,6 +127,25 @@ def test_a_peer_that_cannot_run_costs_nothing_else(run):
     assert (status, refused["reason"], refused["ratio"]) == (0, "it takes only packed batches", "")
     assert all(float(ran[column]) > 0 for column in ("ratio", "repeated_us", "sdpa_new_length_us"))
     assert "host time of a new length" in text
+
+
+def test_training_and_serving_rows_are_checked_and_raced(run):
+    status, rows, _ = run(
+        "heads,dim,seq,requests,page,backward,causal,dropout,peer\n"
+        "2,16,5,2x5/5,,1,1,,sdpa\n2,16,5,2x5/5,,1,,0.1,sdpa\n2,16,1,2x1/9,4,,1,,\n2,16,3,1x3/9 1x1/5,4,,1,,\n"
+    )
+    assert status == 0
+    assert [float(row["ratio"]) > 0 for row in rows] == [True] * 4
+
+
+def test_a_wrong_gradient_is_not_timed(run, monkeypatch):
+    def with_wrong_dk(q, k, v, **flags):
+        return right(q, k.detach() + (k - k.detach()) * 1.05, v, **flags)
+
+    right = bench.attention
+    monkeypatch.setattr(bench, "attention", with_wrong_dk)
+    status, (row,), _ = run("seq,dim,batch\n32,16,1\n", "--backward")
+    assert (status, row["time_us"], row["reason"][:3]) == (1, "", "dk[")
 
 
 def test_a_wrong_output_is_not_timed(run, monkeypatch):

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,18 +12,23 @@ import torch
 from torch import Tensor
 
 from tunekit.problem import Problem
-from tunekit.runtime.attention import attention, attention_varlen, explain
+from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
+from tunekit.runtime.autograd import with_dropout_seed
+from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.torch_private import sdpa
 from tunekit.table import Table
 from tunekit.tuning.check.check import expect
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
+from tunekit.tuning.measure.contestant import Contestant
 from tunekit.tuning.measure.effort import BENCH, estimate_us
-from tunekit.tuning.measure.peers import PEERS, SDPA, sdpa_flags
-from tunekit.tuning.measure.timing import Contestant, Run, rotation, timer_on
+from tunekit.tuning.measure.peers import PEERS, sdpa_flags
+from tunekit.tuning.measure.timing import Run, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 from tunekit.tuning.workers.process import first_line
 
 _HOST_ROUNDS, _NEW_LENGTHS = 15, 15
+_SMALL_TENSORS = ("alibi_slopes", "q_scale", "k_scale", "v_scale", "sinks")
 
 
 class Score(NamedTuple):
@@ -50,46 +55,60 @@ class HostTimes(NamedTuple):
     sdpa_new_length_us: float | None = None
 
 
-@torch.no_grad()
-def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.device) -> Row:
-    """Check our output, then time it and the peers that can run in the same rounds."""
+def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.device, mask: Tensor | None = None) -> Row:
+    """Check our results, then time them and the peers that can run in the same rounds.
+
+    A backward problem is raced with its forward pass. `mask` takes the place of the drawn one.
+    """
     require_room(problem, device)
     torch.cuda.empty_cache()
     try:
         operands, options = make_inputs(problem, device, padding=0)  # a peer multiplies padding by 0, and NaN stays
-        call = _public_call(problem, table, operands)
-        explanation = explain(*call.args, **call.keywords)
-        served_by = f"{explanation.family} ({explanation.match or 'default'})" if explanation.family else "torch"
-        if fault := _fault(call(), operands, options):
-            return Row(served_by, Score(reason=fault), {})
-        inputs = rotation(problem, operands)
-        ours = _enter(lambda *tensors: _public_call(problem, table, Operands(*tensors))(), inputs)
+        operands = operands if mask is None else operands._replace(mask=mask)
+        ours = Contestant(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
+        explanation = _explained(problem, table, operands)
+        if fault := _fault(ours, operands, options, by_kernel=explanation.family is not None):
+            return Row(served_by(explanation), Score(reason=fault), {})
+        makers = {name: partial(PEERS[name], problem, operands) for name in peers}
+        return race_contestants(problem, operands, ours, makers)._replace(served_by=served_by(explanation))
     except torch.OutOfMemoryError:
         raise too_large(problem) from None
 
-    entered, refused = {}, {}
-    for name in peers:
+
+@torch.no_grad()
+def race_contestants(
+    problem: Problem, operands: Operands, ours: Contestant, peers: Mapping[str, Callable[[], Contestant]]
+) -> Row:
+    """Each peer is made by its function. One that fails has its reason in place of a time."""
+    inputs = rotation(problem, operands)
+    first, entered, refused = _enter(ours, inputs), {}, {}
+    for name, make in peers.items():
         with warnings.catch_warnings(record=True) as hints:
             warnings.simplefilter("always")
             try:
-                entered[name] = _enter(PEERS[name](problem, operands), inputs)
+                entered[name] = _enter(make(), inputs)
             except Exception as error:
                 refused[name] = Score(reason=_why(error, [str(hint.message) for hint in hints]))
-    runs, peaks = zip(ours, *entered.values(), strict=True)
-    timings, conditions = timer_on(device).race(runs, len(inputs), BENCH)
+    runs, peaks = zip(first, *entered.values(), strict=True)
+    timings, conditions = timer_on(operands.q.device).race(runs, len(inputs), BENCH)
     our_score, *scores = map(Score, timings, peaks)
     results = refused | dict(zip(entered, scores, strict=True))
-    return Row(served_by, our_score, {name: results[name] for name in peers}, conditions)
+    return Row("", our_score, {name: results[name] for name in peers}, conditions)
+
+
+def served_by(explanation: Explanation) -> str:
+    return f"{explanation.family} ({explanation.match or 'default'})" if explanation.family else "torch"
 
 
 @torch.no_grad()
 def host_times(problem: Problem, table: Table, device: torch.device) -> HostTimes:
-    """Calls are not waited for, and a round has too few to fill the launch queue."""
+    """Of the forward call. Calls are not waited for, and a round has too few to fill the launch queue."""
+    problem = dataclasses.replace(problem, backward=False, deterministic=False)
 
     def calls(problem: Problem) -> list[Callable[[], object]]:
         operands, flags = make_inputs(problem, device, padding=0)[0], sdpa_flags(problem)
         tensors = [tensor for tensor in operands[:4] if tensor is not None]
-        return [_public_call(problem, table, operands), *([] if flags is None else [partial(SDPA, *tensors, **flags)])]
+        return [_public_call(problem, table, operands), *([] if flags is None else [partial(sdpa, *tensors, **flags)])]
 
     def clock(call: Callable[[], object], repeats: int) -> float:
         if device.type == "cuda":
@@ -116,35 +135,61 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
 
 def _public_call(problem: Problem, table: Table, operands: Operands) -> partial[Tensor]:
     """With only the arguments that a user would spell out."""
-    p, named = problem, {name: tensor for name, tensor in operands._asdict().items() if tensor is not None}
-    function: Callable[..., Tensor] = attention_varlen if p.ragged == "packed" else attention
-    arguments: list[Any] = [named.pop(name) for name in ("q", "k", "v", "mask") if name in named]
-    window = tuple(-1 if side is None else side for side in (p.window_left, p.window_right))
-    flags = {"is_causal": p.causal, "enable_gqa": p.heads != p.kv_heads, "softcap": p.softcap}
-    keywords: dict[str, Any] = {name: value for name, value in flags.items() if value} | {"table": table}
-    keywords |= {"window_size": window} if p.spec.window else {}
+    p, x = problem, operands
+    keywords: dict[str, Any] = {name: getattr(x, name) for name in _SMALL_TENSORS}
+    keywords |= {"table": table, "is_causal": p.causal or None, "softcap": p.softcap}
+    keywords |= {"dropout_p": p.dropout, "deterministic": p.deterministic or None}
+    if p.window:
+        keywords["window_size"] = tuple(-1 if side is None else side for side in (p.window_left, p.window_right))
+
+    def call(function: Callable[..., Tensor], *arguments: Any, **more: Any) -> partial[Tensor]:
+        given = {name: value for name, value in (keywords | more).items() if value is not None}
+        return partial(function, *arguments, **given)
+
+    if p.paged and x.q_lengths is None:
+        return call(attention_paged, x.q.unflatten(0, (p.batch, -1)), x.k, x.v, x.page_table, x.kv_lengths)
+    if p.paged:
+        return call(attention_paged, *x[:3], x.page_table, x.kv_lengths, cu_seqlens_q=x.q_lengths, max_seqlen_q=p.seq)
     if p.ragged == "packed":
-        arguments += [named.pop("q_lengths"), named.pop("kv_lengths"), p.seq, p.kv_seq]
-    if p.ragged == "packed" or p.align != "top_left":
-        keywords["align"] = p.align
-    return partial(function, *arguments, **keywords, **named)
+        return call(attention_varlen, *x[:3], x.q_lengths, x.kv_lengths, p.seq, p.kv_seq, align=p.align)
+    keywords |= {"enable_gqa": p.heads != p.kv_heads or None, "align": None if p.align == "top_left" else p.align}
+    return call(attention, *x[:3], attn_mask=x.mask, q_lengths=x.q_lengths, kv_lengths=x.kv_lengths)
 
 
-def _fault(out: Tensor, operands: Operands, options: Options) -> str | None:
-    fault = expect(operands, options, sample_seed=0).judge(out).fault
-    return fault or (None if out.isfinite().all() else "the output is not finite")
+def _explained(problem: Problem, table: Table, operands: Operands) -> Explanation:
+    call = _public_call(problem, table, operands._replace(q=operands.q.detach().requires_grad_(problem.backward)))
+    with torch.enable_grad():
+        return explain(*call.args, **call.keywords)
+
+
+def _fault(ours: Contestant, operands: Operands, options: Options, by_kernel: bool) -> str | None:
+    """What is wrong with the output or, in a backward problem, with the gradients."""
+    if options.dropout and not by_kernel:
+        return None  # PyTorch's own result, with random bits that the reference does not know
+    device, trains = operands.q.device, operands.d_out is not None
+    call = ours.both_passes(operands) if trains else ours.forward(operands)
+    if options.dropout:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the call will draw this very seed
+            operands = with_dropout_seed(operands)
+    out, *gradients = call() if trains else [call()]
+    out = out.reshape(*operands.q.shape[:-1], -1)
+    fault = expect(operands._replace(d_out=None), options, sample_seed=0).judge(out).fault
+    if trains:
+        fault = fault or expect(operands._replace(saved_out=out), options, sample_seed=0).judge(*gradients).fault
+    return fault or (None if all(result.isfinite().all() for result in (out, *gradients)) else "a result is not finite")
 
 
 def _enter(contestant: Contestant, inputs: Sequence[Operands]) -> tuple[Run, int | None]:
     """Its run and its peak memory. Each gets a timer of its own, so that a failed capture spoils no other."""
-    device, peak = inputs[0].q.device, None
-    contestant(*inputs[0])  # compiles and plans, which may allocate for good
+    bind = contestant.forward if inputs[0].d_out is None else contestant.both_passes
+    device, call, peak = inputs[0].q.device, bind(inputs[0]), None
+    call()  # compiles and plans, which may allocate for good
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        contestant(*inputs[0])
+        call()
         peak = torch.cuda.max_memory_allocated(device) - before
-    return timer_on(device).prepare(contestant, inputs), peak
+    return timer_on(device).prepare_bound(bind, inputs), peak
 
 
 def _why(error: Exception, hints: Sequence[str]) -> str:

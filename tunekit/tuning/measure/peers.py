@@ -1,24 +1,28 @@
 """Internal: PyTorch's ways to compute a problem, each in its best fair form.
 
-Whatever a model would build once, such as a mask, is built here, before the timing starts.
+Whatever a model would build once, such as a mask, is built before the timing starts.
 """
 
 import contextlib
 import inspect
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
 
-from tunekit.problem import Problem
+from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.torch_private import sdpa
+from tunekit.tuning.check.rows import gather
+from tunekit.tuning.measure.contestant import Contestant
+from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
 
-Peer = Callable[..., Tensor]  # takes the fields of `Operands`
-SDPA: Peer = torch._C._nn.scaled_dot_product_attention  # `patch_sdpa` may put tunekit in torch.nn.functional
+_BY_A_MASK = SDPA_FEATURES | {"window", "alibi", "padded"}
+_FLAGS = {"packed": "ragged", "padded": "ragged", "paged": "page", "window": "window_left"}
 
 
 class CannotRunError(Exception):
@@ -27,107 +31,170 @@ class CannotRunError(Exception):
 
 def sdpa_flags(problem: Problem) -> dict[str, Any] | None:
     """The flags with which SDPA expresses the problem, if it can with no mask built for it."""
-    p = problem
-    if not p.spec.features <= {"causal", "mask"}:
+    p, causal = problem, hides_later_keys(problem)
+    if not p.spec.features <= SDPA_FEATURES:
         return None
-    causal = _hides_later_keys(p)
     if causal and (p.mask or (p.align == "bottom_right" and p.seq != p.kv_seq)):
         return None
-    return {flag: True for flag, on in (("is_causal", causal), ("enable_gqa", p.heads != p.kv_heads)) if on}
+    flags = {"is_causal": causal, "enable_gqa": p.heads != p.kv_heads, "dropout_p": p.dropout}
+    return {flag: value for flag, value in flags.items() if value}
 
 
-def baseline(problem: Problem) -> Peer | None:
-    """Default SDPA, where its own arguments express the problem."""
-    flags = sdpa_flags(problem)
-    return None if flags is None else lambda q, k, v, mask, *_: SDPA(q, k, v, mask, **flags)
+def baseline(problem: Problem) -> Contestant | None:
+    """Default SDPA, with a mask where it needs one, if it can express the problem at all."""
+    with contextlib.suppress(CannotRunError):
+        return _sdpa(None, problem)
+    return None
 
 
-def _sdpa(backend: SDPBackend | None, problem: Problem, operands: Operands) -> Peer:
+def _sdpa(backend: SDPBackend | None, problem: Problem, _: Operands | None = None) -> Contestant:
+    """A packed batch is padded for it."""
     p = problem
-    _refuse(p, "softcap", "qk_dtype", *["ragged"] * (p.ragged == "packed"))
-    bias = None if baseline(p) else _bias(p, operands)
-    causal = bias is None and _hides_later_keys(p)
-    # The memory-efficient kernel takes no grouped heads, but it takes K and V that are broadcast over a group.
-    broadcast = backend == SDPBackend.EFFICIENT_ATTENTION and p.heads != p.kv_heads
-    sdpa: Peer = partial(SDPA, is_causal=causal)
+    if p.paged:
+        return _sdpa_by_groups(backend, p)
+    _require(p, _BY_A_MASK | {"packed"})
+    flags = sdpa_flags(p)
+    attend = partial(sdpa, is_causal=flags is not None and hides_later_keys(p), dropout_p=p.dropout or 0.0)
+    built: list[Tensor | None] = []
 
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Tensor | None) -> Tensor:
-        mask = mask if bias is None else bias
-        with sdpa_kernel(backend) if backend is not None else contextlib.nullcontext():
-            if not broadcast:
-                return sdpa(q, k, v, mask, enable_gqa=p.heads != p.kv_heads)
+    def arrange(operands: Operands) -> Sequence[Tensor | None]:
+        if flags is None and not built:
+            built.append(Visibility(p, operands).bias())
+        return *_padded(p, operands), built[0] if built else operands.mask
+
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        with _held_to(backend):
+            if backend != SDPBackend.EFFICIENT_ATTENTION or p.heads == p.kv_heads:
+                return attend(q, k, v, mask, enable_gqa=p.heads != p.kv_heads)
+            # The memory-efficient kernel takes no grouped heads, but it takes K and V that are broadcast over a group.
             q = q.unflatten(1, (p.kv_heads, -1)).flatten(0, 1)
             k, v = (x.flatten(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
             if mask is not None:
-                mask = mask.expand(p.batch, p.heads, -1, -1).reshape(*q.shape[:3], -1)
-            return torch.unflatten(sdpa(q, k, v, mask), 0, (p.batch, -1))  # joining the heads' axes would be a copy
+                mask = mask.expand(p.batch, p.heads, p.seq, -1).reshape(*q.shape[:3], -1)
+            return torch.unflatten(attend(q, k, v, mask), 0, (p.batch, -1))  # joining the heads' axes would be a copy
 
-    return run
+    return Contestant(run, arrange)
 
 
-def _unfused(problem: Problem, operands: Operands) -> Peer:
+def _padded(problem: Problem, operands: Operands) -> Sequence[Tensor]:
+    """Q, K and V as (batch, heads, rows, dim), with zeros for padding."""
+    p, tensors = problem, (operands.q, operands.k, operands.v)
+    if p.ragged != "packed":
+        return [tensor.nan_to_num() for tensor in tensors] if p.ragged else tensors
+    queries, keys = zip(*p.lengths(), strict=True)
+    padded = []
+    for tensor, lengths, rows in zip(tensors, (queries, keys, keys), (p.seq, p.kv_seq, p.kv_seq), strict=True):
+        longest = tensor.new_zeros(rows, *tensor.shape[1:])
+        padded.append(pad_sequence([*tensor.split(lengths), longest], batch_first=True)[:-1].transpose(1, 2))
+    return padded
+
+
+def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Contestant:
+    """A paged problem with no cost of paging: one call for each group of equal requests, on contiguous 16-bit tensors.
+
+    It is causal only where queries and keys are equally many, since its fast kernels know no other alignment.
+    """
+    p = problem
+    _require(p, frozenset({"causal", "packed", "paged", "kv_dtype"}))
+
+    def arrange(operands: Operands) -> list[list[Tensor]]:
+        assert operands.page_table is not None
+        tables = operands.page_table.clamp(min=0).split([group.entries for group in p.groups])
+        queries = operands.q.split([group.entries * group.queries for group in p.groups])
+        calls = []
+        for group, q, table in zip(p.groups, queries, tables, strict=True):
+            if group.queries and group.keys:
+                k, v = (gather(pool, (table,)).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])  # type: ignore[arg-type]
+                if operands.k_scale is not None and operands.v_scale is not None:
+                    k, v = k * operands.k_scale[:, None].to(q.dtype), v * operands.v_scale[:, None].to(q.dtype)
+                calls.append([x.transpose(1, 2).contiguous() for x in (q.unflatten(0, (group.entries, -1)), k, v)])
+        return calls
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return sdpa(q, k, v, is_causal=p.causal and q.shape[2] == k.shape[2], enable_gqa=True)
+
+    def run(*calls: list[Tensor]) -> list[Tensor]:
+        with _held_to(backend):
+            return [attend(*tensors) for tensors in calls]
+
+    return Contestant(run, arrange)
+
+
+def _held_to(backend: SDPBackend | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if backend is None else sdpa_kernel(backend)
+
+
+def _unfused(problem: Problem, operands: Operands) -> Contestant:
     """Matmul, softmax, matmul, with the scores in memory. A group's heads share their K and V with no copy."""
     p = problem
-    _refuse(p, "qk_dtype", *["ragged"] * (p.ragged == "packed"))
-    bias = _bias(p, operands)
+    _require(p, _BY_A_MASK | {"softcap"})
+    bias = Visibility(p, operands).bias()
 
     def run(q: Tensor, k: Tensor, v: Tensor, *_: Tensor | None) -> Tensor:
         q = (q * (p.dim**-0.5 / (p.softcap or 1))).reshape(p.batch, p.kv_heads, -1, p.dim)
         scores = (q @ k.mT).view(p.batch, p.heads, p.seq, p.kv_seq)
         if p.softcap:
-            scores.tanh_().mul_(p.softcap)
+            scores = scores.tanh_() * p.softcap
         if bias is not None:
             scores += bias
-        weights: Tensor = scores.softmax(-1).view(p.batch, p.kv_heads, -1, p.kv_seq)
-        return (weights @ v).view(p.batch, p.heads, p.seq, p.v_dim)
+        weights = torch.nn.functional.dropout(scores.softmax(-1), p.dropout or 0.0)
+        return (weights.view(p.batch, p.kv_heads, -1, p.kv_seq) @ v).view(p.batch, p.heads, p.seq, p.v_dim)
 
-    return run
+    return Contestant(run)
 
 
-def _flex(problem: Problem, operands: Operands) -> Peer:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+def _flex(problem: Problem, operands: Operands) -> Contestant:
+    from torch.nn.attention.flex_attention import create_block_mask
 
-    p, slopes, mask = problem, operands.alibi_slopes, operands.mask
-    _refuse(p, "qk_dtype", *["ragged"] * (p.ragged == "packed"))
-    visible, position = _visibility(p, operands)
+    p, slopes, visibility = problem, operands.alibi_slopes, Visibility(problem, operands)
+    _require(p, _BY_A_MASK - {"dropout"} | {"softcap"})
+    bias = visibility.mask if p.mask == "additive" else None
 
     def score_mod(score: Tensor, entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         if p.softcap:
             score = torch.tanh(score * (1 / p.softcap)) * p.softcap
         if slopes is not None:
-            behind = position(entry, row) - key
+            behind = visibility.position(entry, row) - key
             score = score - slopes[head] * (behind if p.causal else behind.abs())
-        return score + mask[entry, 0, row, key] if mask is not None and p.mask == "additive" else score
+        return score if bias is None else score + bias[entry, head, row, key]
 
     arguments: dict[str, Any] = {"enable_gqa": p.heads != p.kv_heads}
-    if p.softcap or p.alibi or p.mask == "additive":
+    if p.softcap or p.alibi or bias is not None:
         arguments["score_mod"] = score_mod
-    if visible:
-        entries = p.batch if p.ragged or p.mask == "bool" else None
-        arguments["block_mask"] = create_block_mask(visible, entries, None, p.seq, p.kv_seq, operands.q.device)
+    if visibility.hides:
+        axes = (p.mask_axes or "bqk") if p.mask == "bool" else ""
+        entries, heads = p.batch if p.ragged or "b" in axes else None, p.heads if "h" in axes else None
+        sizes = (entries, heads, p.seq, p.kv_seq)
+        arguments["block_mask"] = create_block_mask(visibility.mask_mod(), *sizes, operands.q.device)
+    return compiled_flex(**arguments)
+
+
+def compiled_flex(**arguments: Any) -> Contestant:
+    from torch.nn.attention.flex_attention import flex_attention
+
     torch.compiler.reset()  # or else, after eight shapes, flex_attention would silently run uncompiled
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return lambda q, k, v, *_: compiled(q, k, v, **arguments)  # type: ignore[return-value, unused-ignore]
+    return Contestant(lambda q, k, v, *_: compiled(q, k, v, **arguments))
 
 
-def _varlen(problem: Problem, operands: Operands) -> Peer:
+def _varlen(problem: Problem, operands: Operands) -> Contestant:
     from torch.nn.attention.varlen import varlen_attn
 
     p = problem
-    _refuse(p, "qk_dtype", "alibi", "softcap")
     if p.ragged != "packed":
         raise CannotRunError("it takes only packed batches")
-    if (p.causal or p.spec.window) and p.align != "bottom_right" and p.seq != p.kv_seq:
+    _require(p, frozenset({"causal", "window", "packed", "backward", "deterministic"}))
+    if (p.causal or p.window) and p.align != "bottom_right" and p.seq != p.kv_seq:
         raise CannotRunError("it aligns only to the bottom right")
     sides = (p.window_left, 0 if p.causal else p.window_right)
     arguments: dict[str, Any] = {"window_size": tuple(-1 if side is None else side for side in sides)}
     if p.heads != p.kv_heads and "enable_gqa" in inspect.signature(varlen_attn).parameters:
         arguments["enable_gqa"] = True
     bounds: tuple[Any, ...] = (operands.q_lengths, operands.kv_lengths, *map(max, zip(*p.lengths(), strict=True)))
-    return lambda q, k, v, *_: varlen_attn(q, k, v, *bounds, **arguments)  # type: ignore[return-value]
+    return Contestant(lambda q, k, v, *_: varlen_attn(q, k, v, *bounds, **arguments))
 
 
-PEERS: dict[str, Callable[[Problem, Operands], Peer]] = {
+PEERS: dict[str, Callable[[Problem, Operands], Contestant]] = {
     "sdpa": partial(_sdpa, None),
     "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
     "flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
@@ -140,64 +207,15 @@ PEERS: dict[str, Callable[[Problem, Operands], Peer]] = {
 
 def usual_peer(problem: Problem) -> str:
     """The one that a PyTorch user would reach for."""
-    if problem.ragged == "packed":
-        return "varlen"
-    return "sdpa" if baseline(problem) or problem.qk_dtype else "flex"
+    p = problem
+    if sdpa_flags(p) is not None or p.qk_dtype or p.paged or p.dropout:
+        return "sdpa"
+    return "varlen" if p.ragged == "packed" else "flex"
 
 
-def _refuse(problem: Problem, *features: str) -> None:
-    for name in features:
-        if value := getattr(problem, name):
-            raise CannotRunError(f"it has no --{name.replace('_', '-')}" + ("" if value is True else f" {value}"))
-
-
-def _hides_later_keys(problem: Problem) -> bool:
-    """A causal mask hides nothing from one query at the bottom right."""
-    return problem.causal and not (problem.seq == 1 and problem.align == "bottom_right")
-
-
-def _visibility(problem: Problem, operands: Operands) -> tuple[Callable[..., Tensor] | None, Callable[..., Tensor]]:
-    """Whether a query sees a key, or None if all see all; and a query's position. Both are functions of indices."""
-    p, mask, q_lengths, kv_lengths = problem, operands.mask, operands.q_lengths, operands.kv_lengths
-    shift = p.kv_seq - p.seq if p.align == "bottom_right" else 0
-    right = 0 if _hides_later_keys(p) else p.window_right
-
-    def position(entry: Tensor, row: Tensor) -> Tensor:
-        if q_lengths is not None and kv_lengths is not None and p.align == "bottom_right":
-            return row + kv_lengths[entry] - q_lengths[entry]
-        return row + shift if shift else row
-
-    rules: list[Callable[[Tensor, Tensor, Tensor], Tensor]] = []
-    if right is not None:
-        rules.append(lambda entry, row, key: key <= position(entry, row) + right)
-    if (left := p.window_left) is not None:
-        rules.append(lambda entry, row, key: key >= position(entry, row) - left)
-    if q_lengths is not None and kv_lengths is not None:
-        rules.append(lambda entry, row, key: (key < kv_lengths[entry]) & (row < q_lengths[entry]))
-    if mask is not None and p.mask == "bool":
-        rules.append(lambda entry, row, key: mask[entry, 0, row, key])
-
-    def visible(entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
-        seen = rules[0](entry, row, key)
-        for rule in rules[1:]:
-            seen = seen & rule(entry, row, key)
-        return seen
-
-    return visible if rules else None, position
-
-
-def _bias(problem: Problem, operands: Operands) -> Tensor | None:
-    """All that hides keys or adds to scores, as one additive mask with no axis that it does not need."""
-    p, device, dtype = problem, operands.v.device, operands.v.dtype
-    sizes = (p.batch, p.heads, p.seq, p.kv_seq)
-    entry, head, row, key = (
-        torch.arange(size, device=device).view([-1 if other == axis else 1 for other in range(4)])
-        for axis, size in enumerate(sizes)
-    )
-    visible, position = _visibility(p, operands)
-    terms = [operands.mask] if operands.mask is not None and p.mask == "additive" else []
-    if operands.alibi_slopes is not None:
-        terms.append((-operands.alibi_slopes[head] * (position(entry, row) - key).abs()).to(dtype))
-    if visible:
-        terms.append(torch.where(visible(entry, head, row, key), 0.0, -math.inf).to(dtype))
-    return sum(terms[1:], terms[0]) if terms else None
+def _require(problem: Problem, features: frozenset[str]) -> None:
+    """Refuse a problem that has any other feature."""
+    for feature in sorted(problem.spec.features - features):
+        name = _FLAGS.get(feature, feature)
+        value = getattr(problem, name)
+        raise CannotRunError(f"it has no --{name.replace('_', '-')}" + ("" if value in (True, None) else f" {value}"))

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -18,8 +19,8 @@ from tunekit.tuning.measure.effort import Effort, estimate_us
 from tunekit.tuning.measure.telemetry import read_conditions
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 
-Contestant = Callable[..., object]  # takes the fields of `Operands`
 Run = Callable[[], object]  # calls one contestant on each set of inputs of a rotation
+Bind = Callable[[Operands], Callable[[], object]]  # does what is not timed, and returns the call that is
 
 _L2_MULTIPLE = 3
 _MOST_COPIES = 128
@@ -40,11 +41,27 @@ def copied(operands: Operands) -> Operands:
     return Operands._make(None if tensor is None else tensor.clone() for tensor in operands)
 
 
+def _bound(bind: Bind, inputs: Sequence[Operands]) -> list[Callable[[], object]]:
+    """A rotation may hold a set of inputs several times, and each is bound once."""
+    distinct = {id(operands): operands for operands in inputs}
+    calls = {key: bind(operands) for key, operands in distinct.items()}
+    return [calls[id(operands)] for operands in inputs]
+
+
+def _call_each(calls: Sequence[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
+
+
 class Timer:
     """Where races on the CPU are run, by the wall clock."""
 
-    def prepare(self, contestant: Contestant, inputs: Sequence[Operands]) -> Run:
-        return lambda: [contestant(*operands) for operands in inputs]
+    def prepare(self, function: Callable[..., object], inputs: Sequence[Operands]) -> Run:
+        """Of a function that takes the fields of `Operands`."""
+        return self.prepare_bound(lambda operands: partial(function, *operands), inputs)
+
+    def prepare_bound(self, bind: Bind, inputs: Sequence[Operands]) -> Run:
+        return partial(_call_each, _bound(bind, inputs))
 
     def race(self, runs: Sequence[Run], calls: int, effort: Effort) -> tuple[list[Timing], Conditions]:
         """Microseconds for each of a run's `calls`. Every round has each contestant once, in an order of its own."""
@@ -70,11 +87,10 @@ class Timer:
 
 @dataclass
 class _Replay:
-    """A graph holds only addresses, so this holds the tensors: the inputs, and those of the contestant's own."""
+    """A graph holds only addresses, so this holds the calls, and with them their tensors."""
 
     graph: torch.cuda.CUDAGraph
-    contestant: Contestant
-    inputs: Sequence[Operands]
+    calls: Sequence[Callable[[], object]]
     timer: Timer  # when its own graph goes, PyTorch frees the stream's cuBLAS workspace, which this one may use
 
     def __call__(self) -> None:
@@ -90,12 +106,11 @@ class GpuTimer(Timer):
         # PyTorch refuses a pool whose graphs are all gone, so one graph stays.
         self._keeper = self._capture(lambda: torch.zeros(1, device=device), lambda: torch.zeros(1, device=device))
 
-    def prepare(self, contestant: Contestant, inputs: Sequence[Operands]) -> Run:
-        def calls() -> None:
-            for operands in inputs:
-                contestant(*operands)
-
-        return _Replay(self._capture(lambda: contestant(*inputs[0]), calls), contestant, inputs, self)
+    def prepare_bound(self, bind: Bind, inputs: Sequence[Operands]) -> Run:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):  # autograd runs a backward pass on the stream of its forward pass
+            calls = _bound(bind, inputs)
+        return _Replay(self._capture(calls[0], partial(_call_each, calls)), calls, self)
 
     def _capture(self, warm_up: Run, calls: Run) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` would collect garbage and empty the allocator's cache, which takes longer than a race."""

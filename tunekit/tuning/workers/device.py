@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -69,9 +69,9 @@ def examine(case: Case, built: Built, thorough: bool) -> dict[Candidate, Finding
 
 def warm_baseline(problem: Problem) -> None:
     """SDPA takes a second to load and some more to plan each shape."""
-    if sdpa := baseline(problem):
-        with contextlib.suppress(torch.OutOfMemoryError):
-            sdpa(*_timed_inputs(problem)[1][0])
+    if (sdpa := baseline(problem)) is not None:
+        with contextlib.suppress(torch.OutOfMemoryError), _as_asked(problem):
+            (sdpa.backward if problem.backward else sdpa.forward)(_timed_inputs(problem)[1][0])()
 
 
 def race(
@@ -80,14 +80,26 @@ def race(
     def run() -> tuple[list[Timing], Timing | None, Conditions]:
         call, inputs = _timed_inputs(problem)
         runs = [_timer().prepare(_plan(built, call), inputs) for built in variants]
-        if with_baseline and (sdpa := baseline(problem)):
+        if with_baseline and (sdpa := baseline(problem)) is not None:
             # Where no fused kernel serves it, SDPA keeps all scores in memory. It may also refuse a size.
-            with contextlib.suppress(RuntimeError):
-                runs.append(_timer().prepare(sdpa, inputs))
+            with contextlib.suppress(RuntimeError), _as_asked(problem):
+                runs.append(_timer().prepare_bound(sdpa.backward if problem.backward else sdpa.forward, inputs))
         timings, conditions = _timer().race(runs, len(inputs), effort) if runs else ([], Conditions())
         return timings[: len(variants)], next(iter(timings[len(variants) :]), None), conditions
 
     return _with_room(too_large(problem), run)
+
+
+@contextlib.contextmanager
+def _as_asked(problem: Problem) -> Iterator[None]:
+    """PyTorch can take the place of a deterministic kernel only in its own deterministic mode."""
+    if problem.deterministic:  # the first use of this function takes a second
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if problem.deterministic:
+            torch.use_deterministic_algorithms(False)
 
 
 def recover() -> None:

@@ -115,5 +115,5 @@ class Race(NamedTuple):
     """One interleaved race. Only its own times can be compared with each other."""
 
     outcomes: list[Outcome]  # in the order asked; those that are ok have a timing
-    baseline: Timing | None  # default SDPA, where its own arguments express the problem and it ran
+    baseline: Timing | None  # default SDPA, with a mask built for it if need be, where it can express the problem
     conditions: Conditions

@@ -1,0 +1,51 @@
+"""Internal: one way to compute attention, and the calls that time its forward pass, its backward pass, or both."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tunekit.runtime.inputs.operands import Operands
+
+
+class Contestant(NamedTuple):
+    """`arrange` makes the arguments of `run`, with Q, K and V first. It is never timed."""
+
+    run: Callable[..., Any]
+    arrange: Callable[[Operands], Sequence[Any]] = tuple
+
+    def __call__(self, *tensors: Any) -> Any:
+        return self.forward(Operands(*tensors))()
+
+    def forward(self, operands: Operands) -> Callable[[], Any]:
+        return partial(self.run, *self.arrange(operands))
+
+    def backward(self, operands: Operands) -> Callable[[], Sequence[Tensor]]:
+        """The forward pass runs now. The backward pass will run on the same stream."""
+        forward, leaves = self._differentiable(operands)
+        out = forward()
+        return partial(torch.autograd.grad, out, leaves, _gradient_of(out, operands), retain_graph=True)
+
+    def both_passes(self, operands: Operands) -> Callable[[], Sequence[Tensor]]:
+        """The call returns the output, dQ, dK and dV."""
+        forward, leaves = self._differentiable(operands)
+        d_out = _gradient_of(forward(), operands)
+
+        def both() -> Sequence[Tensor]:
+            out = forward()
+            return out.detach(), *torch.autograd.grad(out, leaves, d_out)
+
+        return both
+
+    def _differentiable(self, operands: Operands) -> tuple[Callable[[], Tensor], list[Tensor]]:
+        arguments = self.arrange(operands)
+        leaves = [tensor.detach().requires_grad_() for tensor in arguments[:3]]
+        return torch.enable_grad()(partial(self.run, *leaves, *arguments[3:])), leaves
+
+
+def _gradient_of(out: Tensor, operands: Operands) -> Tensor:
+    """A contestant that has rearranged its inputs gets another of the same kind."""
+    d_out = operands.d_out
+    return d_out if d_out is not None and d_out.shape == out.shape else torch.randn_like(out)
