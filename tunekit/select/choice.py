@@ -26,8 +26,10 @@ from tunekit.terminal import printable
 MAX_ANSWERS = 4096  # problems whose choice is remembered
 MAX_BINARIES = 1024  # kept in memory; also the bound on warnings given, and on kinds of call built ahead
 _MOST_FLAWED = 3  # borrowed configs that are compiled in search of one that does not spill
+_FINE_STEP = 32
 
-_all_but_keys = attrgetter(*(name for name in FIELDS if name != "kv_seq"))
+_all_fields = attrgetter(*FIELDS)
+_all_but_lengths = attrgetter(*(name for name in FIELDS if name not in ("seq", "kv_seq")))
 Answer = tuple[Pick, Binary | None]
 
 
@@ -93,7 +95,7 @@ class Chooser:
         at_hand = None if compile else lambda variant: self.binary(variant) is not None
         self._ranking = Ranking(table, families, self._bundled.defaults, self.warn, at_hand)
         self.stand_ins = self._ranking.stand_ins
-        self._tuned_keys = {entry.problem.kv_seq for entry in table}
+        self._tuned_lengths = {(entry.problem.seq, entry.problem.kv_seq) for entry in table}
         self._answers: Bounded[tuple[object, ...], Answer] = Bounded(MAX_ANSWERS)
         self._binaries: Bounded[Variant, Binary | None] = Bounded(MAX_BINARIES)
         self._stale: Bounded[tuple[object, ...], bool] = Bounded(MAX_CONFIGS)
@@ -110,7 +112,7 @@ class Chooser:
         """The first of `picks` that can run, with its binary. `mask` is as in `Spec`; `lse` rules SDPA out."""
         p = problem
         hidden = reach(p.causal, p.window_left, p.window_right, p.align, p.seq, p.kv_seq)
-        key = (_all_but_keys(p), self._rounded_keys(p), hidden, mask, lse, target)
+        key = (_all_but_lengths(p), self._rounded_lengths(p), p.seq == p.kv_seq, hidden, mask, lse, target)
         if answer := self._answers.get(key):
             return answer
         if target != INTERPRETER and self._is_first(target):
@@ -125,10 +127,10 @@ class Chooser:
 
     def picks(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
-        plain, keys = simplified(problem), self._rounded_keys(problem)
+        plain, lengths = simplified(problem), self._rounded_lengths(problem)
         fused = pytorch_fuses(plain, mask, lse)
         questions = [
-            Question(posed if keys == posed.kv_seq else replace(posed, kv_seq=keys), _spec(posed, mask), target, fused)
+            Question(_with_lengths(posed, *lengths), _spec(posed, mask), target, fused)
             for posed in ((plain,) if plain is problem else (plain, problem))
         ]
         for pick in self._ranking.picks(questions):
@@ -179,18 +181,15 @@ class Chooser:
         if self._is_first(message):
             warnings.warn(f"tunekit: {printable(message)}", stacklevel=2)
 
-    def _rounded_keys(self, problem: Problem) -> int:
-        """The key length that the choice is made for.
+    def _rounded_lengths(self, problem: Problem) -> tuple[int, int]:
+        """The lengths that the choice is made for.
 
-        Every decode step has a new length. Lengths within a sixteenth of each other share one choice, so nearly all
-        steps find theirs made. A length that the table holds is never rounded, nor rounded to.
+        Every decode step has a new length. Close ones share a choice, so nearly all steps find theirs made. Queries
+        keep their number of tiles. Lengths that the table holds are never rounded, nor rounded to.
         """
-        keys = problem.kv_seq
-        if problem.seq >= TILE or keys <= TILE or keys in self._tuned_keys:
-            return keys
-        step = max(16, 1 << (keys.bit_length() - 5))
-        rounded = keys | (step - 1) if keys % step else keys
-        return keys if rounded in self._tuned_keys else rounded
+        lengths = seq, kv_seq = problem.seq, problem.kv_seq
+        rounded = _rounded(seq, _FINE_STEP), _rounded(kv_seq, _FINE_STEP if seq > TILE else kv_seq)
+        return lengths if lengths in self._tuned_lengths or rounded in self._tuned_lengths else rounded
 
     def _first_that_runs(self, picks: Iterator[Pick], before_compiling: Callable[[Variant], None]) -> Answer:
         flawed: list[Answer] = []
@@ -227,6 +226,23 @@ class Chooser:
             return False
         self._seen.keep(event, None)
         return True
+
+
+def _rounded(length: int, widest_step: int) -> int:
+    """One length for all between two multiples of a step, which is 16 or up to a sixteenth of the length."""
+    if length <= TILE:
+        return length
+    step = min(max(16, 1 << (length.bit_length() - 5)), widest_step)
+    return length | (step - 1) if length % step else length
+
+
+def _with_lengths(problem: Problem, seq: int, kv_seq: int) -> Problem:
+    if (seq, kv_seq) == (problem.seq, problem.kv_seq):
+        return problem
+    # `dataclasses.replace` would take a fifth of the whole choice.
+    resized = object.__new__(Problem)
+    vars(resized).update(zip(FIELDS, _all_fields(problem), strict=True), seq=seq, kv_seq=kv_seq, spec=problem.spec)
+    return resized
 
 
 def _spec(problem: Problem, mask: str | None) -> Spec:
