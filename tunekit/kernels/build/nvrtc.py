@@ -22,7 +22,7 @@ def loaded_version() -> tuple[int, int]:
     """Loads NVRTC. Where the wheels of two CUDA releases are installed, the bindings take the one already loaded."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files(nvrtc_distribution()) or ():
-            if re.fullmatch(r"libnvrtc\.so\.\d+", file.name):
+            if re.fullmatch(r"libnvrtc(-builtins)?\.so[.\d]+", file.name):  # it finds its builtins only if loaded
                 ctypes.CDLL(str(file.locate()))
     try:
         _, major, minor = nvrtc.nvrtcVersion()
