@@ -67,7 +67,11 @@ class Rule(NamedTuple):
 
 
 def make_mask(**request: Any) -> Tensor | None:
-    """Takes the arguments of transformers' `eager_mask`. None means that every key is seen, as it does there."""
+    """Takes the arguments of transformers' `eager_mask`.
+
+    A layer that gets None goes by its `is_causal` flag, which some models set wrongly. So None is returned only where
+    every key is seen and the model has given no padding mask.
+    """
     masks = sys.modules["transformers.masking_utils"]  # torch.compile cannot trace an import from a lazy package
     if torch.jit.is_tracing():
         return masks.eager_mask(**request)  # type: ignore[no-any-return]
@@ -76,7 +80,7 @@ def make_mask(**request: Any) -> Tensor | None:
     arguments = None if rule is None else _arguments(rule, request)
     if arguments is None:
         arguments = {"attn_mask": masks.sdpa_mask(**unskipped)}
-    elif not arguments and request.get("allow_is_bidirectional_skip"):
+    elif not arguments and request.get("allow_is_bidirectional_skip") and request.get("attention_mask") is None:
         return None
 
     if torch.compiler.is_compiling():  # the compiler drops the mask's operators if nothing reads it

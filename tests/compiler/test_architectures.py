@@ -1,0 +1,36 @@
+"""A sample of the sweep over all architectures of transformers."""
+
+import random
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from tests.support import architectures
+from tunekit.runtime.integrations import huggingface
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ONCE_WRONG = ["deepseek_v4", "videoprism_text_model", "gemma2+bidirectional", "mllama_text_model+cross", "bridgetower"]
+
+
+@pytest.mark.parametrize("name", [*ONCE_WRONG, "roformer+decoder", "phi4_multimodal_vision"])
+def test_models_that_compute_with_their_masks_or_have_wrong_flags_match_eager(name):
+    verdict, detail = architectures.compare(name)
+    assert verdict in (architectures.MATCHES, architectures.OWN_ATTENTION), detail
+
+
+@pytest.mark.parametrize(
+    "name", ["falcon", "gpt_neo", "sam_vision_model", *random.Random(0).sample(architectures.names(), 10)]
+)
+def test_an_architecture_matches_eager_or_is_refused(name):
+    verdict, detail = architectures.compare(name)
+    if verdict == architectures.NOT_RUN:
+        pytest.skip(detail)
+    assert verdict not in (architectures.WRONG, architectures.CRASHES), detail
+
+
+def test_the_sweep_notices_a_lost_padding_mask(monkeypatch):
+    monkeypatch.setattr(huggingface, "arguments_of", lambda *_: {})
+    verdict, detail = architectures.compare("bert")
+    assert verdict == architectures.WRONG and detail.startswith("left")
