@@ -12,6 +12,7 @@ from tunekit.runtime.integrations import huggingface
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ONCE_WRONG = ["deepseek_v4", "videoprism_text_model", "gemma2+bidirectional", "mllama_text_model+cross", "bridgetower"]
+SAMPLE = random.Random(0).sample(architectures.names(), 10)
 
 
 @pytest.mark.parametrize("name", [*ONCE_WRONG, "roformer+decoder", "phi4_multimodal_vision"])
@@ -20,9 +21,7 @@ def test_models_that_compute_with_their_masks_or_have_wrong_flags_match_eager(na
     assert verdict in (architectures.MATCHES, architectures.OWN_ATTENTION), detail
 
 
-@pytest.mark.parametrize(
-    "name", ["falcon", "gpt_neo", "sam_vision_model", *random.Random(0).sample(architectures.names(), 10)]
-)
+@pytest.mark.parametrize("name", ["falcon", "gpt_neo", "sam_vision_model", *SAMPLE])
 def test_an_architecture_matches_eager_or_is_refused(name):
     verdict, detail = architectures.compare(name)
     if verdict == architectures.NOT_RUN:

@@ -98,7 +98,7 @@ def arguments_of(mask: Tensor, query: Tensor, key: Tensor) -> Arguments:
     """What the mask stands for, unless the model has changed it or uses it with other sizes: then the mask itself."""
     fits = tuple(mask.shape) == (query.shape[0], 1, query.shape[2], key.shape[2])
     if isinstance(mask, LazyMask):
-        if fits and mask.written is None:
+        if mask.written is None and (fits or not mask.arguments):  # one that hides nothing stands for None
             return mask.arguments
         mask = mask.dense()
     elif fits and hasattr(mask, "tunekit_arguments") and mask.tunekit_writes == _writes_to(mask):  # type: ignore[attr-defined]
