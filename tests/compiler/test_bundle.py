@@ -1,5 +1,6 @@
 """Bundles: written with no GPU, and served with no compiler."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import torch
 
 import tunekit
 from tests.support.serving import entry_for
+from tunekit.kernels.build.binary import Binary, read_binary
 from tunekit.kernels.build.cache import cache_path
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import for_arch
@@ -22,7 +24,7 @@ from tunekit.runtime.launch.driver import target_of
 from tunekit.select.bundle import write_bundle
 from tunekit.select.bundled import BundledBinaries
 from tunekit.select.choice import Chooser
-from tunekit.table import Table
+from tunekit.table import Table, serving_table
 
 TESTS = Path(__file__).parents[1]
 H100 = for_arch("sm_90")._replace(gpu="NVIDIA H100 80GB HBM3")
@@ -162,3 +164,64 @@ def test_a_results_folder_is_not_overwritten(tmp_path):
 def test_version_1_still_opens():
     (default,) = BundledBinaries(tunekit.load_table(TESTS / "samples" / "bundle-v1").sources).defaults
     assert (default.arch, default.problem, default.family) == ("sm_90", CAPPED, "cuda_sm90")
+
+
+def test_another_variants_binary_under_this_ones_name_is_damaged(bundle):
+    chooser = Chooser(tunekit.load_table(bundle))
+    (pick, wanted), (_, other) = choose(chooser, TUNED), choose(chooser, CAPPED)
+    cache_path(pick.variant).parent.mkdir(parents=True)
+    for path in (bundle / "binaries" / f"{pick.variant.source_hash}.bin", cache_path(pick.variant)):
+        path.write_bytes(other.to_bytes())
+    with pytest.warns(UserWarning, match="damaged binary .* built for another variant") as caught:
+        assert choose(Chooser(tunekit.load_table(bundle)), TUNED)[1] == wanted
+    assert len(caught) == 2
+
+
+@pytest.mark.parametrize("header", [b"[]", b"{}", b'{"sizes":[],"cubins":{"a":0}}', b"[" * 100_000], ids=len)
+def test_a_binary_with_a_true_checksum_and_a_senseless_header_is_damaged(header):
+    with pytest.raises(ValueError, match="header"):
+        Binary.from_bytes(b"tunekit binary 1\n" + hashlib.sha256(header).digest() + header)
+
+
+def test_endless_files_in_a_bundle_are_not_read_to_their_end(bundle):
+    for path in [*bundle.glob("binaries/*.bin"), bundle / "bundle.json"]:
+        path.unlink()
+        path.symlink_to("/dev/zero")
+    assert read_binary(next(bundle.glob("binaries/*.bin")), "any") is None
+    with pytest.raises(tunekit.TunekitError, match=r"bundle\.json is larger than .* \(64 MB\)"):
+        tunekit.use_table(bundle)
+
+
+@pytest.mark.parametrize("age", ["an older planner", "the first release"])
+def test_an_outdated_bundle_says_once_to_export_it_again(bundle, age):
+    manifest = json.loads((bundle / "bundle.json").read_text())
+    manifest["built_from"][0]["hash"] = "0"
+    if age == "the first release":
+        del manifest["built_from"]
+    (bundle / "bundle.json").write_text(json.dumps(manifest))
+    shutil.rmtree(bundle / "binaries")  # they would have other names
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        chooser = Chooser(serving_table(bundle), compile=False)
+        assert [choose(chooser, problem)[0].variant for problem in (TUNED, CAPPED)] == [None, None]
+    assert len(caught) == 1 and f"Export it again: tunekit export --table {bundle}" in str(caught[0].message)
+
+
+def test_without_compiling_shipped_entries_are_passed_over_quietly(bundle):
+    with warnings.catch_warnings(action="error"):
+        chooser = Chooser(serving_table(bundle), compile=False)
+        assert choose(chooser, replace(TUNED, dim=128, v_dim=128))[0].variant is None
+        for problem in (TUNED, CAPPED, replace(TUNED, batch=4, seq=512, kv_seq=512)):
+            assert choose(chooser, problem)[1].cubins
+
+
+def test_a_shape_that_the_table_lacks_gets_the_shipped_entrys_binary(tmp_path, monkeypatch):
+    write_bundle(Table(), tmp_path / "bundle", [TUNED], ["sm_90"])
+    monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))
+    pick, binary = choose(Chooser(serving_table(tmp_path / "bundle"), compile=False), TUNED)
+    assert pick.entry.source == "shipped" and binary.cubins
+
+
+def test_a_manifest_of_version_2_opens_and_a_later_releases_shapes_are_skipped():
+    with pytest.warns(UserWarning, match="skipping the shapes with features .*'rope'") as caught:
+        (default,) = BundledBinaries(tunekit.load_table(TESTS / "samples" / "bundle-v2").sources).defaults
+    assert (len(caught), default.problem, default.family) == (1, replace(CAPPED, sinks=True), "triton")

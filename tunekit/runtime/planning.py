@@ -15,8 +15,9 @@ from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.launch.planner import make_plan
 from tunekit.runtime.policy import KERNEL_DEVICES, chooser_for, current_policy
-from tunekit.select.choice import Chooser, padded
+from tunekit.select.choice import Chooser, padded, passes
 from tunekit.shapes import read_shapes
+from tunekit.table import SHIPPED_NAME
 
 _name = lru_cache(maxsize=1024)(str)
 
@@ -53,7 +54,10 @@ def why_pytorch_trains(
 def warmup(
     shapes_file: str | os.PathLike[str] | None = None, *, device: torch.device | str | int | None = None
 ) -> list[Explanation]:
-    """Build and load what serves each row of a shapes file, or else each of the table's entries for this GPU."""
+    """Build and load what serves each row of a shapes file, or else each of your table's entries for this GPU.
+
+    The shipped entries are loaded only where no other table has one for this GPU.
+    """
     problems = [shape.problem for shape in read_shapes(shapes_file)] if shapes_file is not None else None
     where = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
     if where.type not in KERNEL_DEVICES:
@@ -62,19 +66,20 @@ def warmup(
         where = torch.device("cuda", torch.cuda.current_device())
     chooser = chooser_for(current_policy(), None)
     if problems is None:
-        gpu = target_of(where).gpu
-        problems = [entry.problem for entry in chooser.table if chooser.table.get(entry.problem, gpu) is entry]
+        target = target_of(where)
+        entries = chooser.table.serving(target.gpu, target.arch)
+        own = [entry for entry in entries if entry.source != SHIPPED_NAME]
+        problems = [entry.problem for entry in own or entries]
     return [_warm_up(chooser, padded(problem), where) for problem in problems]
 
 
 def _warm_up(chooser: Chooser, problem: Problem, device: torch.device) -> Explanation:
     """A backward problem brings its forward pass along, which then gives the LSE."""
     if problem.backward:
-        forward = replace(problem, backward=False, deterministic=False)
+        problem, forward = passes(problem)
         if reason := why_pytorch_trains(chooser, forward, problem.mask, False, problem.deterministic, device):
             return by_pytorch(reason)
         _load(chooser, forward, Call.typical(forward)._replace(lse=True), device)
-        problem = replace(problem, sinks=False)
     return _load(chooser, problem, Call.typical(problem), device)
 
 

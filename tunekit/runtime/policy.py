@@ -11,7 +11,7 @@ from tunekit.kernels.family import Family
 from tunekit.runtime import routes
 from tunekit.runtime.inputs.settings import check_table
 from tunekit.select.choice import Chooser
-from tunekit.table import Table, load_table
+from tunekit.table import Table, serving_table
 
 TableSource = str | os.PathLike[str] | Table
 # ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
@@ -23,16 +23,22 @@ class Policy:
     table: Table | None = None  # None: the default one, read when it is first needed
     compile: bool = True
     families: tuple[Family, ...] = ()
+    shipped: bool = True  # whether the shipped table lies under one that is given by its path
 
 
 _policy = Policy()
 
 
 def use_table(
-    table: TableSource | None = None, compile: bool = True, *, families: Iterable[str | os.PathLike[str]] = ()
+    table: TableSource | None = None,
+    compile: bool = True,
+    *,
+    families: Iterable[str | os.PathLike[str]] = (),
+    shipped: bool = True,
 ) -> Table:
-    """Serve this process's calls from a table, a bundle or a results folder; None means the default table.
+    """Serve this process's calls from a table, a bundle or a results folder; None means `TUNEKIT_TABLE`, if set.
 
+    It lies on top of the shipped table, so tuning only adds. `shipped=False`, or a `Table` object, gives it alone.
     With `compile=False` only the binaries of a bundle and of the cache are used, and PyTorch serves the rest.
     `families` are the paths of your own kernel families, which are run as code; a table alone never loads one.
     """
@@ -42,8 +48,8 @@ def use_table(
         from tunekit.kernels.user_family import resolve_family
 
         own = tuple(resolve_family(os.fspath(path)) for path in families)
-    loaded = _loaded(table)
-    policy = Policy(loaded, compile, own)
+    loaded = _loaded(table, shipped)
+    policy = Policy(loaded, compile, own, shipped)
     chooser_for(policy, None)  # a damaged bundle is refused now, and the table in use stays
     with routes.LOCK:
         _policy = policy
@@ -58,9 +64,10 @@ def current_policy() -> Policy:
 @lru_cache(maxsize=32)
 def chooser_for(policy: Policy, table: TableSource | None) -> Chooser:
     """For a call's `table` argument. A path is read once, and again after `use_table`."""
-    return Chooser(_loaded(policy.table if table is None else table), compile=policy.compile, families=policy.families)
+    loaded = _loaded(policy.table if table is None else table, policy.shipped)
+    return Chooser(loaded, compile=policy.compile, families=policy.families, ahead=True)
 
 
-def _loaded(table: TableSource | None) -> Table:
+def _loaded(table: TableSource | None, shipped: bool) -> Table:
     check_table(table)
-    return table if isinstance(table, Table) else load_table() if table is None else load_table(table)
+    return serving_table(table, shipped=shipped)

@@ -14,7 +14,7 @@ from tunekit.kernels.target import INTERPRETER, Target, for_arch, known_target
 from tunekit.paths import write_atomically
 from tunekit.problem import Problem
 from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest_bytes
-from tunekit.select.choice import Chooser, forward_of, padded, passes, simplified
+from tunekit.select.choice import Chooser, padded, passes, simplified
 from tunekit.select.ranking import Pick
 from tunekit.table import SHIPPED_NAME, TABLE_FILE, Table, dumps, load_table
 
@@ -58,8 +58,12 @@ def _contents(table: Table, problems: Sequence[Problem], archs: Sequence[str]) -
         raise TunekitError("the table names no GPU, so these shapes need --arch")
     # An architecture's bare target stands for its models that have no entries.
     targets = wanted + [card for card in cards.values() if any(card.arch == target.arch for target in wanted)]
-    of_entries = [(e.problem, e.problem.mask, False, cards[e.gpu]) for e in table if e.gpu in cards]
-    of_entries += [(forward_of(p), mask, True, card) for p, mask, _, card in of_entries if p.backward]
+    of_entries = [
+        (p, p.mask, entry.problem.backward and not p.backward, cards[entry.gpu])  # training needs the forward's LSE
+        for entry in table
+        if entry.gpu in cards
+        for p in passes(entry.problem)
+    ]
     posed = [each for problem in problems for each in passes(padded(problem))]
     of_problems = [(p, *form, target) for p in posed for form in _forms(p) for target in targets]
 

@@ -63,13 +63,12 @@ def padded(problem: Problem) -> Problem:
     return replace(problem, dim=padded_dim(problem.dim, problem.spec.qk_bytes), v_dim=padded_dim(problem.v_dim, 2))
 
 
-def forward_of(problem: Problem) -> Problem:
-    return replace(problem, backward=False, deterministic=False)
-
-
 def passes(problem: Problem) -> list[Problem]:
-    """What the runtime poses for a row of a shapes file. Sinks reach a backward pass only through the LSE."""
-    return [replace(problem, sinks=False), forward_of(problem)] if problem.backward else [problem]
+    """What the runtime poses for a problem: itself, and after a backward one its forward pass."""
+    if not problem.backward:
+        return [problem]
+    backward = replace(problem, sinks=False)  # sinks reach it only through the LSE
+    return [backward, replace(problem, backward=False, deterministic=False)]
 
 
 def pytorch_fuses(problem: Problem, mask: str | None, lse: bool) -> bool:
