@@ -1,5 +1,6 @@
-"""Internal: reads a cubin's parameter lists, so that a launcher never passes what a kernel does not expect."""
+"""Internal: reads a cubin's machine code and parameter lists. A launcher passes only what a kernel expects."""
 
+import hashlib
 import struct
 from functools import lru_cache
 
@@ -13,6 +14,17 @@ _PARAMETER, _WIDE_PARAMETER = 0x17, 0x45  # EIATTR_KPARAM_INFO and EIATTR_KPARAM
 def parameter_sizes(cubin: bytes, kernel: str) -> list[int]:
     """The size in bytes of each of the kernel's parameters, in order."""
     return list(_parameter_sizes(cubin, kernel))
+
+
+def machine_code_hash(binary: Binary) -> str:
+    """Equal for two binaries that run the same instructions. Data is left out: NVRTC emits every unused constant."""
+    digest = hashlib.sha256()
+    for kernel, cubin in sorted(binary.cubins.items()):
+        digest.update(kernel.encode())
+        for name, contents in sorted(_sections(cubin).items()):
+            if name.startswith(".text."):
+                digest.update(name.encode() + contents)
+    return digest.hexdigest()
 
 
 def check_layout(binary: Binary, launch: Launch) -> None:
@@ -31,7 +43,9 @@ def check_layout(binary: Binary, launch: Launch) -> None:
 
 @lru_cache(maxsize=256)
 def _parameter_sizes(cubin: bytes, kernel: str) -> tuple[int, ...]:
-    info, at, sizes = _section(cubin, f".nv.info.{kernel}"), 0, {}
+    info, at, sizes = _sections(cubin).get(f".nv.info.{kernel}"), 0, {}
+    if info is None:
+        raise BuildError(f"the cubin has no section .nv.info.{kernel}")
     while at < len(info):
         form, attribute, length = struct.unpack_from("<BBH", info, at)
         at += 4
@@ -43,13 +57,14 @@ def _parameter_sizes(cubin: bytes, kernel: str) -> tuple[int, ...]:
     return tuple(sizes[ordinal] for ordinal in sorted(sizes))
 
 
-def _section(elf: bytes, name: str) -> bytes:
+def _sections(elf: bytes) -> dict[str, bytes]:
     if not elf.startswith(b"\x7fELF\x02"):
         raise BuildError("the cubin is not a 64-bit ELF file")
     (table,) = struct.unpack_from("<Q", elf, 0x28)
     entry_size, count, names_index = struct.unpack_from("<HHH", elf, 0x3A)
     headers = [struct.unpack_from("<I20xQQ", elf, table + index * entry_size) for index in range(count)]
+    sections = {}
     for name_offset, offset, size in headers:
-        if elf.startswith(name.encode() + b"\0", headers[names_index][1] + name_offset):
-            return elf[offset : offset + size]
-    raise BuildError(f"the cubin has no section {name}")
+        start = headers[names_index][1] + name_offset
+        sections[elf[start : elf.index(0, start)].decode()] = elf[offset : offset + size]
+    return sections
