@@ -4,18 +4,19 @@ Each problem gets the final that a search ends with, among the configs of its ne
 file, or the results of a search. All races come first, on a quiet card. The full checks then share it.
 """
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
+from tunekit.kernels.registry import supporting
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
+from tunekit.select.choice import Chooser
 from tunekit.shapes import Shape, read_shapes
 from tunekit.table import Table, load_table
-from tunekit.tuning.check.verify import from_entry
 from tunekit.tuning.search.final import Roles, hold_final
 from tunekit.tuning.store.derive import update_table
 from tunekit.tuning.store.log import LogWriter
@@ -23,6 +24,7 @@ from tunekit.tuning.workers.outcomes import Candidate, Race
 from tunekit.tuning.workers.worker import Worker
 
 CHECKERS = 6
+NEIGHBOURS_CONFIGS = 5  # taken from each near entry of a new problem
 
 
 class Checker(Worker):
@@ -37,19 +39,25 @@ class Checker(Worker):
 
 
 def entrants(problem: Problem, tables: Sequence[Table], target: Target) -> Iterator[Candidate]:
+    """Each table's configs for the problem. Where it has none, those of its two nearest entries, and the default."""
     for table in tables:
-        if entry := next(table.candidates(problem, target.gpu, target.arch, target.sms), None):
-            subject = from_entry(replace(entry, problem=problem), target, {}, runners_up=True)
-            yield from subject.candidates
-            for outcome in subject.unusable:
-                print(f"{problem}: leaving out a config: {outcome.reason}", file=sys.stderr)
+        known = table.get(problem, target.gpu) is not None
+        picks = Chooser(table).picks(problem, problem.mask, True, target)
+        by_entry = itertools.groupby((pick for pick in picks if pick.entry), key=lambda pick: id(pick.entry))
+        for _, group in itertools.islice(by_entry, 1 if known else 2):
+            for variant in itertools.islice((pick.variant for pick in group), None if known else NEIGHBOURS_CONFIGS):
+                if not variant.family.why_not(problem.spec, variant.config, target):
+                    yield Candidate(variant.family.name, variant.config)
+    if not any(table.get(problem, target.gpu) for table in tables):
+        for family in supporting(problem.spec, target)[:1]:
+            yield Candidate(family.name, family.default(problem, target))
 
 
 def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, Race]:
     with Worker() as worker:
         fields = {shape.problem: dict.fromkeys(entrants(shape.problem, tables, worker.target)) for shape in shapes}
         if empty := [shape.name for shape in shapes if not fields[shape.problem]]:
-            sys.exit(f"no table has a config for {', '.join(empty)}: search them first")
+            sys.exit(f"no family serves {', '.join(empty)}")
         for problem, field in fields.items():
             worker.precompile(problem, field)
         return {problem: worker.final(problem, field) for problem, field in fields.items()}

@@ -64,9 +64,8 @@ class Ranking:
     def picks(self, questions: Sequence[Question]) -> Iterator[Pick]:
         """The first question is the simplest form of the call. The picks end at PyTorch, where it has a kernel."""
         reason = "the table has no entry near this problem"
-        for question in questions:
-            problem, _, target, _ = question
-            for entry in self._table.candidates(problem, target.gpu, target.arch, target.sms, borrow=True):
+        for question in sorted(questions, key=self._must_borrow) if len(questions) > 1 else questions:
+            for entry in self._candidates(question):
                 for pick in self._of_entry(entry, question):
                     yield pick
                     if pick.variant is None:
@@ -89,6 +88,14 @@ class Ranking:
         if family is None:
             return "this tunekit has no such family"
         return _checked_variant(family, spec, tuple(config.items()), target, borrowed)
+
+    def _candidates(self, question: Question) -> Iterator[Entry]:
+        target = question.target
+        return self._table.candidates(question.problem, target.gpu, target.arch, target.sms, borrow=True)
+
+    def _must_borrow(self, question: Question) -> bool:
+        entry = next(self._candidates(question), None)
+        return entry is None or entry.problem.spec.features != question.spec.features
 
     def _of_entry(self, entry: Entry, question: Question) -> Iterator[Pick]:
         problem, spec, target, fused = question

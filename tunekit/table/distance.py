@@ -36,14 +36,14 @@ def lenders(spec: Spec) -> tuple[Spec, ...]:
     """The `features` of the entries whose configs a call may borrow: its own first, and the plain problem's last."""
     own = spec._replace(dim=0, v_dim=0)
     plain = Spec(0, 0, spec.dtype, causal=spec.causal, backward=spec.backward)
-    if own == plain:
-        return (own,)
     same_loads = plain._replace(**{name: getattr(spec, name) for name in _LOADING})
     only_pages = plain._replace(ragged=spec.ragged, paged=True) if spec.paged else plain
-    featured = [kind for kind in (own, same_loads, only_pages) if kind != plain]
-    dtypes = (spec.dtype, _OTHER_DTYPE[spec.dtype])
-    in_either_dtype = [kind._replace(dtype=dtype) for kind in featured for dtype in dtypes]
-    return tuple(dict.fromkeys([*in_either_dtype, plain]))
+    kinds = []
+    for kind in (own, same_loads, only_pages, plain):
+        kinds.append(kind)
+        if kind != plain or spec.backward:  # the shipped table has both dtypes only for plain forward problems
+            kinds.append(kind._replace(dtype=_OTHER_DTYPE[spec.dtype]))
+    return tuple(dict.fromkeys(kinds))
 
 
 def point(problem: Problem, sms: int | None, kind: Spec = _PLAIN) -> Point:
@@ -55,6 +55,8 @@ def point(problem: Problem, sms: int | None, kind: Spec = _PLAIN) -> Point:
     short = p.seq < TILE  # a group's heads can then share a tile, and count as rows
     rows, heads = (p.seq * group, p.kv_heads) if short else (p.seq, p.heads)
     tiles = p.batch * heads * -(-rows // TILE)
+    if p.requests and p.paged and not short:  # some prompts among many decode steps
+        tiles = heads * sum(requests.entries * -(-requests.queries // TILE) for requests in p.groups)
     keys = _scale(_keys_of_a_tile(p), 16, 128, 1024, 16384)
     sizes: Point = (
         _scale(tiles / sms, 1 / 16, 1 / 4, 4, 16) if sms else 0.0,
@@ -92,9 +94,9 @@ def _of_mask(p: Problem) -> Point:
 
 
 def _of_requests(p: Problem) -> Point:
-    """Pages under 16 tokens need another loader. Listed lengths only break ties, as a call's are on the GPU."""
-    page = p.page or 1
-    return (0.35 * log2(min(page, 16)), 0.1 * log2(min(page, 256)), 0.1 * bool(p.requests))
+    """Pages under 16 tokens need another loader. A call's lengths are on the GPU, but it shows if it is a mixed one."""
+    page, mixed = p.page or 1, p.paged and p.seq > 1
+    return (0.35 * log2(min(page, 16)), 0.1 * log2(min(page, 256)), (0.7 if mixed else 0.1) * bool(p.requests))
 
 
 def _keys_of_a_tile(p: Problem) -> int:
