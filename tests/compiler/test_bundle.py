@@ -117,7 +117,7 @@ def test_damaged_binaries_are_named_and_rebuilt(bundle):
 
 def test_other_models_get_the_defaults_and_on_request_the_entries(bundle):
     h200 = H100._replace(gpu="NVIDIA H200")
-    strict, lenient = (Chooser(tunekit.load_table(bundle, same_arch=kin), compile=False) for kin in (False, True))
+    strict, lenient = (Chooser(tunekit.load_table(bundle, same_arch=on), compile=False) for on in (False, True))
     assert choose(strict, TUNED, h200)[0].variant is None
     assert choose(strict, replace(CAPPED, seq=1, kv_seq=9000), h200)[1].cubins
     pick, binary = choose(lenient, TUNED, h200)
@@ -144,7 +144,7 @@ def test_a_config_that_does_not_fit_the_card_is_skipped(bundle):
     [
         (lambda text: text[:-9], "bundle.json"),
         (lambda text: json.dumps(json.loads(text) | {"version": 3}), "bundle.json has format version 3, newer"),
-        (lambda text: text.replace('"family"', '"kin"'), "bundle.json: the field 'family' is missing"),
+        (lambda text: text.replace('"family"', '"maker"'), "bundle.json: the field 'family' is missing"),
         (lambda text: text.replace('"config": {', '"config": {"warps": [4],'), "bundle.json: a config must give"),
     ],
 )

@@ -11,6 +11,7 @@ import tunekit
 from tests.support.results import H100, entry, final, logged, problem, run, table_file
 from tunekit import Table, TunekitError, load_table
 from tunekit.kernels import target
+from tunekit.select.bundle import write_bundle
 from tunekit.table import dumps, serving_table
 from tunekit.table.gpus import Card, architecture
 from tunekit.tuning.store.derive import update_table
@@ -155,3 +156,16 @@ def test_a_table_too_large_to_read_is_not_written(monkeypatch):
     monkeypatch.setattr("tunekit.table.format.MAX_BYTES", 1000)
     with pytest.raises(TunekitError, match="10 entries would be larger"):
         dumps(entry(problem(seq=seq)) for seq in range(1, 11))
+
+
+def test_terminal_escapes_in_a_table_come_out_as_plain_text(tmp_path, capsys):
+    escape = "\x1b]0;title\x07"
+    stored = entry(gpu=escape, name=escape, family=escape, config={escape: escape}, compiler=escape)
+    path = table_file(tmp_path / "t.json", stored, replace(stored, gpu=f"{escape}2", arch=escape))
+    lookup = ["lookup", "--table", path, "--seq", 1024, "--dim", 64, "--gpu"]
+    screens = [repr(load_table(path)), *run(capsys, *lookup, escape)[1:], *run(capsys, *lookup, "other")[1:]]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        write_bundle(load_table(path), tmp_path / "bundle")
+    text = "".join([*screens, *(str(warning.message) for warning in caught)])
+    assert len(caught) == 2 and "\\x1b]0;title" in text
+    assert "\x1b" not in text and "\x07" not in text

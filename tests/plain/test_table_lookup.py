@@ -29,9 +29,9 @@ def test_another_model_serves_only_on_request_and_never_as_exact(tuned, asked):
     assert served(table, gpu=asked, same_arch=True) == ("", "exact" if asked == tuned else "near")
 
 
-def test_the_same_model_comes_before_its_kin_and_other_architectures_never_serve():
-    table = Table([entry(gpu="NVIDIA H200", name="kin"), entry(problem(seq=2048), name="own")], same_arch=True)
-    assert [found.name for found in table.candidates(problem(), H100)] == ["own", "kin"]
+def test_the_same_model_comes_before_others_and_other_architectures_never_serve():
+    table = Table([entry(gpu="NVIDIA H200", name="other"), entry(problem(seq=2048), name="own")], same_arch=True)
+    assert [found.name for found in table.candidates(problem(), H100)] == ["own", "other"]
     assert served(table, gpu="NVIDIA A100-SXM4-80GB") is None
     assert served(table, gpu="h100  80GB hbm3", seq=2048) == ("own", "exact")
     with pytest.raises(TunekitError, match="architecture of 'Z9' is not known"):

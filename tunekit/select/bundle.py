@@ -17,6 +17,7 @@ from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest_byte
 from tunekit.select.choice import Chooser, padded, passes, simplified
 from tunekit.select.ranking import Pick
 from tunekit.table import SHIPPED_NAME, TABLE_FILE, Table, dumps, load_table
+from tunekit.terminal import printable
 
 
 def write_bundle(
@@ -104,7 +105,8 @@ def _cards(table: Table) -> dict[str, Target]:
         if target := known_target(arch):
             cards[gpu] = target._replace(gpu=gpu, sms=sms)
         elif gpu != INTERPRETER.gpu:
-            warnings.warn(f"the bundle has no binaries for {gpu}: the limits of {arch} are not known", stacklevel=4)
+            message = f"the bundle has no binaries for {gpu}: the limits of {arch} are not known"
+            warnings.warn(printable(message), stacklevel=4)
     return cards
 
 

@@ -11,6 +11,7 @@ from tunekit.table.distance import lenders
 from tunekit.table.entry import SHIPPED_NAME, Entry
 from tunekit.table.gpus import INTERPRETER, Card, architecture, local_card, model
 from tunekit.table.index import Index
+from tunekit.terminal import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +51,7 @@ class Table:
         return iter(self.entries)
 
     def __repr__(self) -> str:
-        return f"<Table of {len(self)} entries for {', '.join(self.gpus) or 'no GPU'}>"
+        return f"<Table of {len(self)} entries for {printable(', '.join(self.gpus)) or 'no GPU'}>"
 
     @property
     def gpus(self) -> list[str]:
