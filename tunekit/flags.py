@@ -12,6 +12,10 @@ MAX_REQUEST_GROUPS = 4096
 MASK_AXES = "bhqk"  # batch, head, query, key
 NO_AXES = "one"  # a mask of one value
 _ALIASES = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
+_ALIASES |= {"fp8": "e4m3", "fp8_e4m3": "e4m3", "boolean": "bool"}
+# Other libraries' letters for the length (S, T, N, M), and for the heads beside an S (N).
+_ALIASES |= dict.fromkeys(("bhsd", "bhtd", "bhnd", "bhmk", "bnsd", "hnd"), "bhld")
+_ALIASES |= dict.fromkeys(("bshd", "bthd", "bnhd", "bmhk", "bsnd", "nhd"), "blhd")
 _REQUEST_GROUP = re.compile(r"(?:(\d{1,10})x)?(\d{1,10})/(\d{1,10})")
 
 # size      a whole number from 1              side    a whole number from 0; -1 is off

@@ -5,6 +5,7 @@ import csv
 import functools
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,11 @@ MAX_BYTES = 8 * 2**20
 DELIMITERS = ",;\t|"
 _END = "\uffff"  # no character: a row of its own after the last, unless an open quote swallows it
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+_AS_WINDOWS_1252 = "tunekit-windows-1252"
+codecs.register_error(
+    _AS_WINDOWS_1252,
+    lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end),  # type: ignore[attr-defined]
+)
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
@@ -62,14 +68,14 @@ def read_text(path: Path) -> str:
         raise TunekitError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MB")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise TunekitError(f"{path} is a workbook or an archive: save it as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
-        raise TunekitError(f"{path} is not UTF-8 text: save it as CSV")
-    try:
-        return data.decode("utf-8-sig").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    if "\0" in (text := decode(data)):
+        raise TunekitError(f"{path} is not text: save it as CSV")
+    return text
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, 16 or 32. Bytes that are none of these are taken as Windows-1252, in which Excel saves CSV."""
+    return data.decode(json.detect_encoding(data), errors=_AS_WINDOWS_1252).rstrip("\x1a")
 
 
 def read_rows(text: str, delimiter: str) -> Iterator[list[str]]:

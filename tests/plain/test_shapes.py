@@ -2,11 +2,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.results import run
 from tunekit import TunekitError
 from tunekit.problem import Problem
 from tunekit.shapes import MAX_SHAPES, Shape, expand, read_shapes, write_shapes
 from tunekit.spreadsheet import MAX_BYTES
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only carried along")
 CLEAN = "name,seq,dim,dtype,causal,softcap,note\ncafé,1024,64,fp16,1,,x\nb,512,128,bf16,0,30.5,\n"
 SHAPES = [
     Shape(Problem.of(seq=1024, dim=64, causal=True), "café", extra={"note": "x"}),
@@ -42,16 +44,24 @@ def test_files_are_read_as_people_save_them(tmp_path, form):
     ("data", "message"),
     [
         ("seq,dim,casual\n1,8,1", "row 1, column 3: unknown column 'casual': did you mean 'causal'"),
-        ("seq,dim,kv_head\n1,8,1", "did you mean 'kv_heads'"),
-        ("seq,dim,Batch Size\n1,8,1", "did you mean 'batch'"),
-        ("seq,head_dim\n1,8", "did you mean 'dim'"),
+        ("seq,dim,kv_haeds\n1,8,1", "did you mean 'kv_heads'"),
+        ("seq_len,head_dim,headsize\n1,8,8", "column 3: dim is also column 2"),
+        ('seq,dim\n"128,256",64', "'128,256' could be 128256 or a list"),
+        ('seq,dim\n"64,512",64', "or a list"),
+        ('seq,dim,batch\n8,8,"1,128"', "or a list"),
+        ('seq,dim\n"1024, 2048",64', "for a list, write one row for each"),
+        ("seq,dim\n0.1k,64", "0.1k is 102.4"),
+        ("seq,dim,window_size\n8,8,128", "one side or the whole window"),
+        ("seq,hidden_size,heads\n8,100,12", "heads that divide it"),
+        ("seq,dim,page,dtype,kv_dtype\n1,8,16,fp16,bf16", "a bf16 cache needs bf16 queries"),
+        ("seq,dim,calls\n1,8,1e99", "calls cannot be"),
         ("seq,dim,Seq\n1,8,2", "column 3: seq is also column 1"),
         ("seq,heads\n1,8", "no column dim"),
         ("title\n\nseq;dim\n1.024;64", r"row 4, column 1 \(seq\): '1.024' could be 1024 or 1.024"),
         ("seq;dim\n8,000;64", "could be 8000 or 8:"),
         ("seq,dim\n1,024,64", "row 2, column 3: '64' lies beyond"),
         ("seq,dim\n10.5,64", "must be a whole number"),
-        ("seq,dim\n4k,64", "'4k' is not a number"),
+        ("seq,dim\n4x,64", "'4x' is not a number"),
         ("seq,dim\n8,0", r"column 2 \(dim\): dim must be between 1"),
         ("seq,dim\n1e99,8", "seq must be between 1"),
         ("seq,dim\n,64", r"column 1 \(seq\): a value is required"),
@@ -74,8 +84,65 @@ def test_anything_doubtful_is_refused_with_its_place(tmp_path, data, message):
         read(tmp_path, data)
 
 
+@pytest.mark.parametrize(
+    ("data", "flags"),
+    [
+        ("batch_size,num_heads,seq_len,head_dim\n2,8,4k,64", {"batch": 2, "heads": 8, "seq": 4096}),
+        (
+            "seq,dim,n_head,torch_dtype,causal_mask,kv_length\n8,64,32,torch.bfloat16,True,128K",
+            {"heads": 32, "dtype": "bf16", "causal": True, "kv_seq": 131072},
+        ),
+        ("Seq Len;HeadDim;N-Heads;numKeyValueHeads\n1.5k;64;8;2", {"seq": 1536, "heads": 8, "kv_heads": 2}),
+        ("seq,hidden_size,num_attention_heads\n8,4096,64", {"heads": 64}),
+        ("seq,hidden_size,num_attention_heads,head_dim\n8,4096,8,64", {"heads": 8}),
+        ("seq,seq_len,dim\n8,99,64", {}),
+        ("seq,dim,sliding_window\n8,64,4k", {"causal": True, "window_left": 4095}),
+        ("seq,dim,sliding_window,causal\n8,64,65,no", {"window_left": 64, "window_right": 64}),
+        ("seq,dim,sliding_window\n8,64,null", {}),
+        ('seq,dim,window_size\n8,64,"(128,256)"', {"window_left": 128, "window_right": 256}),
+        ('seq,dim,window_size\n8,64,"(-1, -1)"', {}),
+        ("seq,dim,layout\n8,64,BHSD", {"layout": "bhld"}),
+        ('seq,dim,layout\n8,64,"(B, S, H, D)"', {"layout": "blhd"}),
+        ("seq,dim,dropout_p,backward\n8,64,10%,yes", {"dropout": 0.1, "backward": True}),
+        ('seq,dim,kv_seq,batch\n"16,384",64,"1,500","4,608"', {"seq": 16384, "kv_seq": 1500, "batch": 4608}),
+        (
+            "requests,dim,page_size,kv_dtype\n2 x 8/4k 1/2k,64,16,bf16",
+            {"requests": "2x8/4096 1x1/2048", "page": 16, "dtype": "bf16"},
+        ),
+        ("seq,dim,page,kv_cache_dtype\n8,64,16,fp8", {"page": 16, "kv_dtype": "e4m3"}),
+    ],
+)
+def test_other_libraries_names_and_spellings(tmp_path, data, flags):
+    assert [shape.problem for shape in read(tmp_path, data)] == [Problem.of(**{"seq": 8, "dim": 64} | flags)]
+
+
+def test_all_faults_are_listed_at_once_up_to_a_limit(tmp_path, capsys):
+    (tmp_path / "s.csv").write_text("seq,dim,casual,dtype\nx,64,1,fp32\n8,8,1,fp16\n,8,1,fp16\n")
+    status, _, err = run(capsys, "lookup", "--shapes", tmp_path / "s.csv")
+    places = [line.partition("s.csv, ")[2].partition(":")[0] for line in err.splitlines()]
+    assert status == 2
+    assert places == ["row 1, column 3", "row 2, column 1 (seq)", "row 2, column 4 (dtype)", "row 4, column 1 (seq)"]
+    with pytest.raises(TunekitError, match=r"more faults than these 20$") as caught:
+        read(tmp_path, "seq,dim\n" + "x,y\n" * 100_000)
+    assert len(str(caught.value).splitlines()) == 21
+
+
+def test_a_huge_packed_batch_is_described_without_listing_it(tmp_path):
+    (shape,) = read(tmp_path, "batch,seq,dim,ragged,calls\n2e9,1024,64,packed,1")
+    assert shape.problem.batch == 2 * 10**9 and shape.problem.flops > 10**17
+
+
+def test_later_flags_are_written_last_and_only_if_used(tmp_path):
+    shapes = [Shape(Problem.of(seq=5, dim=8)), Shape(Problem.of(requests="2x1/9 3/4", dim=8, page=4), calls=2)]
+    for count, last in ((1, ",layout,calls"), (2, ",layout,calls,page,requests")):
+        write_shapes(tmp_path / "s.csv", shapes[:count])
+        assert (tmp_path / "s.csv").read_text().splitlines()[0].endswith(last)
+        assert read_shapes(tmp_path / "s.csv") == shapes[:count]
+
+
 def test_other_columns_are_carried(tmp_path):
-    (shape,) = read(tmp_path, "seq,dim,task,model,kind,layer,id,KV Heads\n1,8,a,b,c,d,e,4")
+    with pytest.warns(UserWarning, match="only carried along.*: task, model, kind, layer, id$"):
+        (shape,) = read(tmp_path, "seq,dim,task,model,kind,layer,id,KV Heads\n1,8,a,b,c,d,e,4")
     assert shape.extra == {"task": "a", "model": "b", "kind": "c", "layer": "d", "id": "e"}
     assert shape.problem.kv_heads == 4
 

@@ -1,6 +1,7 @@
 """Internal: the `tunekit` command. Each command is the function of its name in the module of its name."""
 
 import contextlib
+import functools
 import importlib
 import io
 import os
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 from tunekit.errors import TunekitError, unknown
+from tunekit.shapes import ShapesFileError
 from tunekit.terminal import PlainStream, printable
 from tunekit.version import __version__
 
@@ -37,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             contextlib.redirect_stdout(PlainStream(sys.stdout)),  # type: ignore[type-var]
             contextlib.redirect_stderr(PlainStream(sys.stderr)),  # type: ignore[type-var]
         ):
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            warn_once = functools.cache(functools.partial(_say, "warning"))  # a command may read a file twice
+            warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             status = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
         return status
@@ -46,6 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return 130
+    except ShapesFileError as error:
+        for fault in str(error).splitlines():
+            _say("error", fault)
     except TunekitError as error:
         _say("error", error)
     except OSError as error:

@@ -1,6 +1,5 @@
 """Internal: search spaces. The values to try for each knob, from a family's YAML file, a user's, and `--set`."""
 
-import codecs
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ import yaml
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.family import Family, Value
+from tunekit.spreadsheet import decode
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * 1024
@@ -76,11 +76,9 @@ class SpaceFile:
             raise TunekitError(f"cannot read the search space {self.path}: {error.strerror}") from error
         if len(data) > MAX_FILE_BYTES:
             raise TunekitError(f"{self.path}: a search space may be at most {MAX_FILE_BYTES // 1024} KB")
-        # Names and values are ASCII, so bytes of a legacy encoding can only be in comments.
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8", errors="replace").translate(_TYPOGRAPHY).expandtabs(2)
+        text = decode(data).translate(_TYPOGRAPHY).expandtabs(2)
         try:
-            node: yaml.Node | None = yaml.compose(text.rstrip("\x1a"), yaml.BaseLoader)
+            node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
         except yaml.MarkedYAMLError as error:
             mark = ("scanning" in (error.context or "") and error.context_mark) or error.problem_mark
             raise TunekitError(f"{self._place(mark)}: not valid YAML: {error.problem}") from None

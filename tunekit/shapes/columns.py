@@ -1,0 +1,143 @@
+"""Internal: what the columns of a shapes file mean, under the names that people give them."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tunekit.errors import TunekitError
+from tunekit.problem import FIELDS, FIRST_FIELDS, FLAGS
+from tunekit.shapes.values import parse_value
+
+OWN_COLUMNS = ("name", *FIELDS, "calls")
+# The names in model configs, flash-attn, vLLM and benchmark scripts. Case and spacing do not count.
+_OTHER_NAMES = {
+    "batch": "b bs bsz batch_size micro_batch_size",
+    "heads": "h hq head n_head n_heads num_head num_heads q_heads query_heads attention_heads num_attention_heads "
+    "num_q_heads num_qo_heads num_query_heads nheads_q heads_q",
+    "kv_heads": "hk hkv kv_head n_kv_head n_kv_heads num_kv_heads key_value_heads num_key_value_heads n_head_kv "
+    "nheads_k nheads_kv num_heads_k num_heads_kv heads_k heads_kv num_query_groups",
+    "seq": "seq_len seq_length sequence_length seqlen_q max_seqlen max_seqlen_q q_len q_length q_seq_len qo_len "
+    "query_len query_length n_ctx",
+    "kv_seq": "seqlen_k seqlen_kv max_seqlen_k kv_len kv_length kv_seq_len kv_seq_length k_len key_len key_length "
+    "cache_seqlens",
+    "dim": "d hdim head_dim head_size head_dimension d_head dim_head d_kv qk_head_dim head_dim_qk attention_head_dim",
+    "v_dim": "dv hdim_v head_dim_v head_dim_vo v_head_dim value_dim value_head_dim",
+    "dtype": "torch_dtype precision data_type",
+    "causal": "is_causal causal_mask",
+    "window_left": "window_size_left left_window",
+    "window_right": "window_size_right right_window",
+    "alibi": "use_alibi",
+    "softcap": "attn_logit_softcapping logits_soft_cap logit_cap",
+    "mask": "attn_mask",
+    "layout": "qkv_layout qkv_format",
+    "dropout": "dropout_p attention_dropout attn_dropout attn_pdrop attention_probs_dropout_prob",
+    "sinks": "attention_sinks",
+    "page": "page_size page_block_size",
+    "kv_dtype": "kv_cache_dtype",
+    # These three are not flags, and `problem_flags` turns them into some.
+    "hidden_size": "hidden_size n_embd d_model embed_dim",
+    "sliding_window": "sliding_window sliding_window_size",
+    "window_size": "window_size window",
+}
+_GIVES = {"hidden_size": "dim", "sliding_window": "window_left", "window_size": "window_left"}
+
+
+def _letters(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.lower())
+
+
+_OWN = {_letters(name): name for name in OWN_COLUMNS}
+_OTHER = {_letters(other): name for name, others in _OTHER_NAMES.items() for other in others.split()}
+
+
+class Column(NamedTuple):
+    name: str  # in lower case, with underscores
+    meaning: str | None  # None for one that is only carried along
+
+
+def column_of(title: str) -> Column:
+    """`KV Heads`, `kvHeads`, `--kv-heads` and `num_key_value_heads` all mean kv_heads."""
+    letters = _letters(title)
+    if letters in _OWN:
+        return Column(_OWN[letters], _OWN[letters])
+    return Column("_".join(re.findall(r"[^\W_]+", title.lower())), _OTHER.get(letters))
+
+
+def read_header(titles: Sequence[str]) -> tuple[list[Column], list[tuple[int, str]]]:
+    """The columns, and each fault with its column's number. Another name gives way to a column of our own name."""
+    columns = [column_of(title) for title in titles]
+    names, meanings = {column.name for column in columns}, {column.meaning for column in columns}
+    for index, (name, meaning) in enumerate(columns):
+        renames_another = name != meaning and meaning in names
+        adds_nothing = meaning in _GIVES and _GIVES[meaning] in meanings
+        if renames_another or adds_nothing:
+            columns[index] = Column(name, None)
+
+    faults, keys = [], [column.meaning or column.name for column in columns]
+    for number, (title, column, key) in enumerate(zip(titles, columns, keys, strict=True), 1):
+        if key and keys.index(key) + 1 < number:
+            faults.append((number, f"{key[:40]} is also column {keys.index(key) + 1}"))
+        elif not column_of(title).meaning and (meant := _misspelt(column.name, keys)):
+            faults.append((number, f"unknown column {title!r:.40}: did you mean {meant!r}?"))
+    return columns, faults
+
+
+def _misspelt(name: str, present: Sequence[str]) -> str | None:
+    """The flag that this column is nearly named after. Carried along, it would leave that flag's default in force."""
+    for flag in FIRST_FIELDS:
+        swapped = sorted(name) == sorted(flag)
+        one_letter = len(name) == len(flag) > 4 and sum(a != b for a, b in zip(name, flag, strict=True)) == 1
+        if flag not in present and (swapped or one_letter):
+            return flag
+    return next(iter(difflib.get_close_matches(name[:64], FIRST_FIELDS, n=1, cutoff=0.8)), None)
+
+
+def read_cell(meaning: str, cell: str) -> Any:
+    if meaning == "name":
+        return cell
+    if meaning == "hidden_size":
+        return parse_value(meaning, cell, FLAGS["dim"])
+    if meaning == "sliding_window":
+        off = cell.lower() in ("0", "-1", "false", "no", "off")
+        return None if off else parse_value(meaning, cell, FLAGS["seq"])
+    if meaning == "window_size":
+        return _window_sides(cell)
+    if meaning == "kv_dtype" and cell.lower() == "auto":
+        return None
+    if meaning == "kv_dtype" and "16" in cell:
+        return parse_value("dtype", cell)
+    return parse_value(meaning, cell)
+
+
+def _window_sides(cell: str) -> list[int | None]:
+    """As flash-attn takes a window: the keys to the left, and to the right."""
+    sides = [parse_value("window_left", side) for side in re.split(r"[,;]", cell.strip("()[] "))]
+    if len(sides) == 2:
+        return sides
+    if sides in ([None], [-1]):
+        return [None, None]
+    raise TunekitError(
+        f"{cell!r:.40} could be one side or the whole window: write (left, right), or name the column window_left "
+        "or sliding_window"
+    )
+
+
+def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's values, with those that are not problem flags turned into the flags that they stand for."""
+    flags = {name: value for name, value in values.items() if value is not None}
+    if hidden := flags.pop("hidden_size", None):
+        if "heads" not in flags or hidden % flags["heads"]:
+            raise TunekitError(f"a hidden size of {hidden} gives the head dim only with heads that divide it")
+        flags["dim"] = hidden // flags["heads"]
+    if sides := flags.pop("window_size", None):
+        flags = dict(zip(("window_left", "window_right"), sides, strict=True)) | flags
+    if keys := flags.pop("sliding_window", None):  # as in transformers, it counts the query's own key
+        flags.setdefault("window_left", keys - 1)
+        if not flags.setdefault("causal", True):
+            flags.setdefault("window_right", keys - 1)
+    if flags.get("kv_dtype") in FLAGS["dtype"].choices:
+        cache = flags.pop("kv_dtype")
+        if flags.setdefault("dtype", cache) != cache:
+            raise TunekitError(f"a {cache} cache needs {cache} queries, and dtype is {flags['dtype']}")
+    return flags
