@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.errors import TunekitError
 from tunekit.shapes import Shape, expand, read_shapes
-from tunekit.tuning.store.log import current, read_logs
+from tunekit.tuning.store.log import read_logs
+from tunekit.tuning.store.records import current
 
 if TYPE_CHECKING:
     import optuna
@@ -52,7 +53,8 @@ def search(
 
     chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
-    settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed, sampler)
+    problems = [shape.problem for shape in chosen]
+    settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed, sampler, problems)
     tasks = run_search(chosen, settings, Path(results), Observer(), time_limit, devices, scheduler)
     errors = [(task, task.error) for task in tasks if task.error]
     if errors and len(errors) == len(tasks):

@@ -8,7 +8,7 @@ import pytest
 import tunekit
 from tests.support.cluster import ROOT, running_cluster, wait_for
 from tunekit.cli import main
-from tunekit.cli.search_screen import Progress
+from tunekit.cli.search_progress import Progress
 from tunekit.tuning.search.search import Search
 from tunekit.tuning.store.log import read_logs
 

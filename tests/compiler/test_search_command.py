@@ -55,4 +55,4 @@ def test_a_search_on_a_gpu_fills_a_table_that_refreshes(tmp_path, capsys):
     trials = tunekit.load_results(tmp_path)
     assert len(trials) == 12 and set(trials.status) <= {"ok", "rejected"}
     assert main(["refresh", *flags]) == 0
-    assert " is wrong" not in capsys.readouterr().out
+    assert " failed (" not in capsys.readouterr().out

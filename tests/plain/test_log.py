@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import tunekit
+from tests.support.results import final, run, trial
 from tunekit.errors import TunekitError
-from tunekit.problem import Problem
-from tunekit.tuning.store.log import LogWriter, decode, encode, read_logs
+from tunekit.problem import FIRST_FIELDS, Problem
+from tunekit.tuning.store.log import MAX_LINE_BYTES, LogWriter, decode, encode, read_logs
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "log-v1.jsonl"
 LINES = SAMPLE.read_bytes().splitlines(keepends=True)
@@ -63,6 +65,84 @@ def test_added_fields_and_kinds_are_passed_over_but_a_newer_format_is_refused(tm
     (tmp_path / "b.jsonl").write_bytes(LINES[0].replace(b'"format":1', b'"format":2'))
     with pytest.raises(TunekitError, match=r"b\.jsonl: its format version is 2"):
         read_logs(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        pytest.param(b"[" * 100_000, "nested too deeply", id="nested"),
+        pytest.param(b"x" * (2 * MAX_LINE_BYTES) + LINES[2].strip(), "longer than 4 MB", id="long"),
+        pytest.param(LINES[2].strip().replace(b'"sms":4', b'"sms":0'), '"sms" cannot be 0', id="sms"),
+        pytest.param(
+            LINES[2].strip().replace(b'"time_us":', b'"time_us":1' + b"0" * 400 + b',"x":'),
+            '"time_us" cannot be 1000',
+            id="time",
+        ),
+    ],
+)
+def test_a_skipped_line_has_its_cause_and_costs_only_itself(tmp_path, line, cause):
+    (tmp_path / "a.jsonl").write_bytes(LINES[0] + line + b"\n" + LINES[1])
+    with pytest.warns(UserWarning, match=f"skipped 1 damaged line.*line 2: .*{cause}"):
+        assert read_logs(tmp_path) == replace(read_logs(SAMPLE), finals=[])
+
+
+@pytest.mark.parametrize(
+    ("filler", "cause"),
+    [(b"x", "16 MB of it are damaged"), (b"x\n", "16 MB of it are damaged"), (b"\n", "passes the limit of 32 MB")],
+)
+def test_a_small_file_that_unpacks_to_gigabytes_is_given_up(tmp_path, monkeypatch, filler, cause):
+    monkeypatch.setattr("tunekit.tuning.store.log.MAX_LOG_BYTES", 32 * 2**20)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(LINES[0]) + gzip.compress(filler * 2**20) * 2500)
+    with pytest.warns(UserWarning) as caught:
+        assert len(read_logs(tmp_path).trials) == 1
+    assert cause in str(caught[0].message)
+
+
+def test_only_ordinary_files_are_logs(tmp_path):
+    (tmp_path / "a.jsonl").symlink_to("/dev/zero")
+    os.mkfifo(tmp_path / "b.jsonl")
+    (tmp_path / "c.jsonl").mkdir()
+    assert not read_logs(tmp_path).trials
+
+
+def edits(values, replacements):
+    """Copies of a JSON value, each with one part replaced."""
+    for key in values if isinstance(values, dict) else range(len(values)) if isinstance(values, list) else ():
+        for replacement in (*replacements, *edits(values[key], replacements)):
+            edited = values.copy()
+            edited[key] = replacement
+            yield edited
+
+
+def test_no_value_of_any_field_breaks_a_command_or_the_table(tmp_path, capsys):
+    extremes = [None, True, 0, -1, 1e-320, 1e300, 2**31 - 1, 10**400, math.nan, math.inf, "", "\ud800", [[]], {"": {}}]
+    telemetry = {"other_processes": 1, "throttling": "power"}
+    records = [trial(error=0.1, registers=1, labels={"name": "n"}), final(versions={"torch": "2"}, telemetry=telemetry)]
+    lines = []
+    for record in records:
+        for edited in edits(json.loads(encode(record)), extremes):
+            if isinstance(edited["problem"], dict) and edited["problem"].get("kv_seq") == 1024:
+                edited["problem"] = edited["problem"] | {"kv_seq": 1 + len(lines)}  # so that none hides another
+            if edited["format"] != 2**31 - 1:
+                lines.append(json.dumps(edited))
+    (tmp_path / "a.jsonl").write_text("\n".join(lines) + "\n")
+    assert run(capsys, "report", "--results", tmp_path, "--csv", tmp_path / "t.csv")[0] == 0
+    assert run(capsys, "report", "--results", tmp_path)[0] == 0
+    status, _, err = run(capsys, "export", "--results", tmp_path, "--out", tmp_path / "t.json")
+    assert status == 0 and "out of the table" not in err
+    assert len(tunekit.load_table(tmp_path / "t.json")) > 20
+
+
+def test_lines_with_features_of_a_later_release_are_skipped_with_one_warning(tmp_path, capsys):
+    for name, feature in (("a", b'"rotary":true,'), ("b", b'"mask":"sparse",'), ("c", b'"rotary":false,')):
+        (tmp_path / f"{name}.jsonl").write_bytes(SAMPLE.read_bytes().replace(b'"problem":{', b'"problem":{' + feature))
+    status, out, err = run(capsys, "report", "--results", tmp_path)
+    assert status == 0 and "2 trials" in out.replace("(s)", "s")
+    assert err == "warning: skipping the log lines with features that this tunekit lacks ('rotary', mask 'sparse')\n"
+
+
+def test_a_line_with_no_later_feature_has_only_the_first_releases_fields():
+    assert set(json.loads(encode(trial()))["problem"]) <= set(FIRST_FIELDS)
 
 
 def test_copies_count_once_and_inner_folders_not_at_all(tmp_path):

@@ -10,7 +10,8 @@ from tunekit.tuning.search.candidates import Grid
 from tunekit.tuning.search.replay import CLOSE, TRIALS, read_recordings
 from tunekit.tuning.search.sampler import Reuse
 from tunekit.tuning.search.study import ConfigStudy
-from tunekit.tuning.store.log import LogWriter, Trial
+from tunekit.tuning.store.log import LogWriter
+from tunekit.tuning.store.records import Trial
 from tunekit.tuning.workers.outcomes import Candidate
 
 KNOBS = {"rows": (64, 128, 192, 256), "keys": (32, 64, 96, 128, 160), "depth": (2, 3, 4)}

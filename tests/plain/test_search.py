@@ -5,7 +5,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -98,9 +97,9 @@ def test_the_final_and_not_the_trials_picks_the_winner(card):
 def test_the_incumbent_keeps_a_tie_and_loses_to_a_clear_win(card, capsys, challenger_us, winner):
     search(set=SIX | {"block_m": 64})
     card.final_time = lambda _, each: {(64, 64): 100, (128, 64): challenger_us}.get(tile(each.config), 200)
-    assert main(["search", *SIX_FLAGS]) == 0
+    assert main(["search", *SIX_FLAGS, "--verbose"]) == 0
     assert tile(entry().config) == winner
-    assert ("ties with 1 other within the noise, so the incumbent" in capsys.readouterr().out) == (winner == (64, 64))
+    assert ("ties with 1 other within the noise, so the previous" in capsys.readouterr().out) == (winner == (64, 64))
 
 
 def test_a_default_outside_the_pinned_values_is_only_compared(card):
@@ -156,32 +155,14 @@ def test_the_costliest_shape_goes_first_and_the_saving_is_estimated(card, tmp_pa
     card.time = lambda *_: 250
     assert main(["search", *SIX_FLAGS, "--shapes", "shapes.csv"]) == 0
     assert card.measured[0][0].seq == 1024 and entry().name == "often"
-    assert "saved on the recorded calls: 75.00 of 100.00 ms (75%)" in capsys.readouterr().out
-
-
-def test_the_last_screen(card, capsys):
-    card.time = lambda _, each: 100 if tile(each.config) == (64, 128) else 200
-    assert main(["search", *SIX_FLAGS, "--seq", "1024", "--dim", "64", "--results", "out"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[3].split() == ["triton", "100.0", "515.4", "10.00x", "2.00x", "0.1%", "winner"]
-    assert [line.strip() for line in lines[-3:]] == [
-        "import tunekit",
-        'tunekit.use_table("out/best.json")',
-        "out = tunekit.attention(q, k, v)",
-    ]
-
-
-def test_the_last_screen_names_a_users_family(card, capsys):
-    family = Path(__file__).resolve().parents[2] / "examples" / "my_family"
-    assert main(["search", "--family", str(family)]) == 0
-    assert f'tunekit.use_table("results/best.json", families=["{family}"])' in capsys.readouterr().out
+    assert "75.00 of 100.00 ms (75%) on the recorded calls" in capsys.readouterr().out
 
 
 def test_ctrl_c_finishes_with_the_best_so_far(card, capsys):
     card.before_trial = lambda _: len(card.measured) == 2 and signal.raise_signal(signal.SIGINT)
     assert main(["search", *SIX_FLAGS, "--seq", "1024,2048", "--dim", "64"]) == 0
     assert len(card.measured) == 3 and entry().match == "exact"
-    assert "Stopped after 3 of 80 trials of --seq 1024 --dim 64, and before 1 problem." in capsys.readouterr().out
+    assert "Stopped after 3 of 80 trials of --seq 1024 --dim 64, and with 1 problem still" in capsys.readouterr().out
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
@@ -302,7 +283,7 @@ def test_refresh_mends_a_wrong_entry_from_the_table_alone(card, tmp_path, capsys
     card.full_fault = lambda each: "off by one" if each.config == winner else None
     assert main(["refresh", "--table", str(table), "--check"]) == 1
     assert main(["refresh", "--table", str(table), "--seq", "1024"]) == 0
-    assert "the winner is wrong: off by one; new winner triton" in capsys.readouterr().out
+    assert "the winner failed (wrong): off by one; new winner triton" in capsys.readouterr().out
     mended, untouched = sorted(tunekit.load_table(table), key=lambda each: each.problem.seq)
     assert winner not in [choice.config for choice in mended.leaders] and untouched.config == winner
 

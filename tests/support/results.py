@@ -5,7 +5,8 @@ import functools
 from tunekit.cli import main
 from tunekit.problem import Problem
 from tunekit.table import Entry, dumps
-from tunekit.tuning.store.log import Contestant, Final, LogWriter, Trial
+from tunekit.tuning.store.log import LogWriter
+from tunekit.tuning.store.records import Contestant, Final, Trial
 
 H100 = "NVIDIA H100 80GB HBM3"
 CARD = {"gpu": H100, "arch": "sm_90", "sms": 132}

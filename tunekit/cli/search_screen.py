@@ -1,220 +1,243 @@
-"""Internal: what `tunekit search` shows: progress on stderr, and the last screen on stdout."""
+"""Internal: the block that `tunekit search` ends with. It fits 80 columns; --verbose puts the finals before it."""
 
 import json
-import os
+import shlex
 import statistics
-import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-from rich import progress
-from rich.console import Console
+from typing import NamedTuple
 
 from tunekit.cli.columns import print_columns
 from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
-from tunekit.table import TABLE_FILE
+from tunekit.reports.wording import changes, count, family_name, number, phrases, ratio
+from tunekit.table import TABLE_FILE, TORCH
 from tunekit.terminal import printable
-from tunekit.tuning.search.search import Observer, Task
-from tunekit.tuning.store.log import TORCH, Contestant, Final
+from tunekit.tuning.search.search import Task
+from tunekit.tuning.store.records import Contestant, Final
 
-_SLOW_TO_INTERPRET = 2048 * 2048  # (query, key) pairs
-
-
-class Progress(Observer):
-    """A bar for each running problem on a terminal; elsewhere, a line as each one ends."""
-
-    def __init__(self) -> None:
-        console = Console(file=getattr(sys.stderr, "unfiltered", sys.stderr), soft_wrap=True)
-        self._bar = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TextColumn("{task.fields[note]}", markup=False),
-            progress.TimeElapsedColumn(),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not console.is_terminal,
-        )
-        self._rows: dict[Task, progress.TaskID] = {}
-        self._planned = self._finished = 0
-
-    def __enter__(self) -> "Progress":
-        self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-    def waiting(self) -> None:
-        _say("Waiting for the cluster's first worker.")
-
-    def planned(self, tasks: Sequence[Task]) -> None:
-        self._planned += len(tasks)
-        if tasks[0].target != INTERPRETER:
-            return _say(f"Tuning {_count(len(tasks), 'problem')} on {tasks[0].target.gpu}.")
-        _say("These times tell nothing about a GPU: Triton's CPU interpreter runs one batch entry and one head.")
-        if any(task.shape.problem.seq * task.shape.problem.kv_seq > _SLOW_TO_INTERPRET for task in tasks):
-            _say("The interpreter needs minutes for each trial of a long sequence; --seq 1024 takes seconds.")
-
-    def started(self, task: Task) -> None:
-        if task.resumed:
-            _say(f"Resuming {task.shape}: {task.resumed} of {_count(task.total, 'trial')} are done.")
-        if task.outdated:
-            _say(f"{task.shape}: {_count(task.outdated, 'earlier trial')} of another template or compiler set aside.")
-        if task not in self._rows:
-            self._rows[task] = self._bar.add_task(str(task.shape)[:60], total=task.total, note="")
-        self.measured(task)
-
-    def measured(self, task: Task) -> None:
-        best = min(((trial.time_us, trial.family) for trial in task.trials if trial.time_us), default=None)
-        note = f"best {best[0]:,.1f} us ({best[1]})" if best else "compiling"
-        final = ", final" if len(task.trials) >= task.total else ""
-        self._bar.update(self._rows[task], completed=len(task.trials), note=note + final)
-
-    def finished(self, task: Task) -> None:
-        self._finished += 1
-        if task in self._rows:
-            self._bar.remove_task(self._rows.pop(task))
-        if task.error:
-            named = str(task.error).startswith(f"{task.shape} ")
-            _say(f"error: {task.error}" if named else f"error: {task.shape}: {task.error}")
-        elif self._planned > 1 and task.final and (winner := task.final.winner):
-            _say(f"[{self._finished}/{self._planned}] {task.shape}: {winner.family}, {winner.time_us:,.1f} us")
-
-    def interrupted(self) -> None:
-        # From a signal handler, which may have interrupted a write to sys.stderr.
-        os.write(2, b"\nFinishing with the best so far. Ctrl-C again quits at once; the trials are kept.\n")
+_WIDTH = 80
+_ROLES = {"incumbent": "previous winner", "default": "default config"}
 
 
-def show_results(tasks: Sequence[Task], results: Path, sources: Mapping[str, str]) -> None:
+class _Result(NamedTuple):
+    task: Task
+    final: Final
+
+    @property
+    def winner(self) -> Contestant:
+        return self.final.ranking[0]
+
+    @property
+    def speedup(self) -> float | None:
+        return _speedup(self.winner, self.final.baseline)
+
+
+def show_results(tasks: Sequence[Task], folder: Path, sources: Mapping[str, str], verbose: bool) -> None:
     """`sources` are the searched families' names or paths, by name."""
-    decided = [(task, task.final) for task in tasks if task.final and not task.error]
-    if len(tasks) == 1 and decided:
-        _show_final(*decided[0])
+    results = [_Result(task, task.final) for task in tasks if task.final and not task.error]
+    for result in results if verbose else ():
+        _show_final(result)
+    for gpu in dict.fromkeys(result.final.gpu for result in results):
+        own = [result for result in results if result.final.gpu == gpu]
+        if len(own) == 1:
+            _show_winner(own[0])
+        else:
+            _show_winners(own)
+        _show_notes(own)
+        print()
+    _show_what_is_left(tasks)
+    if results:
+        _show_next_steps(results, folder, sources, verbose)
+
+
+def _show_winner(result: _Result) -> None:
+    final, winner = result.final, result.winner
+    _show_field("Problem", _unbroken(phrases(final.problem)))
+    _show_field("GPU", final.gpu)
+    _show_field("Trials", _trials([result]))
+    _show_field("Winner", f"{family_name(winner.family)}, {_time(winner)} us, {_tflops(final, winner)} TFLOP/s")
+    if winner.family == TORCH:
+        _show_field("Speed", "no kernel beat SDPA, so tunekit will call SDPA for this problem")
+    elif final.baseline and result.speedup:
+        tie = "; that is within the noise" if final.baseline.tied else ""
+        _show_field("Speed", f"{ratio(result.speedup)} SDPA, which takes {_time(final.baseline)} us{tie}")
     else:
-        for gpu in dict.fromkeys(final.gpu for _, final in decided):
-            _show_winners([(task, final) for task, final in decided if final.gpu == gpu])
-    cut = [f"after {len(task.trials)} of {task.total} trials of {task.shape}" for task, _ in decided if task.cut_short]
+        _show_field("Speed", "not compared, as SDPA did not compute this problem")
+
+
+def _show_winners(results: Sequence[_Result]) -> None:
+    described = [phrases(result.final.problem) for result in results]
+    shared = [phrase for phrase in described[0] if all(phrase in others for others in described)]
+    _show_field("Problems", f"{len(results):,}" + (f", all with: {_unbroken(shared)}" if shared else ""))
+    _show_field("GPU", results[0].final.gpu)
+    _show_field("Trials", _trials(results))
+    print()
+
+    header = ["winner", "us", "vs SDPA"]
+    figures = [[family_name(each.winner.family), _time(each.winner), _ratio(each.speedup)] for each in results]
+    room = _WIDTH - 2 - sum(max(map(len, column)) + 2 for column in zip(header, *figures, strict=True))
+    rows = []
+    for result, own, words in zip(results, figures, described, strict=True):
+        title = printable(result.task.shape.name) or _unbroken([each for each in words if each not in shared])
+        first, *more = _wrapped(title, max(room, 20)) or [""]
+        rows += [[*own, first], *(["", "", "", line] for line in more)]
+    print_columns([*header, "problem"], rows)
+    print()
+    if speedups := [result.speedup for result in results if result.speedup]:
+        mean = ratio(statistics.geometric_mean(speedups))
+        _show_field("Speed", f"{mean} SDPA, as the geometric mean of {count(len(speedups), 'problem')}")
+
+
+def _show_notes(results: Sequence[_Result]) -> None:
+    before_ms = after_ms = 0.0
+    for result in results:
+        if result.speedup and result.winner.time_us:
+            ours_ms = (result.task.shape.calls or 0) * result.winner.time_us / 1000
+            before_ms += ours_ms * result.speedup
+            after_ms += ours_ms * min(result.speedup, 1)
+    if before_ms:
+        saved = f"{before_ms - after_ms:,.2f} of {before_ms:,.2f} ms ({1 - after_ms / before_ms:.0%})"
+        _show_field("Saving", f"about {saved} on the recorded calls")
+    if results[0].task.target == INTERPRETER:
+        _show_field("Note", "The interpreter's times tell nothing about a GPU.")
+    if all(result.task.unchanged for result in results):
+        _show_field("Note", "Nothing was timed again. Raise --trials, or run `tunekit refresh`.")
+    if any(result.final.telemetry.get("other_processes") for result in results):
+        _show_field("Note", "Another process was using the GPU, so the times may be disturbed.")
+
+
+def _show_what_is_left(tasks: Sequence[Task]) -> None:
+    cut = [task for task in tasks if task.cut_short and task.final and not task.error]
+    parts = [f"after {len(task.trials)} of {task.total} trials of {task.shape}" for task in cut]
     if left := [task for task in tasks if not task.final and not task.error]:
-        cut.append(f"before {_count(len(left), 'problem')}")
-    if cut:
-        print(f"Stopped {', and '.join(cut)}. The same command goes on from here.\n")
-    if decided:
-        table = json.dumps(str(results / TABLE_FILE), ensure_ascii=False)
-        raced = {each.family for _, final in decided for each in final.ranking}
-        if own := [source for name, source in sources.items() if name in raced and source != name]:
-            table += f", families={json.dumps(own, ensure_ascii=False)}"
-        cpu = all(task.target == INTERPRETER for task, _ in decided)
-        print("The interpreter's entries never serve a GPU. After a search on one:" if cpu else "To use the result:")
-        print(f"  import tunekit\n  tunekit.use_table({table})\n  out = {_call(decided[0][1].problem)}")
+        parts.append(f"with {count(len(left), 'problem')} still to tune")
+    if parts:
+        print(*_wrapped(f"Stopped {', and '.join(parts)}.", _WIDTH), "The same command goes on from here.\n", sep="\n")
 
 
-def _show_final(task: Task, final: Final) -> None:
-    winner, failed = final.ranking[0], sum(trial.status != "ok" for trial in task.trials)
-    print(f"{task.shape} on {final.gpu}: {_count(len(task.trials), 'trial')}, {failed} failed\n")
+def _show_next_steps(results: Sequence[_Result], folder: Path, sources: Mapping[str, str], verbose: bool) -> None:
+    table = [json.dumps(str(folder / TABLE_FILE), ensure_ascii=False)]
+    raced = {each.family for result in results for each in result.final.ranking}
+    if own := [source for name, source in sources.items() if name in raced and source != name]:
+        table.append(f"families={json.dumps(own, ensure_ascii=False)}")
+    if all(result.task.target == INTERPRETER for result in results):
+        print("These entries never serve a GPU. After a search on one, use its table with:")
+    else:
+        print("To use the result:")
+    problem = results[0].final.problem
+    print("  import tunekit")
+    _show_call("tunekit.use_table", table)
+    _show_call(f"out = tunekit.{_function(problem)}", _arguments(problem))
+    if problem.backward:
+        print("  out.backward(grad)")
+    where = "" if folder == Path("results") else f" --results {shlex.quote(str(folder))}"
+    print("To see every trial:" if verbose else "To see more, add --verbose, or run:")
+    print(f"  tunekit report{where} --html report.html")
+
+
+def _show_final(result: _Result) -> None:
+    final, winner = result.final, result.winner
+    default = next((each for each in final.ranking if "default" in each.roles), None)
+    print(f"The final of {result.task.shape} on {final.gpu}")
     rows = []
     for each in final.ranking:
-        changes = {knob: value for knob, value in each.config.items() if winner.config.get(knob) != value}
-        config = (
-            f"the winner with {format_config(changes)}" if each.family == winner.family else format_config(each.config)
-        )
-        notes = ", ".join(["winner"] * (each is winner) + ["tie"] * each.tied + list(each.roles))
-        spread = f"{each.spread or 0:.1%}"
-        rows.append([_name(each), *_figures(final, each), spread, notes, "" if each is winner else config])
-    print_columns(["", *_FIGURES, "spread", "", "config"], rows)
-    print(f"\nWinner: {_name(winner)} {format_config(winner.config)}".rstrip())
+        config = format_config(each.config)
+        if each is not winner and each.family == winner.family:
+            config = f"the winner with {format_config(changes(winner.config, each.config))}"
+        notes = ["winner"] * (each is winner) + ["tie"] * each.tied + [_ROLES.get(role, role) for role in each.roles]
+        speedups = [_ratio(_speedup(each, other)) for other in (final.baseline, default)]
+        figures = [_time(each), _tflops(final, each), *speedups, f"{each.spread or 0:.1%}"]
+        rows.append([family_name(each.family), *figures, ", ".join(notes), config])
+    print_columns(["", "us", "TFLOP/s", "vs SDPA", "vs default", "spread", "", "config"], rows)
     if ties := sum(each.tied for each in final.ranking):
-        kept = ", so the incumbent keeps its entry" if "incumbent" in winner.roles else ""
-        print(f"It ties with {_count(ties, 'other')} within the noise{kept}.")
-    if winner.family == TORCH:
-        print("No kernel beat SDPA, so tunekit.attention will call SDPA for this problem.")
+        kept = ", so the previous winner keeps its entry" if "incumbent" in winner.roles else ""
+        print(f"The winner ties with {count(ties, 'other')} within the noise{kept}.")
     for each in final.contestants[len(final.ranking) :]:
-        print(f"Out of the final as {each.status}: {each.family} {format_config(each.config)}: {each.reason}")
-    if final.telemetry.get("throttling"):
-        print(f"The card was throttled during the final ({final.telemetry['throttling']}).")
-    if task.unchanged:
-        print("This is the earlier final. A larger --trials searches further, and `tunekit refresh` times it again.")
-    _show_saving([(task, final)])
+        print(f"Failed in the final ({each.status}): {each.family} {format_config(each.config)}: {each.reason}")
+    if throttling := final.telemetry.get("throttling"):
+        print(f"The GPU was throttled during the final ({throttling}).")
     print()
 
 
-def _show_winners(decided: Sequence[tuple[Task, Final]]) -> None:
-    print(f"{_count(len(decided), 'problem')} on {decided[0][1].gpu}\n")
-    rows, speedups = [], []
-    for task, final in decided:
-        winner, ties = final.ranking[0], sum(each.tied for each in final.ranking)
-        rows.append([_name(winner), *_figures(final, winner), f"{len(task.trials)}", f"{ties}", str(task.shape)])
-        if final.baseline and final.baseline.time_us and winner.time_us:
-            speedups.append(final.baseline.time_us / winner.time_us)
-    print_columns(["winner", *_FIGURES, "trials", "ties", "problem"], rows)
-    print()
-    if speedups:
-        print(f"Geometric mean over SDPA: {statistics.geometric_mean(speedups):.2f}x")
-    _show_saving(decided)
-    print()
+def _function(problem: Problem) -> str:
+    return "attention_paged" if problem.paged else "attention_varlen" if problem.ragged == "packed" else "attention"
 
 
-def _show_saving(decided: Sequence[tuple[Task, Final]]) -> None:
-    before_ms = after_ms = 0.0
-    for task, final in decided:
-        if final.baseline and final.baseline.time_us and (ours := final.ranking[0].time_us):
-            before_ms += (task.shape.calls or 0) * final.baseline.time_us / 1000
-            after_ms += (task.shape.calls or 0) * min(ours, final.baseline.time_us) / 1000
-    if before_ms:
-        saved = before_ms - after_ms
-        print(
-            f"Estimated time saved on the recorded calls: {saved:,.2f} of {before_ms:,.2f} ms ({saved / before_ms:.0%})"
-        )
-
-
-_FIGURES = ("us", "TFLOP/s", "vs SDPA", "vs default")
-
-
-def _figures(final: Final, contestant: Contestant) -> list[str]:
-    def speedup(other: Contestant | None) -> str:
-        if not (other and other.time_us):
-            return "-"
-        return f"{ratio:.2f}x" if (ratio := other.time_us / time_us) >= 0.1 else f"{ratio:.3f}x"
-
-    time_us = contestant.time_us or float("nan")
-    default = next((each for each in final.ranking if "default" in each.roles), None)
-    tflops = final.problem.flops / time_us / 1e6
-    return [f"{time_us:,.1f}", f"{tflops:.{1 if tflops >= 1 else 4}f}", speedup(final.baseline), speedup(default)]
-
-
-def _call(p: Problem) -> str:
-    """The call that poses this problem."""
-    packed, window = (
-        p.ragged == "packed",
-        tuple(-1 if side is None else side for side in (p.window_left, p.window_right)),
-    )
-    arguments = {
-        "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k": packed,
-        "attn_mask=mask": p.mask,
-        "is_causal=True": p.causal,
-        "enable_gqa=True": p.kv_heads != p.heads and not packed,
-        f"window_size={window}": p.spec.window,
-        "alibi_slopes=slopes": p.alibi,
-        f"softcap={p.softcap}": p.softcap,
-        f'align="{p.align}"': p.align != ("bottom_right" if packed else "top_left"),
-        "q_lengths=q_lengths, kv_lengths=kv_lengths": p.ragged == "padded",
-        "q_scale=q_scale, k_scale=k_scale": p.qk_dtype,
+def _arguments(problem: Problem) -> list[str]:
+    """Those of the call that poses this problem."""
+    packed = problem.ragged == "packed"
+    window = tuple(-1 if side is None else side for side in (problem.window_left, problem.window_right))
+    tensors = ["q", "k", "v"]
+    if problem.paged:
+        tensors = ["q", "k_cache", "v_cache", "page_table", "kv_lengths"]
+    elif packed:
+        tensors += ["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"]
+    keywords = {
+        f"cu_seqlens_q=cu_seqlens_q, max_seqlen_q={problem.seq}": problem.paged and problem.requests,
+        "attn_mask=mask": problem.mask,
+        f"dropout_p={problem.dropout}": problem.dropout,
+        "is_causal=True": problem.causal,
+        "enable_gqa=True": problem.kv_heads != problem.heads and not packed,
+        f"window_size={window}": problem.window,
+        "alibi_slopes=slopes": problem.alibi,
+        f"softcap={problem.softcap}": problem.softcap,
+        "sinks=sinks": problem.sinks,
+        f'align="{problem.align}"': problem.align != ("bottom_right" if packed else "top_left"),
+        "q_lengths=q_lengths, kv_lengths=kv_lengths": problem.ragged == "padded",
+        "q_scale=q_scale, k_scale=k_scale": problem.qk_dtype,
+        "k_scale=k_scale, v_scale=v_scale": problem.kv_dtype,
+        "deterministic=True": problem.deterministic,
     }
-    listed = ", ".join(["q, k, v", *(text for text, needed in arguments.items() if needed)])
-    return f"tunekit.attention{'_varlen' if packed else ''}({listed})"
+    return tensors + [text for text, needed in keywords.items() if needed]
 
 
-def _name(contestant: Contestant) -> str:
-    return "SDPA" if contestant.family == TORCH else contestant.family
+def _show_call(function: str, arguments: Sequence[str]) -> None:
+    lines = [f"  {function}({arguments[0]}"]
+    for argument in arguments[1:]:
+        if len(lines[-1]) + len(argument) + 3 > _WIDTH:
+            lines[-1] += ","
+            lines.append(f"      {argument}")
+        else:
+            lines[-1] += f", {argument}"
+    print("\n".join(lines) + ")")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _show_field(label: str, text: str) -> None:
+    print(f"{label:10}" + f"\n{'':10}".join(_wrapped(printable(text), _WIDTH - 10)))
 
 
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+def _unbroken(parts: Sequence[str]) -> str:
+    """A list that `_wrapped` breaks only between its parts."""
+    return ", ".join(part.replace(" ", "\N{NO-BREAK SPACE}") for part in parts)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    return [line.replace("\N{NO-BREAK SPACE}", " ") for line in textwrap.wrap(text, width, break_on_hyphens=False)]
+
+
+def _trials(results: Sequence[_Result]) -> str:
+    statuses = [trial.status for result in results for trial in result.task.trials]
+    failed, wrong = len(statuses) - statuses.count("ok"), statuses.count("wrong")
+    return f"{len(statuses):,}, of which {failed or 'none'} failed" + (
+        f" ({wrong} with wrong results)" if wrong else ""
+    )
+
+
+def _speedup(ours: Contestant, other: Contestant | None) -> float | None:
+    return other.time_us / ours.time_us if other and other.time_us and ours.time_us else None
+
+
+def _ratio(speedup: float | None) -> str:
+    return ratio(speedup) if speedup else "-"
+
+
+def _time(contestant: Contestant) -> str:
+    return f"{contestant.time_us:,.1f}"
+
+
+def _tflops(final: Final, contestant: Contestant) -> str:
+    assert contestant.time_us
+    return number(final.problem.flops / contestant.time_us / 1e6)

@@ -11,7 +11,7 @@ from tunekit.problem import FIRST_FIELDS, LATER_FIELDS, Problem
 from tunekit.spreadsheet import write_csv
 from tunekit.table import Entry
 from tunekit.table.format import order
-from tunekit.tuning.store.log import Trial, current
+from tunekit.tuning.store.records import Trial, current
 
 _VERSIONS = ("tunekit", "torch", "cudnn", "driver")
 _TYPES = {

@@ -10,8 +10,8 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
 from tunekit.select.fit import best_of_each_kind
-from tunekit.table import Choice
-from tunekit.tuning.store.log import TORCH, Contestant, Final, Trial
+from tunekit.table import TORCH, Choice
+from tunekit.tuning.store.records import Contestant, Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate, Outcome, Timing
 from tunekit.tuning.workers.worker import Worker
 from tunekit.version import __version__

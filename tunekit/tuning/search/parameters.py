@@ -9,7 +9,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from tunekit.kernels.family import Value
-from tunekit.tuning.store.log import Trial
+from tunekit.tuning.store.records import Trial
 from tunekit.tuning.workers.outcomes import Candidate
 
 FAMILY = "family"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tunekit.errors import TunekitError
 from tunekit.table import Entry
 from tunekit.tuning.search.final import SDPA, Roles, candidate_of, hold_final, trial_of
-from tunekit.tuning.store.log import Contestant, Final, Trial
+from tunekit.tuning.store.records import Contestant, Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
@@ -50,7 +50,7 @@ def review(entry: Entry, worker: Worker, families: Mapping[str, str]) -> Review:
     faults = [] if incumbent else [f"the winner is no longer valid: {leaders[0]}"]
     for outcome in failed:
         who = "the winner" if outcome.candidate == incumbent else f"the runner-up {outcome.candidate}"
-        faults.append(f"{who} is {outcome.status}: {outcome.reason}")
+        faults.append(f"{who} failed ({outcome.status}): {outcome.reason}")
     if incumbent == SDPA and not final.baseline:
         faults.append("SDPA no longer computes this problem")
     return Review(entry, final, [trial_of(each, worker, entry.problem, labels) for each in failed], faults)

@@ -10,7 +10,8 @@ from tunekit.kernels.family import Config
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Grid
 from tunekit.tuning.search.study import ConfigStudy, checked_sampler
-from tunekit.tuning.store.log import Trial, read_logs
+from tunekit.tuning.store.log import read_logs
+from tunekit.tuning.store.records import Trial
 from tunekit.tuning.workers.outcomes import Candidate
 
 TRIALS = 48

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field, replace
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import Problem, Spec
-from tunekit.shapes import INTERPRETED_SIZES, Shape
+from tunekit.shapes import Shape, as_interpreted
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
-from tunekit.tuning.store.log import Final, Trial
+from tunekit.tuning.store.records import Final, Trial
 from tunekit.tuning.store.results import ResultsFolder
 from tunekit.tuning.workers.pool import Pool, Runner, WorkerLostError, in_thread
 
@@ -26,6 +26,7 @@ from tunekit.tuning.workers.pool import Pool, Runner, WorkerLostError, in_thread
 FIRST_TRIALS, LATER_TRIALS, INTERPRETED_TRIALS = 80, 32, 4
 _PREPARED_AHEAD = 2
 _ATTEMPTS = 3
+_LABEL_LENGTH = 500  # characters of a shapes file's cell that reach the log, whose lines have a limit
 _REPLACEMENT_SECONDS = 60  # for a cluster to replace the last worker of a GPU model
 _POLL_SECONDS = 0.25
 
@@ -191,7 +192,8 @@ class Search:
     def _assignment(self, task: Task) -> Assignment:
         shape = task.shape
         labels = {"name": shape.name, "calls": str(shape.calls or ""), **shape.extra}
-        return self._results.assignment(shape.problem, task.target, task.total, {k: v for k, v in labels.items() if v})
+        kept = {name[:_LABEL_LENGTH]: text[:_LABEL_LENGTH] for name, text in labels.items() if text}
+        return self._results.assignment(shape.problem, task.target, task.total, kept)
 
     def _plan(self, target: Target) -> None:
         if target.gpu in self._waiting:
@@ -240,7 +242,7 @@ def tuning_order(shapes: Sequence[Shape], target: Target) -> list[Shape]:
         totals = _merged(shapes)
         shapes = sorted(totals, key=lambda shape: -(shape.calls or 0) * _rough_us(shape.problem))
     if target == INTERPRETER:
-        shapes = [replace(shape, problem=replace(shape.problem, **INTERPRETED_SIZES)) for shape in shapes]
+        shapes = [replace(shape, problem=as_interpreted(shape.problem)) for shape in shapes]
     return _merged(shapes)
 
 

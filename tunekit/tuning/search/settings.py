@@ -1,13 +1,14 @@
 """Internal: what a search is asked to try, whatever the problem. Plain data, so that it can travel to a cluster."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.family import Value
-from tunekit.kernels.registry import BUILT_IN
+from tunekit.kernels.registry import BACKWARD, BUILT_IN
 from tunekit.kernels.target import Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
@@ -27,6 +28,8 @@ class SearchSettings:
     seed: int = 0
     narrowed: bool = False  # the user chose values, so a default config outside them may not win
     sampler: "str | BaseSampler" = "gp"
+    named: frozenset[str] = frozenset()  # the families that the user asked for, by name or with a space
+    pinned_knobs: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -38,8 +41,12 @@ class SearchSettings:
         exhaustive: bool = False,
         seed: int = 0,
         sampler: "str | BaseSampler | None" = None,
+        problems: Collection[Problem] = (),
     ) -> "SearchSettings":
-        """The families are those named, else those of the space files, else the built-in ones."""
+        """The families are those named, else those of the space files, else the built-in ones.
+
+        Given the `problems`, families of a pass that none of them asks for are left out.
+        """
         if trials is not None and (not isinstance(trials, int) or trials < 1):
             raise TunekitError(f"trials must be a whole number from 1, not {trials!r}")
         if trials is not None and exhaustive:
@@ -54,24 +61,56 @@ class SearchSettings:
         for file in (SpaceFile(Path(path).expanduser()) for path in spaces):
             if (other := files.setdefault(file.family_name, file)) is not file:
                 raise TunekitError(f"{other.path} and {file.path} are both spaces of {file.family_name}")
-        sources = family_sources(families) or {name: name for name in BUILT_IN if name in files or not files}
+        named = family_sources(families) or {name: name for name in BUILT_IN if name in files}
+        sources = _with_backward_families(named) or {name: name for name in BUILT_IN if not files}
         known = dict.fromkeys([*BUILT_IN, *sources])
         for name, file in files.items():
             if name not in sources:
                 cause = f"--family leaves out {name}" if name in BUILT_IN else unknown("family", name, known)
                 raise TunekitError(f"{file.path}: {cause}")
 
-        chosen = map(resolve_family, sources.values())
-        loaded = [files[each.name].space(each) if each.name in files else load_space(each) for each in chosen]
+        operations = {problem.spec.operation for problem in problems}
+        chosen = [resolve_family(source) for source in sources.values()]
+        needed = [each for each in chosen if each.operation in operations or each.name in files] or chosen
+        loaded = [files[each.name].space(each) if each.name in files else load_space(each) for each in needed]
         values = {space.family.name: space.values for space in pinned(loaded, pins or {})}
-        return cls(sources, values, trials, exhaustive, seed, bool(spaces or pins), sampler or "gp")
+        narrowed, asked_for = bool(spaces or pins), frozenset([*named, *files])
+        return cls(sources, values, trials, exhaustive, seed, narrowed, sampler or "gp", asked_for, tuple(pins or ()))
 
     def candidates(self, problem: Problem, target: Target) -> dict[str, Candidates]:
-        """Each family's configs, under the family's source."""
+        """Each family's configs, under the family's source. Families of the other pass only if there is none else."""
+        families = {name: resolve_family(self.sources[name]) for name in self.values}
+        own = {name: family for name, family in families.items() if family.operation == problem.spec.operation}
         return {
-            self.sources[name]: Candidates(Space(resolve_family(self.sources[name]), values), problem, target)
-            for name, values in self.values.items()
+            self.sources[name]: Candidates(Space(family, self.values[name]), problem, target)
+            for name, family in (own or families).items()
         }
+
+    def runnable(self, problem: Problem, target: Target) -> dict[str, Candidates]:
+        """The `candidates` that have a valid config. A setting that bears only on the others draws a warning."""
+        grids = self.candidates(problem, target)
+        runnable = {source: grid for source, grid in grids.items() if grid.any()}
+        idle = {grid.family.name: grid for source, grid in grids.items() if source not in runnable}
+
+        def reasons(families: Iterable[str]) -> str:
+            return "; ".join(f"{name}: {idle[name].why_none()}" for name in families)
+
+        if not runnable:
+            raise TunekitError(f"no config can serve this problem on {target.gpu} ({reasons(idle)})")
+        if left_out := [name for name in idle if name in self.named]:
+            warnings.warn(f"a family that cannot run on {target.gpu} is left out ({reasons(left_out)})", stacklevel=2)
+        for knob in self.pinned_knobs:
+            having = [name for name in idle if knob in self.values[name]]
+            if having and not any(knob in grid.values for grid in runnable.values()):
+                cause = f"no family that has it can run on {target.gpu} ({reasons(having)})"
+                warnings.warn(f"--set {knob} has no effect: {cause}", stacklevel=2)
+        return runnable
+
+
+def _with_backward_families(sources: Mapping[str, str]) -> dict[str, str]:
+    """A built-in family's name stands for its backward family too."""
+    backward = [name for name in BACKWARD if name.removesuffix("_backward") in sources]
+    return {**sources, **dict(zip(backward, backward, strict=True))}
 
 
 def family_sources(families: Sequence[str | Path]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_o
 from tunekit.tuning.search.sampler import Reuse
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.study import ConfigStudy
-from tunekit.tuning.store.log import Final, Trial
+from tunekit.tuning.store.records import Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
@@ -71,11 +71,7 @@ class Tuner:
 
     def __init__(self, assignment: Assignment, settings: SearchSettings, worker: Worker) -> None:
         self.assignment, self._settings, self._worker = assignment, settings, worker
-        grids = settings.candidates(assignment.problem, worker.target)
-        self._grids = {source: grid for source, grid in grids.items() if grid.any()}
-        if not self._grids:
-            reasons = "; ".join(f"{grid.family.name}: {grid.why_none()}" for grid in grids.values())
-            raise TunekitError(f"no config can serve this problem on {worker.target.gpu} ({reasons})")
+        self._grids = settings.runnable(assignment.problem, worker.target)
         self._trials, self._outdated = self._trusted(assignment.past)
         self._batch_size = max(_LEAST_BATCH, worker.compilers)
 
@@ -210,5 +206,7 @@ class Tuner:
         try:
             return candidate_of(assignment.incumbent, self._settings.sources, assignment.problem, self._worker.target)
         except TunekitError as error:
-            warnings.warn(f"the incumbent of {assignment.problem} is left out of the final: {error}", stacklevel=2)
+            warnings.warn(
+                f"the previous winner of {assignment.problem} is left out of the final: {error}", stacklevel=2
+            )
             return None

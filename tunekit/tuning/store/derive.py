@@ -13,7 +13,8 @@ from tunekit.table import TABLE_FILE, TORCH, Choice, Entry, Table, dumps
 from tunekit.table.files import read_table
 from tunekit.table.format import DamagedTableError
 from tunekit.table.gpus import model
-from tunekit.tuning.store.log import Contestant, Final, read_logs
+from tunekit.tuning.store.log import read_logs
+from tunekit.tuning.store.records import Contestant, Final
 
 _RUNNERS_UP = 3
 _LOCK_SECONDS = 120  # a rebuild takes well under one; the lock of a killed process is released at once

@@ -8,140 +8,24 @@ import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
-from datetime import UTC, datetime
-from functools import cache, lru_cache
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.family import Config
 from tunekit.problem import Problem
+from tunekit.table.stored import UnknownFeatureError, problem_from_json, problem_to_json
+from tunekit.terminal import printable
+from tunekit.tuning.store.records import Contestant, Final, History, Record, Trial
 
 FORMAT_VERSION = 1
-STATUSES = ("ok", "wrong", "rejected", "compile_error", "crashed", "timeout")
-TORCH = "torch"  # the family of PyTorch's own attention, whose config is empty
-_TYPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(("gpu", "arch", "at", "family", "source_hash", "compiler", "reason"), str),
-    **dict.fromkeys(("sms", "registers", "shared_bytes"), int),
-    **dict.fromkeys(("time_us", "error", "spread"), (int, float)),
-    "telemetry": dict,
-}
-_SHARED: dict[str, type | tuple[type, ...]] = {"config": (int, str), "labels": str, "versions": str}  # of their values
-
-
-def now() -> str:
-    """UTC, in a form that sorts as text."""
-    return datetime.now(UTC).isoformat(timespec="microseconds")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Measurement:
-    """What became of one variant. Only an `ok` one has a time."""
-
-    family: str
-    config: Config
-    source_hash: str = ""
-    compiler: str = ""
-    status: str = "ok"
-    reason: str | None = None
-    time_us: float | None = None
-    error: float | None = None  # against the reference
-
-    def __post_init__(self) -> None:
-        if self.status not in STATUSES or not isinstance(self.config, Mapping):
-            raise ValueError("a measurement needs a known status and a config")
-        if self.status == "ok" and not 0 < (self.time_us or 0) < math.inf:
-            raise ValueError("an ok measurement needs a time")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Event:
-    """Where and when a record was made."""
-
-    gpu: str
-    arch: str
-    sms: int
-    problem: Problem
-    labels: Mapping[str, str] = field(default_factory=dict)  # a shapes file's other columns, such as `name`
-    versions: Mapping[str, str] = field(default_factory=dict)  # tunekit, torch, cudnn, driver
-    at: str = field(default_factory=now)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trial(Measurement, _Event):
-    """One variant checked and timed on one problem and one GPU."""
-
-    registers: int | None = None
-    shared_bytes: int | None = None
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """Equal for repeats of one measurement, of which the newest counts."""
-        knobs = sorted(self.config)
-        return (
-            self.gpu,
-            self.problem,
-            self.family,
-            self.source_hash,
-            self.compiler,
-            *knobs,
-            *map(self.config.get, knobs),
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Contestant(Measurement):
-    """One variant, or PyTorch, in a final."""
-
-    spread: float | None = None  # of its rounds' times, as a fraction of `time_us`
-    tied: bool = False  # it did not win, but the final could not tell it from the winner
-    roles: tuple[str, ...] = ()  # "incumbent", "default"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Final(_Event):
-    """An interleaved race. The newest for a GPU and problem makes the table's entry, or with no winner removes it."""
-
-    contestants: tuple[Contestant, ...]  # the winner, the other ok ones by time, then those that failed
-    telemetry: Mapping[str, Any] = field(default_factory=dict)  # clocks, temperature, throttling
-
-    @property
-    def ranking(self) -> list[Contestant]:
-        """The contestants that passed, the winner first."""
-        return [contestant for contestant in self.contestants if contestant.status == "ok"]
-
-    @property
-    def winner(self) -> Contestant | None:
-        return next(iter(self.ranking), None)
-
-    @property
-    def baseline(self) -> Contestant | None:
-        """PyTorch, where it can compute the problem."""
-        return next((contestant for contestant in self.ranking if contestant.family == TORCH), None)
-
-
-Record = Trial | Final
-
-
-@dataclass
-class History:
-    """The records of some logs, oldest first."""
-
-    trials: list[Trial] = field(default_factory=list)
-    finals: list[Final] = field(default_factory=list)
-
-    def add(self, record: Record) -> None:
-        if isinstance(record, Trial):
-            self.trials.append(record)
-        else:
-            self.finals.append(record)
-
-
-def current(trials: Iterable[Trial]) -> list[Trial]:
-    """Of the repeats of one measurement, the newest, in the place of the first."""
-    return list({trial.identity: trial for trial in trials}.values())
+MAX_LINE_BYTES = 4 * 2**20
+# A log is read up to these limits, counted after decompression. Shorter lines count as `_LEAST_LINE_BYTES`.
+MAX_LOG_BYTES = 2**30
+MAX_DAMAGED_BYTES = 16 * 2**20
+_LEAST_LINE_BYTES = 512
 
 
 class LogWriter:
@@ -182,7 +66,7 @@ def log_files(source: Path) -> list[Path]:
         return [source]
     if not source.is_dir():
         raise TunekitError(f"no results folder at {source}")
-    return sorted([*source.glob("*.jsonl"), *source.glob("*.jsonl.gz")])
+    return sorted(filter(Path.is_file, [*source.glob("*.jsonl"), *source.glob("*.jsonl.gz")]))
 
 
 def read_logs(*sources: Path, trials: bool = True) -> History:
@@ -190,18 +74,91 @@ def read_logs(*sources: Path, trials: bool = True) -> History:
 
     Reading the finals alone is many times faster.
     """
-    paths = [path for source in sources for path in log_files(source)]
-    records = {line: record for path in paths for line, record in _read(path, trials)}
+    reader = _Reader(trials)
+    for source in sources:
+        for path in log_files(source):
+            reader.read(path)
+    if reader.unknown_features:
+        names = ", ".join(sorted(reader.unknown_features)[:5])
+        warnings.warn(f"skipping the log lines with features that this tunekit lacks ({names})", stacklevel=2)
     history = History()
-    for record in sorted(records.values(), key=lambda record: record.at):
+    for record in sorted(filter(None, reader.records.values()), key=lambda record: record.at):
         history.add(record)
     return history
+
+
+class _NewerFormatError(Exception):
+    pass
+
+
+class _LimitError(Exception):
+    pass
+
+
+class _Reader:
+    def __init__(self, trials: bool) -> None:
+        self._trials = trials
+        self.records: dict[bytes, Record | None] = {}  # by their lines
+        self.unknown_features: set[str] = set()
+
+    def read(self, path: Path) -> None:
+        damaged: list[tuple[int, str]] = []
+        try:
+            with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
+                self._read_lines(file.readline, damaged)
+        except (EOFError, gzip.BadGzipFile, zlib.error, _LimitError) as error:
+            warnings.warn(f"{path}: read only in part: {error}", stacklevel=3)
+        except FileNotFoundError:  # a search beside this one has just removed its empty log
+            return
+        except OSError as error:
+            raise TunekitError(f"cannot read {path}: {error.strerror}") from error
+        except _NewerFormatError as error:
+            raise TunekitError(f"cannot read {path}: {error}; upgrade tunekit") from None
+        if damaged:
+            first = "the first at line {}: {}".format(*damaged[0])
+            warnings.warn(f"{path}: skipped {len(damaged)} damaged line(s), {printable(first)}", stacklevel=3)
+
+    def _read_lines(self, readline: Callable[[int], bytes], damaged: list[tuple[int, str]]) -> None:
+        """A torn last line is what a killed or running search leaves, so it does not count as damage."""
+        number, read_bytes, damaged_bytes = 1, 0, 0
+        continued = False  # whether this piece is the rest of a line that is too long
+        while piece := readline(MAX_LINE_BYTES):
+            size, ended = max(len(piece), _LEAST_LINE_BYTES), piece.endswith(b"\n")
+            too_long = len(piece) == MAX_LINE_BYTES and not ended
+            cause = f"it is longer than {MAX_LINE_BYTES >> 20} MB" if too_long or continued else self._add(piece)
+            if cause and not continued and (ended or too_long):
+                damaged.append((number, cause))
+            read_bytes += size
+            damaged_bytes += size if cause else 0
+            if damaged_bytes > MAX_DAMAGED_BYTES:
+                raise _LimitError(f"over {MAX_DAMAGED_BYTES >> 20} MB of it are damaged, up to line {number}")
+            if read_bytes > MAX_LOG_BYTES:
+                raise _LimitError(f"at line {number} it passes the limit of {MAX_LOG_BYTES >> 20} MB for one log")
+            number, continued = number + ended, not ended
+
+    def _add(self, line: bytes) -> str | None:
+        """Returns why the line is damaged, if it is."""
+        line = line.strip()
+        if not line or line in self.records or (not self._trials and b'"trial"' in line and b'"final"' not in line):
+            return None
+        try:
+            self.records[line] = decode(line)
+        except UnknownFeatureError as error:
+            self.records[line] = None
+            self.unknown_features.add(error.feature)
+        except (json.JSONDecodeError, UnicodeError, RecursionError):
+            return "it is not JSON text, or is nested too deeply"
+        except ValueError as error:
+            return str(error)[:200]
+        except (TypeError, KeyError, AttributeError):
+            return "it is not a trial or a final"
+        return None
 
 
 def encode(record: Record) -> str:
     kind = "trial" if isinstance(record, Trial) else "final"
     values = {"format": FORMAT_VERSION, "record": kind} | _present(vars(record))
-    values["problem"] = _present(record.problem.flags())
+    values["problem"] = problem_to_json(record.problem)
     if isinstance(record, Final):
         values["contestants"] = [_present(vars(contestant)) for contestant in record.contestants]
     return json.dumps(values, separators=(",", ":"))
@@ -210,47 +167,17 @@ def encode(record: Record) -> str:
 def decode(line: str | bytes) -> Record | None:
     """None for a kind of record, and nothing for a field, that a later release has added."""
     values = json.loads(line)
-    if values["format"] > FORMAT_VERSION:
+    if FORMAT_VERSION < values["format"] < 2**31:
         raise _NewerFormatError(f"its format version is {values['format']}, and this tunekit reads {FORMAT_VERSION}")
     if values["record"] not in ("trial", "final"):
         return None
-    values["problem"] = _problem(tuple(values["problem"].items()))
-    if not values["at"]:
-        raise ValueError("a record needs its time")
+    if not values.get("at"):
+        raise ValueError('the field "at" is missing')
+    values["problem"] = _problem(json.dumps(values["problem"]))
     if values["record"] == "trial":
-        return Trial(**_known(Trial, values))
-    for each in values["contestants"]:
-        each["roles"] = tuple(each.get("roles", ()))
-    values["contestants"] = tuple(Contestant(**_known(Contestant, each)) for each in values["contestants"])
-    return Final(**_known(Final, values))
-
-
-class _NewerFormatError(Exception):
-    pass
-
-
-def _read(path: Path, trials: bool) -> Iterator[tuple[bytes, Record]]:
-    """A torn last line is what a killed or running search leaves, so only other damage draws a warning."""
-    damaged = []
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    if line.strip() and (trials or b'"final"' in line) and (record := decode(line)):
-                        yield line.strip(), record
-                except (ValueError, TypeError, KeyError, AttributeError):
-                    if line.endswith(b"\n"):
-                        damaged.append(number)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        warnings.warn(f"{path}: read only up to the damage: {error}", stacklevel=2)
-    except FileNotFoundError:  # a search beside this one has just removed its empty log
-        return
-    except OSError as error:
-        raise TunekitError(f"cannot read {path}: {error.strerror}") from error
-    except _NewerFormatError as error:
-        raise TunekitError(f"cannot read {path}: {error}; upgrade tunekit") from None
-    if damaged:
-        warnings.warn(f"{path}: skipped {len(damaged)} damaged line(s), the first at line {damaged[0]}", stacklevel=2)
+        return Trial(**_checked(Trial, values))
+    contestants = (Contestant(**_checked(Contestant, each)) for each in values["contestants"])
+    return Final(**_checked(Final, values | {"contestants": tuple(contestants)}))
 
 
 def _present(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -262,29 +189,66 @@ def _present(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _known(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of this kind's fields, with their types checked. Records share equal mappings, to save memory."""
+def _text(value: Any) -> bool:
+    return type(value) is str
+
+
+def _name(value: Any) -> bool:
+    return type(value) is str and value != ""
+
+
+def _between(least: float, most: float, *types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types and least <= value <= most
+
+
+def _each(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: type(value) is dict and all(map(check, value.values()))
+
+
+_whole = _between(-(2**63), 2**63 - 1, int, bool)
+# What each field may hold. The ranges lie within a table's, so that any final makes an entry that can be read back.
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("gpu", "arch", "family"), _name),
+    **dict.fromkeys(("at", "source_hash", "compiler", "status", "reason"), _text),
+    **dict.fromkeys(("registers", "shared_bytes"), _between(0, 2**31, int)),
+    **dict.fromkeys(("labels", "versions"), _each(_text)),
+    "sms": _between(1, 65535, int),
+    "time_us": _between(1e-6, 1e12, int, float),
+    "spread": _between(0, 1e12, int, float),
+    "error": _between(0, 1e300, int, float),
+    "tied": lambda value: type(value) is bool,
+    "roles": lambda value: type(value) is list and all(map(_text, value)),
+    "config": _each(lambda value: _text(value) or _whole(value)),
+    "telemetry": lambda value: type(value) is dict,
+}
+_SHARED = ("config", "labels", "versions")  # records share equal ones of these, to save memory
+_FIELDS = {
+    kind: [(each.name, each.default is MISSING and each.default_factory is MISSING) for each in fields(kind)]
+    for kind in (Trial, Final, Contestant)
+}
+
+
+def _checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of this kind's fields."""
     known = {}
-    for name, types in _field_types(kind):
-        if (value := values.get(name)) is not None:
-            if not isinstance(value, types):
-                raise TypeError(f"{name} has the wrong type")
-            known[name] = _shared(name, tuple(values[name].items())) if name in _SHARED else value
+    for name, required in _FIELDS[kind]:
+        if (value := values.get(name)) is None:
+            if required:
+                raise ValueError(f'the field "{name}" is missing')
+        elif name in _CHECKS and not _CHECKS[name](value):
+            raise ValueError(f'the field "{name}" cannot be {value!r:.40}')
+        elif name in _SHARED:
+            known[name] = _shared(tuple(value.items()))
+        else:
+            known[name] = tuple(value) if name == "roles" else value
     return known
 
 
-@cache
-def _field_types(kind: type) -> tuple[tuple[str, type | tuple[type, ...]], ...]:
-    return tuple((each.name, _TYPES.get(each.name, object)) for each in fields(kind))
-
-
 @lru_cache(maxsize=16384)
-def _shared(name: str, items: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
-    if not all(isinstance(value, _SHARED[name]) for _, value in items):
-        raise TypeError(f"a value of {name} has the wrong type")
+def _shared(items: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
     return dict(items)
 
 
 @lru_cache(maxsize=4096)
-def _problem(flags: tuple[tuple[str, Any], ...]) -> Problem:
-    return Problem.of(**dict(flags))
+def _problem(text: str) -> Problem:
+    return problem_from_json(json.loads(text))

@@ -13,12 +13,13 @@ from pathlib import Path
 
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
-from tunekit.table import TABLE_FILE, Entry, Table, load_table
+from tunekit.table import TABLE_FILE, TORCH, Entry, Table, load_table
 from tunekit.table.distance import Point, features, point
 from tunekit.table.gpus import model
 from tunekit.tuning.search.tuner import Assignment
 from tunekit.tuning.store.derive import update_table
-from tunekit.tuning.store.log import TORCH, Final, LogWriter, Record, Trial, read_logs
+from tunekit.tuning.store.log import LogWriter, read_logs
+from tunekit.tuning.store.records import Final, Record, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 
 _TABLE_SECONDS = 10  # the log is the record, so the table may lag behind it while a search runs

@@ -7,7 +7,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.problem import FLAGS, Problem
 from tunekit.shapes import INTERPRETED_SIZES
 from tunekit.table.gpus import INTERPRETER, model
-from tunekit.tuning.store.log import Trial
+from tunekit.tuning.store.records import Trial
 
 _LISTED = 5  # problems, in an error
 
