@@ -1,6 +1,7 @@
 import csv
 import itertools
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tunekit.reports import analysis, charts
 from tunekit.reports.ceilings import Ceilings, nominal
 from tunekit.reports.frames import entries_frame, trials_frame
 from tunekit.reports.html import page
+from tunekit.tuning.store.records import Contestant, History
 
 FORMULA, MARKUP = "=1+1", "<b>x</b> $\\oops$"
 # block_m doubles the time, block_n adds a tenth, and stages does nothing.
@@ -80,11 +82,11 @@ def test_exported_csv_holds_the_winners(results, tmp_path, capsys):
 def test_the_summary_names_winners_and_failures(results, capsys):
     status, out, _ = run(capsys, "report", "--results", results)
     assert status == 0
-    assert "3 problem(s), 11 trial(s) (10 ok, 1 wrong)" in out
+    assert "3 problems, 11 trials, 1 failed" in out
     assert re.search(r"triton +100\.0 +515\.4 +1\.25x +8 +=1\+1", out)
-    assert "over SDPA: 1.12x" in out
-    assert "1 wrong in triton" in out
-    assert "1 problem(s), 2 trial(s)" in run(capsys, "report", "--results", results, "--dim", 128)[1]
+    assert "The forward pass: 1.12x SDPA, as the geometric mean of 2 problems" in out
+    assert "1 failed in triton (wrong)" in out
+    assert "1 problem, 2 trials" in run(capsys, "report", "--results", results, "--dim", 128)[1]
 
 
 def test_the_page_is_whole_in_itself_and_users_text_stays_text(results, tmp_path, capsys):
@@ -102,37 +104,70 @@ def test_the_page_is_whole_in_itself_and_users_text_stays_text(results, tmp_path
     assert not {"b", "script", "link", "img"} & set(tags)
     assert all(link.startswith("#") for link in links)
     assert tags.count("svg") == 3  # the roofline, and the progress of the two problems that have a time
-    assert {FORMULA, MARKUP, "<i>own</i>", "<script>off</script> by 0.5", "1.25x", "52%", "+200%"} <= set(texts)
+    assert {FORMULA, MARKUP, "<i>own</i>", "<script>off</script> by 0.5", "1.25x", "52%"} <= set(texts)
 
 
 def test_one_large_speed_up_does_not_flatten_the_other_bars():
     entries = [entry(sdpa_us=125.0), entry(problem(dim=128), sdpa_us=2000.0)]
-    winners = page(analysis.studies([], entries)).partition("Distance from")[0]
+    winners = page(analysis.by_gpu(History(), entries)).partition("Distance from")[0]
     assert re.findall(r"<div style=.width: ([\d.]+)%", winners) == ["50.0", "100"]
 
 
 def test_no_name_in_the_roofline_hides_a_dot_or_another_name():
     entries = [entry(problem(batch=n), time_us=10.0 * n, name=f"crowded {n}") for n in range(1, 6)]  # all on one spot
-    group = analysis.studies([], [*entries, entry(problem(seq=1), name="apart")])[H100]
+    group = analysis.by_gpu(History(), [*entries, entry(problem(seq=1), name="apart")])[0].problems
     svg = charts.roofline(group, nominal(H100), {"triton": "#000"})
     assert (svg.count("crowded"), svg.count("apart")) == (2, 1)
 
 
-@pytest.mark.parametrize(("sdpa_us", "shown"), [(1.0, False), (125.0, True), (5000.0, False)])
-def test_the_legend_names_sdpa_only_where_its_line_is_on_the_scale(sdpa_us, shown):
-    (study,) = analysis.studies(GRID, [entry(sdpa_us=sdpa_us)])[H100]
-    assert ("SDPA" in charts.progress(study, {"triton": "#000"})) == shown
+def text_of(folder, capsys):
+    assert run(capsys, "report", "--results", folder, "--html", folder / "r.html")[0] == 0
+    body = (folder / "r.html").read_text().partition("<body>")[2]
+    return " ".join(re.sub(r"<[^>]*>", " ", body).split())
+
+
+def test_the_finals_times_are_not_drawn_among_the_trials():
+    (results,) = analysis.by_gpu(History(GRID), [entry(sdpa_us=125.0)])[0].problems
+    assert "SDPA" not in charts.progress(results, {"triton": "#000"})
+
+
+def test_a_family_is_compared_only_on_enough_trials(tmp_path, capsys):
+    tried_often = [trial(family="often", config={"n": n}, time_us=150.0 + n) for n in range(9)]
+    text = text_of(logged(tmp_path, *GRID, *tried_often, trial(family="once", time_us=160.0)), capsys)
+    assert "100.0 best, 8 trials" in text and "150.0 +50%, 9 trials" in text
+    assert "160.0 only 1 trial" in text and "+60%" not in text
+
+
+def test_the_page_gives_the_error_the_versions_the_date_and_other_processes(tmp_path, capsys):
+    winner = Contestant(family="triton", config={}, time_us=100.0, error=0.00125, compiler="triton 3.6")
+    quiet = final(at="2026-01-02T03:04:05", versions={"torch": "2.11"}, telemetry={"other_processes": 0})
+    text = text_of(logged(tmp_path, replace(quiet, contestants=(winner,))), capsys)
+    assert "Measured on 2026-01-02. Versions: torch 2.11, triton 3.6. No other process was seen" in text
+    assert "1.3e-03" in text and "GPU shared" not in text
+
+    later = final(problem(seq=8), at="2026-02-03", versions={"torch": "2.12"}, telemetry={"other_processes": 2})
+    text = text_of(logged(tmp_path, later, final(problem(seq=9), at="2026-02-01")), capsys)
+    assert "from 2026-01-02 to 2026-02-03. Versions: torch 2.11 and 2.12" in text
+    assert "Other processes used the GPU during 1 final" in text and "--seq 8 --dim 64 GPU shared" in text
+    assert "For 1 final, it is not known" in text
+
+
+def test_the_passes_are_kept_apart_and_paged_problems_are_described(tmp_path, capsys):
+    backward = final(problem(backward=True), [("triton", 50.0), ("torch", 100.0)], labels={"name": "train"})
+    paged = final(problem(seq=None, requests="2x8/64 1/32", page=16), [("triton", 5.0)], labels={"name": "serve"})
+    text = text_of(logged(tmp_path, final(), backward, paged), capsys)
+    assert "1.25x SDPA forward pass, 1 problem" in text and "2.00x SDPA backward pass, 1 problem" in text
+    assert "train backward" in text and "serve paged" in text and "pages of 16" in text
 
 
 def test_effects_rank_the_knobs_and_tiles_keep_their_best():
-    (study,) = analysis.studies(GRID, [entry()])[H100]
-    trials = study.families["triton"]
+    trials = analysis.by_gpu(History(GRID), [])[0].problems[0].families["triton"]
     block_m, _, stages = effects = analysis.effects(trials)
     assert {effect.knob for effect in effects[1:]} == {"block_n", "stages"}
     assert (block_m.knob, stages.importance) == ("block_m", 0)
     assert block_m.importance > 0.95
-    assert block_m.levels == [(64, 4, 1, pytest.approx(1.05)), (128, 4, 2, pytest.approx(2.1))]
-    assert analysis.best_by_tile(trials) == pytest.approx(
+    assert list(block_m.levels.itertuples()) == [(64, 4, 1, pytest.approx(1.05)), (128, 4, 2, pytest.approx(2.1))]
+    assert analysis.best_by_tile(trials)["best"].to_dict() == pytest.approx(
         {(64, 64): 100, (64, 32): 110, (128, 64): 200, (128, 32): 220}
     )
 
@@ -140,7 +175,7 @@ def test_effects_rank_the_knobs_and_tiles_keep_their_best():
 def test_failures_that_differ_only_in_numbers_are_one_kind():
     reasons = ["spilled 200 bytes", "spilled 48 bytes", "serialised"]
     trials = [trial(config={"n": n}, status="rejected", reason=why, time_us=None) for n, why in enumerate(reasons)]
-    assert [failure.trials for failure in analysis.failures(analysis.studies(trials, [])[H100])] == [2, 1]
+    assert list(analysis.by_gpu(History(trials), [])[0].failures().trials) == [2, 1]
 
 
 def test_shares_of_the_ceilings():

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tunekit.cli.options import ProblemFlags, problem_flags
+from tunekit.cli.options import ProblemFlags, problem_filters
 from tunekit.errors import TunekitError, unknown
 from tunekit.export.winner import cuda_winner
 from tunekit.kernels.target import for_arch
@@ -20,7 +20,7 @@ from tunekit.tuning.store.derive import derive_table
 _FORMATS = ("json", "csv", "bundle", "cpp")
 
 
-@problem_flags
+@problem_filters
 def export(
     flags: ProblemFlags,
     out: Annotated[Path, typer.Option(metavar="PATH", help="A file for json and csv, a folder for bundle and cpp.")],

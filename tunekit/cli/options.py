@@ -75,7 +75,7 @@ class ProblemFlags:
         return {replace(problem, **INTERPRETED_SIZES) for problem in self._listed}
 
 
-def problem_flags(command: Callable[..., None]) -> Callable[..., None]:
+def problem_flags(command: Callable[..., None], *, as_filters: bool = False) -> Callable[..., None]:
     """Give a command the problem flags and --shapes, which it receives as its first argument, a `ProblemFlags`."""
 
     @functools.wraps(command)
@@ -85,7 +85,9 @@ def problem_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(ProblemFlags(given, shapes), **options)
 
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [_problem_option(name) for name in sorted(FLAGS, key=lambda name: name not in ("seq", "dim"))]
+    parameters = [
+        _problem_option(name, as_filters) for name in sorted(FLAGS, key=lambda name: name not in ("seq", "dim"))
+    ]
     parameters.append(_option("shapes", Path | None, "FILE", "A CSV file with these flags as its columns."))
     parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -93,11 +95,17 @@ def problem_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _problem_option(name: str) -> inspect.Parameter:
+def problem_filters(command: Callable[..., None]) -> Callable[..., None]:
+    """`problem_flags` for a command in which they narrow results, so that one which is left out has no default."""
+    return problem_flags(command, as_filters=True)
+
+
+def _problem_option(name: str, as_filter: bool) -> inspect.Parameter:
     flag = FLAGS[name]
+    text = flag.help.partition(" Default: ")[0] if as_filter else flag.help
     if flag.kind == "switch":
-        return _option(name, bool, None, flag.help)
-    return _option(name, str | None, _METAVARS.get(flag.kind) or "|".join(flag.choices), flag.help)
+        return _option(name, bool, None, text)
+    return _option(name, str | None, _METAVARS.get(flag.kind) or "|".join(flag.choices), text)
 
 
 def _option(name: str, kind: Any, metavar: str | None, text: str) -> inspect.Parameter:

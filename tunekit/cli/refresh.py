@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunekit.cli.options import ProblemFlags, problem_flags
+from tunekit.cli.options import ProblemFlags, problem_filters
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import format_config
 from tunekit.kernels.registry import BUILT_IN
@@ -20,29 +20,35 @@ from tunekit.table.gpus import model
 
 if TYPE_CHECKING:
     from tunekit.tuning.search.refresh import Review
-    from tunekit.tuning.store.log import Record
+    from tunekit.tuning.store.records import Record
 
 _COMPILED_AHEAD = 8
 
 
-@problem_flags
+@problem_filters
 def refresh(
     flags: ProblemFlags,
     table: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A table, or 'shipped'. Default: best.json in --results.")
+        str | None,
+        typer.Option(metavar="FILE", help="The table to refresh, or 'shipped'. Default: best.json in --results."),
     ] = None,
     results: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to update. Default: --table itself, else results.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the changes here. Default: into --table, or else into results."),
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Change nothing; exit 1 if an entry is wrong or more than 3% behind.")
+        bool,
+        typer.Option("--check", help="Change nothing. Exit with 1 if a kernel fails, or a winner is over 3% behind."),
     ] = False,
     family: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="A family of your own that the table names. Repeatable.")
     ] = None,
-    devices: Annotated[str | None, typer.Option(metavar="N|cpu", help="The card to use.")] = None,
+    devices: Annotated[str | None, typer.Option(metavar="N|cpu", help="The GPU to use. Default: the first.")] = None,
 ) -> None:
-    """Check and time again each entry's leaders and SDPA, from the table alone, and print what changed."""
+    """Check each entry's winner and runners-up again, race them against SDPA, and print what changed.
+
+    Run it after an upgrade of tunekit, PyTorch or the driver. It needs only the table. The problem flags are filters.
+    """
     from tunekit.tuning.search.refresh import precompile, review
     from tunekit.tuning.search.settings import family_sources
     from tunekit.tuning.workers.pool import parse_devices
@@ -51,7 +57,7 @@ def refresh(
     source, families = load_table(table or results or "results"), family_sources(family or ())
     device, *others = parse_devices(devices)
     if others:
-        raise TunekitError("refresh runs on one card")
+        raise TunekitError("refresh runs on one GPU")
     with _recorder(source.sources, results, check) as record, Worker(device) as worker:
         gpu = worker.target.gpu
         entries = [entry for entry in source if model(entry.gpu) == model(gpu) and flags.selects(entry.problem, gpu)]
@@ -78,7 +84,7 @@ def refresh(
             print(f"{title}: {'; '.join([*result.faults, _change(result)])}", flush=True)
 
     verb = "would change" if check else "changed"
-    print(f"\n{len(entries) - unchecked} checked on {gpu}: {changed} {verb}, {failed} wrong or more than 3% behind")
+    print(f"\n{len(entries) - unchecked} checked on {gpu}: {changed} {verb}, {failed} failed or more than 3% behind")
     if unchecked or (check and failed):
         raise typer.Exit(1)
 

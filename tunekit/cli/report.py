@@ -6,32 +6,34 @@ from typing import Annotated
 
 import typer
 
-from tunekit.cli.options import ProblemFlags, problem_flags
+from tunekit.cli.options import ProblemFlags, problem_filters
 from tunekit.errors import TunekitError
 from tunekit.reports.ceilings import Ceilings
+from tunekit.reports.wording import count
 from tunekit.spreadsheet import write_output
 from tunekit.table.gpus import model
 from tunekit.tuning.store.derive import derive_table
 from tunekit.tuning.store.log import read_logs
 
 
-@problem_flags
+@problem_filters
 def report(
     flags: ProblemFlags,
     results: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="A results folder. Repeat it to merge. Default: results.")
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every trial as CSV.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts, as one file.")] = None,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Only this GPU model's trials.")] = None,
     ceilings: Annotated[
-        str | None, typer.Option(metavar="TFLOPS,TBPS", help="For --html: the card's peak TFLOP/s and TB/s.")
+        str | None, typer.Option(metavar="TFLOPS,TBPS", help="With --html: the GPU's peak TFLOP/s and TB/s.")
     ] = None,
 ) -> None:
-    """Summarise the trials in a results folder, or write them as CSV or HTML. The problem flags narrow them."""
+    """Summarise the trials in a results folder, or write them as CSV or HTML. The problem flags are filters."""
     folders = results or [Path("results")]
     peaks = Ceilings.parse(ceilings) if ceilings else None
-    trials, entries = read_logs(*folders).trials, list(derive_table(*folders))
+    history, entries = read_logs(*folders), list(derive_table(*folders))
+    trials = history.trials
     if not trials and not entries:
         raise TunekitError(f"there are no trials in {', '.join(map(str, folders))}: run `tunekit search` first")
     found = {(each.gpu, each.problem) for group in (trials, entries) for each in group}
@@ -41,25 +43,25 @@ def report(
     if not wanted:
         gpus = ", ".join(sorted({repr(name) for name, _ in found}))
         raise TunekitError(
-            f"the flags select none of the {len(found)} problem(s) in these results, which are on {gpus}"
+            f"the flags select none of the {count(len(found), 'problem')} in these results, which are on {gpus}"
         )
-    trials = [trial for trial in trials if (trial.gpu, trial.problem) in wanted]
+    history.trials = [trial for trial in trials if (trial.gpu, trial.problem) in wanted]
     entries = [entry for entry in entries if (entry.gpu, entry.problem) in wanted]
 
     if csv:
         from tunekit.reports.frames import trials_frame, write_frame
 
-        frame = trials_frame(trials)
+        frame = trials_frame(history.trials)
         write_frame(frame, csv)
         print(f"wrote {len(frame):,} trials to {csv}", file=sys.stderr)
     if html:
-        from tunekit.reports.analysis import studies
+        from tunekit.reports.analysis import by_gpu
         from tunekit.reports.html import page
 
-        write_output(html, page(studies(trials, entries), peaks).encode(errors="replace"))
+        write_output(html, page(by_gpu(history, entries), peaks).encode(errors="replace"))
         print(f"wrote {html}", file=sys.stderr)
     if not csv and not html:
-        from tunekit.reports.analysis import studies
+        from tunekit.reports.analysis import by_gpu
         from tunekit.reports.summary import summary
 
-        print(summary(studies(trials, entries)))
+        print(summary(by_gpu(history, entries)))

@@ -1,156 +1,160 @@
-"""Internal: what the trials of one problem say: each family's best, the search's progress, each knob's effect."""
+"""Internal: what the trials say, worked out on data frames: each family's best, the failures, each knob's effect."""
 
-import math
-import re
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from tunekit.kernels.family import Config, Value
+import numpy as np
+import pandas as pd
+
 from tunekit.problem import Problem
 from tunekit.table import Entry
 from tunekit.table.gpus import model
-from tunekit.tuning.store.log import Trial, current
+from tunekit.terminal import printable
+from tunekit.tuning.store.records import Final, History, Trial, current
 
-Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
-
-
-class Timed(NamedTuple):
-    """A trial that passed."""
-
-    time_us: float
-    number: int  # its place among the problem's trials, from 1
-    family: str
-    config: Config
+ENOUGH_TRIALS = 8  # of a family, before its best is compared with another's or its knobs are ranked
+_COLUMNS = ("problem", "family", "config", "status", "reason", "time_us", "error")
 
 
-class Level(NamedTuple):
-    """The trials with one value of a knob. Times are multiples of the family's best."""
+@dataclass
+class ProblemResults:
+    """One problem on one GPU."""
 
-    value: Value
-    trials: int
-    best: float
-    median: float
+    problem: Problem
+    name: str
+    trials: pd.DataFrame  # in the order measured: `_COLUMNS`, and `number`, from 1
+    entry: Entry | None
+    final: Final | None  # the race that made the entry, if its log is there
+
+    @property
+    def title(self) -> str:
+        return printable(self.name) or str(self.problem)
+
+    @cached_property
+    def timed(self) -> pd.DataFrame:
+        return self.trials.dropna(subset="time_us")
+
+    @cached_property
+    def families(self) -> dict[str, pd.DataFrame]:
+        """Each family's timed trials, fastest first; the fastest family first."""
+        fastest_first = self.timed.sort_values("time_us", kind="stable")
+        return {str(family): own for family, own in fastest_first.groupby("family", sort=False)}
+
+
+class GpuResults:
+    """One GPU model's problems, in the order searched."""
+
+    def __init__(self, gpu: str, trials: Sequence[Trial], finals: Sequence[Final], entries: Sequence[Entry]) -> None:
+        self.gpu = gpu
+        names = {trial.problem: trial.labels.get("name", "") for trial in trials}
+        names |= {entry.problem: entry.name or names.get(entry.problem, "") for entry in entries}
+        places = {problem: place for place, problem in enumerate(names)}
+
+        rows = [(places[t.problem], t.family, t.config, t.status, t.reason or "", t.time_us, t.error) for t in trials]
+        self.trials = pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
+        self.trials = self.trials.astype({"problem": "int64", "time_us": "float64", "error": "float64"})
+        self.trials["number"] = self.trials.groupby("problem").cumcount() + 1
+
+        by_problem = dict(iter(self.trials.groupby("problem")))
+        entry_of = {entry.problem: entry for entry in entries}
+        final_of = {(final.problem, final.at): final for final in finals}
+        self.problems = []
+        for place, (problem, name) in enumerate(names.items()):
+            entry = entry_of.get(problem)
+            final = final_of.get((problem, entry.measured)) if entry else None
+            self.problems.append(ProblemResults(problem, name, by_problem.get(place, self.trials[:0]), entry, final))
+
+        made = [(trial.at, trial.versions) for trial in trials] + [(each.measured, each.versions) for each in entries]
+        self.days = sorted({at[:10] for at, _ in made if at})
+        self._versions = pd.DataFrame([dict(versions) for _, versions in made], dtype=object)
+        self._compilers = sorted({each.compiler for group in (trials, entries) for each in group if each.compiler})
+
+    @property
+    def failed(self) -> int:
+        return int(self.trials["status"].ne("ok").sum())
+
+    @property
+    def versions(self) -> list[str]:
+        """Such as "torch 2.11 and 2.12", where the results are from several."""
+        seen = {str(name): sorted(column.dropna().unique()) for name, column in self._versions.items()}
+        return [f"{name} {' and '.join(versions)}" for name, versions in seen.items() if versions] + self._compilers
+
+    def mean_speedups(self) -> dict[str, tuple[float, int]]:
+        """For each pass: the geometric mean over SDPA, and the number of problems that it rests on."""
+        rows = [(each.problem.spec.operation, each.entry.speedup) for each in self.problems if each.entry]
+        speedups = pd.DataFrame(rows, columns=["operation", "speedup"]).dropna().groupby("operation", sort=False)
+        return {str(name): (statistics.geometric_mean(own), len(own)) for name, own in speedups["speedup"]}
+
+    def family_bests(self) -> pd.DataFrame:
+        """By problem's place and family: `time_us`, `config`, the family's `trials`, and its `lag` behind the best."""
+        timed = self.trials.dropna(subset="time_us")
+        groups = timed.groupby(["problem", "family"])["time_us"]
+        bests = timed.loc[groups.idxmin()].set_index(["problem", "family"])
+        fastest = bests.groupby("problem")["time_us"].transform("min")
+        return bests.assign(trials=groups.size(), lag=bests["time_us"] / fastest - 1)
+
+    def failures(self) -> pd.DataFrame:
+        """The kinds of failure, wrong results first and then by count. Reasons that differ only in numbers are one."""
+        failed = self.trials[self.trials["status"] != "ok"]
+        first_lines = failed["reason"].str.split("\n").str[0].str[:300]
+        failed = failed.assign(reason=first_lines, kind=first_lines.str.replace(r"-?\d[\d.e+-]*", "", regex=True))
+        kinds = failed.groupby(["status", "family", "kind"], sort=False, as_index=False).agg(
+            trials=("number", "size"), reason=("reason", "first"), config=("config", "first")
+        )
+        kinds["wrong"] = kinds["status"] == "wrong"
+        return kinds.sort_values(["wrong", "trials"], ascending=False, kind="stable")
+
+
+def by_gpu(history: History, entries: Iterable[Entry]) -> list[GpuResults]:
+    trials, entries = current(history.trials), list(entries)
+    gpus = {model(each.gpu): each.gpu for group in (trials, entries) for each in group}
+    return [
+        GpuResults(
+            gpu,
+            [trial for trial in trials if model(trial.gpu) == key],
+            [final for final in history.finals if model(final.gpu) == key],
+            [entry for entry in entries if model(entry.gpu) == key],
+        )
+        for key, gpu in gpus.items()
+    ]
 
 
 class Effect(NamedTuple):
     knob: str
     importance: float
-    levels: list[Level]
+    levels: pd.DataFrame  # by value: `trials`, and the `best` and `median` times as multiples of the family's best
 
 
-class Failure(NamedTuple):
-    status: str
-    family: str
-    trials: int
-    example: Trial
+def best_by_tile(trials: pd.DataFrame) -> pd.DataFrame | None:
+    """By (block_m, block_n), among one family's timed trials: the `best` time, and the `trials` that it rests on."""
+    knobs = _knobs(trials)
+    if not {"block_m", "block_n"} <= set(knobs):
+        return None
+    return trials["time_us"].groupby([knobs["block_m"], knobs["block_n"]]).agg(best="min", trials="size")
 
 
-@dataclass
-class Study:
-    """One problem on one GPU."""
-
-    gpu: str
-    problem: Problem
-    name: str = ""
-    entry: Entry | None = None
-    trials: list[Trial] = field(default_factory=list)
-
-    @property
-    def title(self) -> str:
-        return self.name or str(self.problem)
-
-    @cached_property
-    def timed(self) -> list[Timed]:
-        """In the order measured."""
-        numbered = enumerate(self.trials, 1)
-        return [Timed(t.time_us, n, t.family, t.config) for n, t in numbered if t.status == "ok" and t.time_us]
-
-    @cached_property
-    def families(self) -> dict[str, list[Timed]]:
-        """Each family's trials, fastest first; the fastest family first."""
-        return grouped(sorted(self.timed), lambda trial: trial.family)
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def studies(trials: Iterable[Trial], entries: Iterable[Entry]) -> dict[str, list[Study]]:
-    """By GPU, in the order searched."""
-    found: dict[tuple[str, Problem], Study] = {}
-    for (gpu, problem), own in grouped(current(trials), lambda trial: (trial.gpu, trial.problem)).items():
-        found[model(gpu), problem] = Study(gpu, problem, own[-1].labels.get("name", ""), trials=own)
-    for entry in entries:
-        study = found.setdefault((model(entry.gpu), entry.problem), Study(entry.gpu, entry.problem))
-        study.entry, study.name = entry, entry.name or study.name
-    return grouped(found.values(), lambda study: study.gpu)
-
-
-def mean_speedup(group: Iterable[Study]) -> float | None:
-    """The geometric mean over SDPA, of the problems that it can compute."""
-    speedups = [study.entry.speedup for study in group if study.entry and study.entry.speedup]
-    return statistics.geometric_mean(speedups) if speedups else None
-
-
-def statuses(group: Iterable[Study]) -> Counter[str]:
-    return Counter(trial.status for study in group for trial in study.trials)
-
-
-def failures(group: Iterable[Study]) -> list[Failure]:
-    """The kinds of failure, wrong results first and then by count. Reasons that differ only in numbers are one kind."""
-    failed = (trial for study in group for trial in study.trials if trial.status != "ok")
-    kinds = grouped(failed, lambda t: (t.status, t.family, re.sub(r"-?\d[\d.e+-]*", "", first_line(t.reason))))
-    found = [Failure(status, family, len(trials), trials[0]) for (status, family, _), trials in kinds.items()]
-    return sorted(found, key=lambda failure: (failure.status != "wrong", -failure.trials))
-
-
-def first_line(reason: str | None) -> str:
-    return (reason or "").partition("\n")[0][:300]
-
-
-def best_by_tile(trials: Sequence[Timed]) -> dict[tuple[Value, Value], float]:
-    """The best time of each (block_m, block_n) among one family's trials."""
-    tiled = (trial for trial in trials if "block_m" in trial.config and "block_n" in trial.config)
-    tiles = grouped(tiled, lambda trial: (trial.config["block_m"], trial.config["block_n"]))
-    return {tile: min(own).time_us for tile, own in tiles.items()}
-
-
-def effects(trials: Sequence[Timed]) -> list[Effect]:
-    """Of each knob that varies among one family's trials, the most important first."""
-    best, found = min(trials).time_us, []
-    for knob in dict.fromkeys(knob for trial in trials for knob in trial.config):
-        times = defaultdict(list)
-        for trial in trials:
-            if knob in trial.config:
-                times[trial.config[knob]].append(trial.time_us / best)
-        if len(times) > 1:
-            levels = [Level(v, len(times[v]), min(times[v]), statistics.median(times[v])) for v in in_order(times)]
-            found.append(Effect(knob, _importance(list(times.values())), levels))
+def effects(trials: pd.DataFrame) -> list[Effect]:
+    """Of each knob that varies among one family's timed trials, the most important first."""
+    relative, found = trials["time_us"] / trials["time_us"].min(), []
+    for knob, values in _knobs(trials).items():
+        if values.nunique() > 1:
+            levels = relative.groupby(values).agg(trials="size", best="min", median="median")
+            found.append(Effect(str(knob), _importance(relative[values.notna()], values), levels))
     return sorted(found, key=lambda effect: -effect.importance)
 
 
-def in_order(values: Iterable[Value]) -> list[Value]:
-    return sorted(set(values), key=lambda value: (isinstance(value, str), value))
+def _knobs(trials: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame([dict(config) for config in trials["config"]], index=trials.index, dtype=object)
 
 
-def _importance(groups: list[list[float]]) -> float:
-    """The share of the variance of log time that lies between the groups, less what chance alone would put there."""
-
-    def squares(times: list[float]) -> float:
-        logs = list(map(math.log, times))
-        mean = statistics.fmean(logs)
-        return sum((value - mean) ** 2 for value in logs)
-
-    everything = [time for group in groups for time in group]
-    total, freedom = squares(everything), len(everything) - len(groups)
-    if not total or not freedom:
+def _importance(times: "pd.Series[float]", values: "pd.Series[object]") -> float:  # type: ignore[type-var]
+    """The share of the variance of log time that lies between the values, less what chance alone would put there."""
+    logs = times.apply(np.log)
+    freedom = len(logs) - values.nunique()
+    if not freedom or not logs.var():
         return 0.0
-    return max(0.0, 1 - (sum(map(squares, groups)) / freedom) / (total / (len(everything) - 1)))
+    within = (logs - logs.groupby(values).transform("mean")).pow(2).sum() / freedom
+    return max(0.0, float(1 - within / logs.var()))

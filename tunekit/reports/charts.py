@@ -1,7 +1,6 @@
 """Internal: the report's plots, as SVG to set in a page."""
 
 import io
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
-from tunekit.reports.analysis import Study
+from tunekit.reports.analysis import ProblemResults
 from tunekit.reports.ceilings import Ceilings
 
 _INK, _FAINT = "#1c2430", "#c9cfd8"
@@ -21,41 +20,38 @@ _MOST_DOTS = 500  # of one family in one plot
 _MOST_LABELS = 30
 
 
-def progress(study: Study, colours: Mapping[str, str]) -> str:
-    """Each trial's time, and the best so far."""
+def progress(results: ProblemResults, colours: Mapping[str, str]) -> str:
+    """Each trial's time, and the best so far. SDPA is left out: it runs only in the final, which is another race."""
     with _axes(5.6, 2.7, "trial", "time (\N{MICRO SIGN}s)") as axes:
-        best = min(study.timed).time_us
-        sdpa = study.entry.sdpa_us if study.entry else None
-        top = max(min(max(study.timed).time_us, 2 * best), min(sdpa or 0, 4 * best)) * 1.04
-        for family, trials in study.families.items():
+        timed = results.timed
+        best = timed["time_us"].min()
+        top = min(timed["time_us"].max(), 2 * best) * 1.04
+        for family, trials in results.families.items():
             shown = trials[:: 1 + len(trials) // _MOST_DOTS]
-            slower = [trial.number for trial in shown if trial.time_us > top]
+            slower = shown.loc[shown["time_us"] > top, "number"]
             style: dict[str, Any] = {"color": colours[family], "linestyle": "none", "markeredgewidth": 0, "alpha": 0.55}
-            axes.plot([t.number for t in shown], [t.time_us for t in shown], "o", markersize=3.5, **style)
+            axes.plot(shown["number"], shown["time_us"], "o", markersize=3.5, **style)
             axes.plot(slower, [top] * len(slower), "^", markersize=4.5, clip_on=False, **style)
-        steps = dict.fromkeys(trial[:2] for trial in itertools.accumulate(study.timed, min))
-        times, numbers = zip(*steps, (best, len(study.trials)), strict=True)
+        steps = timed.assign(best=timed["time_us"].cummin()).drop_duplicates("best")
+        numbers, times = [*steps["number"], len(results.trials)], [*steps["best"], best]
         axes.step(numbers, times, where="post", color=_INK, linewidth=1.6, label="best so far")
-        bottom = min(best, max(sdpa or best, best / 2)) * 0.94
-        if sdpa and bottom < sdpa < top:
-            axes.axhline(sdpa, color=_INK, linewidth=1, linestyle="--", label="SDPA")
-        axes.set_ylim(bottom, top)
+        axes.set_ylim(0.94 * best, top)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderpad=0)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
         return _svg(axes)
 
 
-def roofline(group: Sequence[Study], ceilings: Ceilings | None, colours: Mapping[str, str]) -> str:
+def roofline(group: Sequence[ProblemResults], ceilings: Ceilings | None, colours: Mapping[str, str]) -> str:
     """Each winner's rate against its operations for each byte, under the card's ceilings."""
-    with _axes(11.2, 4.4, "operations for each byte of Q, K, V and the output", "TFLOP/s") as axes:
+    with _axes(11.2, 4.4, "operations for each byte that the pass must move", "TFLOP/s") as axes:
         points = [
-            (study.problem.flops / study.problem.bytes_moved, study.problem.flops / study.entry.time_us / 1e6, study)
-            for study in group
-            if study.entry and study.problem.flops
+            (each.problem.flops / each.problem.bytes_moved, each.problem.flops / each.entry.time_us / 1e6, each)
+            for each in group
+            if each.entry and each.problem.flops
         ]
-        for x, y, study in points:
-            assert study.entry
-            axes.plot(x, y, "o", color=colours[study.entry.family], markeredgecolor="white", markersize=7)
+        for x, y, each in points:
+            assert each.entry
+            axes.plot(x, y, "o", color=colours[each.entry.family], markeredgecolor="white", markersize=7)
         if ceilings and points:
             ridge = ceilings.tflops / ceilings.tbps
             ends = (min(ridge, *(x for x, *_ in points)) / 2, max(ridge, *(x for x, *_ in points)) * 2)
@@ -68,7 +64,7 @@ def roofline(group: Sequence[Study], ceilings: Ceilings | None, colours: Mapping
         axes.yaxis.set_minor_formatter("")
         axes.set_ylim(10 ** math.floor(math.log10(axes.get_ylim()[0])), 1.2 * axes.get_ylim()[1])
         if len(points) <= _MOST_LABELS:
-            _label(axes, [(x, y, study.name[:24]) for x, y, study in points])
+            _label(axes, [(x, y, each.name[:24]) for x, y, each in points])
         return _svg(axes)
 
 

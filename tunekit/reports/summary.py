@@ -1,41 +1,43 @@
 """Internal: the few lines that `tunekit report` prints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from tunekit.reports.analysis import Study, failures, first_line, mean_speedup, statuses
+from tunekit.reports.analysis import GpuResults, ProblemResults
+from tunekit.reports.wording import count, family_name, number, ratio
 from tunekit.table.gpus import INTERPRETER
 
-_MOST_ROWS = 40
+_MOST_ROWS, _MOST_FAILURES = 40, 3
 
 
-def summary(by_gpu: Mapping[str, Sequence[Study]]) -> str:
-    return "\n\n".join("\n".join(_lines(gpu, group)) for gpu, group in by_gpu.items())
+def summary(gpus: Sequence[GpuResults]) -> str:
+    return "\n\n".join("\n".join(_lines(results)) for results in gpus)
 
 
-def _lines(gpu: str, group: Sequence[Study]) -> list[str]:
-    counts = statuses(group)
-    parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    lines = [f"{gpu}: {len(group)} problem(s), {counts.total():,} trial(s)" + (f" ({parts})" if parts else "")]
-    if gpu == INTERPRETER:
+def _lines(results: GpuResults) -> list[str]:
+    problems = results.problems
+    counts = f"{count(len(problems), 'problem')}, {count(len(results.trials), 'trial')}, {results.failed:,} failed"
+    lines = [f"{results.gpu}: {counts}"]
+    if results.gpu == INTERPRETER:
         lines.append("These times are the CPU interpreter's, and tell nothing about a GPU.")
 
-    rows = [("winner", "us", "TFLOP/s", "vs SDPA", "trials", "problem"), *map(_row, group[:_MOST_ROWS])]
+    rows = [("winner", "us", "TFLOP/s", "vs SDPA", "trials", "problem"), *map(_row, problems[:_MOST_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for family, *numbers, title in rows:
         lines.append("  ".join(["", family.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), title]))
-    if len(group) > _MOST_ROWS:
-        lines.append(f"  and {len(group) - _MOST_ROWS} more: `tunekit export --out best.csv` lists every winner")
-    if len(group) > 1 and (mean := mean_speedup(group)):
-        lines.append(f"Geometric mean over SDPA: {mean:.2f}x")
-    for failure in failures(group)[:3]:
-        lines.append(f"{failure.trials:,} {failure.status} in {failure.family}: {first_line(failure.example.reason)}")
+    if len(problems) > _MOST_ROWS:
+        lines.append(f"  and {len(problems) - _MOST_ROWS} more: `tunekit export --out best.csv` lists every winner")
+    for operation, (mean, compared) in results.mean_speedups().items():
+        if compared > 1:
+            lines.append(f"The {operation} pass: {ratio(mean)} SDPA, as the geometric mean of {compared:,} problems")
+    for kind in results.failures()[:_MOST_FAILURES].to_dict("records"):
+        lines.append(f"{kind['trials']:,} failed in {kind['family']} ({kind['status']}): {kind['reason']}")
     return lines
 
 
-def _row(study: Study) -> tuple[str, ...]:
-    last = (f"{len(study.trials):,}", " ".join(study.title.split()))
-    if (entry := study.entry) is None:
+def _row(results: ProblemResults) -> tuple[str, ...]:
+    last = (f"{len(results.trials):,}", results.title)
+    if (entry := results.entry) is None:
         return ("none", "-", "-", "-", *last)
-    speedup = f"{entry.speedup:.2f}x" if entry.speedup else "-"
-    tflops = study.problem.flops / entry.time_us / 1e6
-    return (entry.family, f"{entry.time_us:,.1f}", f"{tflops:.{1 if tflops >= 1 else 4}f}", speedup, *last)
+    tflops = number(results.problem.flops / entry.time_us / 1e6)
+    speedup = ratio(entry.speedup) if entry.speedup else "-"
+    return (family_name(entry.family), f"{entry.time_us:,.1f}", tflops, speedup, *last)
