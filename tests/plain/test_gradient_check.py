@@ -12,7 +12,7 @@ from tunekit.tuning.check.check import assert_right, expect
 from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.gradients import gradients
 from tunekit.tuning.check.inputs import make_inputs
-from tunekit.tuning.check.reference import Formula
+from tunekit.tuning.check.reference import Formula, Functions
 
 FEATURES = [
     {"layout": "blhd", "v_dim": 8},
@@ -65,6 +65,18 @@ def test_the_gradients_are_autograds_in_chunks_of_any_size_and_pass_when_rounded
     monkeypatch.setitem(reference_module.CHUNK, "cpu", 64)
     torch.testing.assert_close(tuple(gradients(Formula(operands, options))), wanted, atol=1e-12, rtol=0)
     assert_right([gradient.to(operands.q.dtype) for gradient in wanted], operands, options)
+
+
+def test_a_users_functions_give_what_the_same_features_give():
+    operands, options = inputs(causal=True, softcap=2.0, alibi=True)
+    slopes, seen = operands.alibi_slopes.double(), torch.ones(9, 13, dtype=torch.bool).tril()
+    functions = Functions(
+        lambda score, b, h, i, j: 2 * torch.tanh(score / 2) - slopes[h] * (i - j).abs(), lambda b, h, i, j: seen[i][j]
+    )
+    featured = Formula(operands, options)
+    plain = Formula(operands._replace(alibi_slopes=None), options._replace(causal=False, softcap=None), functions)
+    torch.testing.assert_close(plain.evaluate(plain.every_row()), featured.evaluate(plain.every_row()))
+    torch.testing.assert_close(gradients(plain), gradients(featured))
 
 
 def without_last_rows(operands):

@@ -50,8 +50,7 @@ def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
     q, k, v = formula.load(rows, dtype)
     d_out = formula.load_rows(operands.d_out, rows, dtype)
 
-    scores = formula.capped(formula.products(q, k, rows))
-    slope = 1 - (scores / options.softcap) ** 2 if options.softcap else None
+    scores, slope = _modified_with_slope(formula, formula.products(q, k, rows), rows)
     scores = formula.biased(scores, rows)
     weights = weights_from(scores, formula.with_sinks(scores.logsumexp(-1), rows))
 
@@ -65,11 +64,23 @@ def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
         delta -= operands.d_lse[formula.lse_index(rows)].masked_fill(formula.is_padding(rows), 0)
     d_scores = d_weights.sub_(delta[..., None]).mul_(weights)
     if slope is not None:
-        d_scores *= slope
+        d_scores.mul_(slope).masked_fill_(weights == 0, 0)  # at a hidden key the slope may be anything
 
     if ideal:
         applied, d_scores = applied.to(formula.dtype).float(), d_scores.to(formula.dtype).float()
     return Gradients(d_scores @ k * options.scale, d_scores.mT @ q * options.scale, applied.mT @ d_out)
+
+
+def _modified_with_slope(formula: Formula, scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
+    """And the derivative of each, unless nothing modifies them."""
+    if not (formula.options.softcap or formula.functions.score_mod):
+        return scores, None
+    with torch.enable_grad():
+        modified = formula.modified(scores.requires_grad_(), rows)
+        if not modified.requires_grad:
+            return modified, torch.zeros_like(modified)
+        (slope,) = torch.autograd.grad(modified.sum(), scores, materialize_grads=True)
+    return modified.detach(), slope
 
 
 def cancellation(formula: Formula) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -23,12 +23,19 @@ class Result(NamedTuple):
     lse: Tensor
 
 
+class Functions(NamedTuple):
+    """A user's own, as `flex_attention` takes them. The reference calls them on float64 scores."""
+
+    score_mod: Callable[..., Tensor] | None = None
+    mask_mod: Callable[..., Tensor] | None = None
+
+
 class Formula(Sequences):
     """One call, to be evaluated on any of its rows."""
 
-    def __init__(self, operands: Operands, options: Options) -> None:
+    def __init__(self, operands: Operands, options: Options, functions: Functions | None = None) -> None:
         super().__init__(operands)
-        self.options, self.dtype = options, out_dtype(operands)
+        self.options, self.functions, self.dtype = options, functions or Functions(), out_dtype(operands)
         self.key = torch.arange(self.kv_seq, device=self.device)
 
     @property
@@ -69,7 +76,7 @@ class Formula(Sequences):
 
     def _attend(self, rows: Rows, ideal: bool) -> Result:
         q, k, v = self.load(rows, torch.float32 if ideal else torch.float64)
-        scores = self.biased(self.capped(self.products(q, k, rows)), rows)
+        scores = self.biased(self.modified(self.products(q, k, rows), rows), rows)
         top = scores.amax(-1, keepdim=True)
         top.masked_fill_(top == -math.inf, 0)
         weights = scores.sub_(top).exp_()
@@ -111,10 +118,12 @@ class Formula(Sequences):
                 scores *= _of_head(scale, head)
         return scores.mul_(self.options.scale)
 
-    def capped(self, scores: Tensor) -> Tensor:
-        """In place."""
+    def modified(self, scores: Tensor, rows: Rows) -> Tensor:
+        """By the softcap or the user's function."""
+        if self.functions.score_mod:
+            return self._on_each(self.functions.score_mod, rows, scores).to(scores.dtype).contiguous()
         cap = self.options.softcap
-        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+        return (scores / cap).tanh_() * cap if cap else scores
 
     def biased(self, scores: Tensor, rows: Rows) -> Tensor:
         """In place: ALiBi, the mask, and -inf for every hidden key, in that order."""
@@ -130,6 +139,8 @@ class Formula(Sequences):
                 scores.masked_fill_(~mask, -math.inf)
             else:
                 scores += mask
+        if self.functions.mask_mod:
+            scores.masked_fill_(~self._on_each(self.functions.mask_mod, rows), -math.inf)
         if (right := 0 if options.causal else options.window_right) is not None:
             scores.masked_fill_(key > position + right, -math.inf)
         if options.window_left is not None:
@@ -137,6 +148,15 @@ class Formula(Sequences):
         if operands.q_lengths is not None or operands.kv_lengths is not None:
             scores.masked_fill_((key >= keys[..., None]) | self.is_padding(rows)[..., None], -math.inf)
         return scores
+
+    def _on_each(self, function: Callable[..., Tensor], rows: Rows, *scores: Tensor) -> Tensor:
+        """Of a function that takes one (score,) batch entry, head, query and key."""
+        along = (0,) * len(scores)
+        over_keys = torch.vmap(function, (*along, None, None, None, 0))
+        over_rows = torch.vmap(over_keys, (*along, None, None, 0, None))
+        over_heads = torch.vmap(over_rows, (*along, 0, 0, 0, None))
+        values: Tensor = over_heads(*scores, rows.entry[:, 0], rows.head[:, 0], rows.row, self.key)
+        return values
 
     def with_sinks(self, lse: Tensor, rows: Rows) -> Tensor:
         """The LSE of the keys and the sink together. Padding rows have no sink."""

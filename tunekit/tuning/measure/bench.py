@@ -20,6 +20,7 @@ from tunekit.runtime.torch_private import sdpa
 from tunekit.table import Table
 from tunekit.tuning.check.check import expect
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
+from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.contestant import Contestant
 from tunekit.tuning.measure.effort import BENCH, estimate_us
 from tunekit.tuning.measure.peers import PEERS, sdpa_flags
@@ -67,7 +68,8 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
         operands = operands if mask is None else operands._replace(mask=mask)
         ours = Contestant(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
         explanation = _explained(problem, table, operands)
-        if fault := _fault(ours, operands, options, by_kernel=explanation.family is not None):
+        dropped_by_pytorch = problem.dropout and not explanation.family  # with bits that the reference does not know
+        if fault := None if dropped_by_pytorch else fault_of(ours, operands, options):
             return Row(served_by(explanation), Score(reason=fault), {})
         makers = {name: partial(PEERS[name], problem, operands) for name in peers}
         return race_contestants(problem, operands, ours, makers)._replace(served_by=served_by(explanation))
@@ -162,10 +164,8 @@ def _explained(problem: Problem, table: Table, operands: Operands) -> Explanatio
         return explain(*call.args, **call.keywords)
 
 
-def _fault(ours: Contestant, operands: Operands, options: Options, by_kernel: bool) -> str | None:
+def fault_of(ours: Contestant, operands: Operands, options: Options, functions: Functions | None = None) -> str | None:
     """What is wrong with the output or, in a backward problem, with the gradients."""
-    if options.dropout and not by_kernel:
-        return None  # PyTorch's own result, with random bits that the reference does not know
     device, trains = operands.q.device, operands.d_out is not None
     call = ours.both_passes(operands) if trains else ours.forward(operands)
     if options.dropout:
@@ -173,9 +173,9 @@ def _fault(ours: Contestant, operands: Operands, options: Options, by_kernel: bo
             operands = with_dropout_seed(operands)
     out, *gradients = call() if trains else [call()]
     out = out.reshape(*operands.q.shape[:-1], -1)
-    fault = expect(operands._replace(d_out=None), options, sample_seed=0).judge(out).fault
+    fault = expect(operands._replace(d_out=None), options, 0, functions).judge(out).fault
     if trains:
-        fault = fault or expect(operands._replace(saved_out=out), options, sample_seed=0).judge(*gradients).fault
+        fault = fault or expect(operands._replace(saved_out=out), options, 0, functions).judge(*gradients).fault
     return fault or (None if all(result.isfinite().all() for result in (out, *gradients)) else "a result is not finite")
 
 
