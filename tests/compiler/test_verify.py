@@ -13,6 +13,8 @@ from tunekit.cli import verify as command
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.problem import Problem
 from tunekit.table import Choice, Entry, dumps
+from tunekit.tuning.check.check import assert_right
+from tunekit.tuning.check.tensor_file import describe_file, read_inputs
 from tunekit.tuning.check.verify import from_spaces
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.workers.worker import Worker
@@ -45,6 +47,10 @@ def test_a_wrong_variant_fails_with_a_command_that_finds_it_again(verify, family
     assert (status, right["status"], wrong["status"]) == (1, "ok", "wrong")
     assert 0 < float(right["error_uniform_off_tile"]) < float(wrong["error_normal"])
     assert float(right["used"]) < 1 < float(wrong["used"])
+    assert float(wrong["used"]) == pytest.approx(float(wrong["out_error"]) / float(wrong["out_allowed"]))
+    for name, title in (("out", "output"), ("lse", "LSE   ")):
+        error, allowed = float(right[f"{name}_error"]), float(right[f"{name}_allowed"])
+        assert f"{title} error {error:.1e} is {error / allowed:4.0%} of the {allowed:.1e} allowed" in text
     (again,) = [line for line in text.splitlines() if "tunekit verify" in line]
     status, text = verify(*shlex.split(again)[2:])
     assert status == 1
@@ -103,6 +109,19 @@ def test_a_users_own_tensors_are_checked(verify, family, tmp_path):
     assert verify("--inputs", tmp_path / "packed", "--causal")[0] == 0
 
 
+def test_a_file_may_pose_a_backward_or_a_paged_call(tmp_path):
+    save_file(tensors() | {"d_out": tensors()["q"]}, tmp_path / "backward")
+    problem, _ = describe_file(tmp_path / "backward", {"dropout": 0.1, "deterministic": True})
+    assert problem == Problem.of(batch=1, heads=2, seq=20, dim=16, backward=True, dropout=0.1, deterministic=True)
+    operands, options = read_inputs(tmp_path / "backward", problem, torch.device("cpu"))
+    assert_right((operands.saved_out, operands.saved_lse), operands._replace(d_out=None), options)
+
+    pages = {"page_table": torch.tensor([[2, -1], [0, 1]]), "kv_lengths": torch.tensor([3, 7])}
+    save_file(tensors((3, 4, 2, 16)) | pages | {"q": torch.ones(2, 1, 4, 16).half()}, tmp_path / "paged")
+    problem, _ = describe_file(tmp_path / "paged", {})
+    assert problem == Problem.of(requests="2x1/8", heads=4, kv_heads=2, dim=16, page=4)
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "cause"),
     [
@@ -111,6 +130,8 @@ def test_a_users_own_tensors_are_checked(verify, family, tmp_path):
         ({"k": torch.ones(1, 2, 9, 16).half()}, [], "one length"),
         ({"query": torch.ones(1)}, [], "two names"),
         ({}, ["--seq", 21], "--seq is 21"),
+        ({}, ["--backward"], "needs a tensor d_out"),
+        ({"d_out": torch.ones(1, 2, 20, 8).half()}, [], "d_out must be (1, 2, 20, 16)"),
         (None, [], "cannot read"),
     ],
 )

@@ -15,18 +15,23 @@ from tunekit.runtime.inputs.layout import for_kernel
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, Options, describe
 from tunekit.runtime.inputs.settings import HALF, Settings
+from tunekit.tuning.check.inputs import with_saved_results
 
-_ALIASES = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask"}
+_ALIASES = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "k_cache": "k", "v_cache": "v"}
 _ALIASES |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths"}
-_NAMES = (*_ALIASES, *Operands._fields, "scale")
-_NOT_IN_TENSORS = ("causal", "align", "window_left", "window_right", "softcap", "layout")
+_DERIVED = ("saved_out", "saved_lse", "mask_plan")
+_NAMES = (*_ALIASES, *(name for name in Operands._fields if name not in _DERIVED), "scale")
+_NOT_IN_TENSORS = ("causal", "align", "window_left", "window_right", "softcap", "layout", "dropout", "deterministic")
 
 
 def describe_file(path: Path, flags: Mapping[str, Any]) -> tuple[Problem, Spec]:
     """The flags give what tensors cannot. Any other flag must agree with the tensors."""
     tensors = _load(path)
-    ragged = "packed" if _is_packed(tensors) else None
-    features = Problem.of(seq=1, dim=1, ragged=ragged, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
+    if flags.get("backward") and "d_out" not in tensors:
+        raise TunekitError(f"--backward needs a tensor d_out in {path}: the gradient of the output")
+    implied = {"ragged": "packed" if _is_packed(tensors) else None, "backward": "d_out" in tensors}
+    implied["page"] = 1 if "page_table" in tensors else None
+    features = Problem.of(seq=1, dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
     problem, spec, _ = describe(*_inputs(path, tensors, features))
     for name, value in flags.items():
         if name not in _NOT_IN_TENSORS and value != (found := getattr(problem, name)):
@@ -36,7 +41,8 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> tuple[Problem, Spec]:
 
 def read_inputs(path: Path, problem: Problem, device: torch.device) -> tuple[Operands, Options]:
     operands, options = _inputs(path, _load(path), problem)
-    return Operands._make(None if tensor is None else tensor.to(device) for tensor in operands), options
+    operands = Operands._make(None if tensor is None else tensor.to(device) for tensor in operands)
+    return with_saved_results(operands, options) if problem.backward else operands, options
 
 
 def _load(path: Path) -> dict[str, Tensor]:
@@ -53,8 +59,9 @@ def _load(path: Path) -> dict[str, Tensor]:
     for name in "qkv":
         if name not in tensors or not tensors[name].numel():
             raise TunekitError(f"{path} must hold a tensor {name} that is not empty")
-    if tensors["v"].dtype not in HALF:
-        raise TunekitError(f"{path}: kernels take float16 or bfloat16, and v is {tensors['v'].dtype}")
+    of_output = "q" if "page_table" in tensors else "v"
+    if tensors[of_output].dtype not in HALF:
+        raise TunekitError(f"{path}: kernels take float16 or bfloat16, and {of_output} is {tensors[of_output].dtype}")
     if "scale" in tensors and not (tensors["scale"].numel() == 1 and tensors["scale"].float().isfinite().all()):
         raise TunekitError(f"{path}: scale must be one finite number")
     return tensors
@@ -66,23 +73,59 @@ def _is_packed(tensors: Mapping[str, Tensor]) -> bool:
 
 def _inputs(path: Path, tensors: Mapping[str, Tensor], features: Problem) -> tuple[Operands, Options]:
     p, given = features, Operands._make(map(tensors.get, Operands._fields))
+    if p.dropout and given.dropout_seed is None:
+        given = given._replace(dropout_seed=torch.tensor([1, 2]))
     left, right = (-1 if side is None else side for side in (p.window_left, p.window_right))
-    scale = float(tensors["scale"]) if "scale" in tensors else None
     try:
-        longest = None
-        if _is_packed(tensors):
-            if given.mask is not None:
-                raise TunekitError("a packed batch takes no mask")
-            longest = (_longest(tensors["q_lengths"], len(given.q)), _longest(tensors["kv_lengths"], len(given.k)))
-        settings = Settings(0.0, p.causal, scale, True, (left, right), p.softcap, p.align, False, longest)
+        given, longest = _with_longest(given, tensors)
+        settings = Settings(
+            dropout_p=p.dropout or 0.0,
+            is_causal=p.causal,
+            scale=float(tensors["scale"]) if "scale" in tensors else None,
+            enable_gqa=True,
+            window_size=(left, right),
+            softcap=p.softcap,
+            align=p.align,
+            max_seqlens=longest,
+            deterministic=p.deterministic,
+        )
         operands, options, _ = normalised(given, settings)
+        _check_gradients(operands)
     except TunekitError as error:
         raise TunekitError(f"{path}: {error}") from None
-    operands = for_kernel(Operands._make(None if tensor is None else tensor.contiguous() for tensor in operands))
+    operands = Operands._make(None if tensor is None else tensor.contiguous() for tensor in operands)
+    operands = for_kernel(operands._replace(saved_out=operands.d_out))  # it stands in until a device computes it
     if p.layout == "blhd" and longest is None:
         q, k, v = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in operands[:3] if tensor is not None)
         operands = operands._replace(q=q, k=k, v=v)
     return operands, options
+
+
+def _with_longest(given: Operands, tensors: Mapping[str, Tensor]) -> tuple[Operands, tuple[int, int] | None]:
+    """`Settings.max_seqlens`, and the queries of a paged call as (total, heads, dim)."""
+    if given.page_table is None and not _is_packed(tensors):
+        return given, None
+    if given.mask is not None:
+        raise TunekitError("a packed batch takes no mask")
+    if given.q.dim() == 4:
+        if len(given.q) != len(tensors["page_table"]) or given.q_lengths is not None:
+            raise TunekitError("q with four axes needs a row of page_table for each request, and no cu_seqlens_q")
+        return given._replace(q=given.q.flatten(0, 1)), (given.q.shape[1], 0)
+    if given.q.dim() != 3 or given.q_lengths is None:
+        raise TunekitError("q must be (batch, length, heads, dim), or (total, heads, dim) with cu_seqlens_q")
+    keys = 0 if given.page_table is not None else _longest(tensors["kv_lengths"], len(given.k))
+    return given, (_longest(given.q_lengths, len(given.q)), keys)
+
+
+def _check_gradients(operands: Operands) -> None:
+    rows = operands.q.shape[:-1]
+    forms = {
+        "d_out": ((*rows, operands.v.shape[-1]), operands.v.dtype),
+        "d_lse": (tuple(rows[::-1] if len(rows) == 2 else rows), torch.float32),
+    }
+    for name, (shape, dtype) in forms.items():
+        if (tensor := getattr(operands, name)) is not None and (tensor.shape, tensor.dtype) != (shape, dtype):
+            raise TunekitError(f"{name} must be {shape} {dtype}, not {tuple(tensor.shape)} {tensor.dtype}")
 
 
 def _longest(offsets: Tensor, rows: int) -> int:
