@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ class Wanted(NamedTuple):
         """Of the element that uses most of its allowance: its position in `values`, its error and that allowance."""
         errors, allowed = distance(result[self.rows], self.values), self.allowed.expand_as(self.values)
         position = (errors / allowed if self.allowed.dim() else errors).argmax()
-        return position, errors.take(position), allowed.take(position)
+        return position.double(), errors.take(position), allowed.take(position)
 
     def describe(self, result: Tensor, position: int, allowed: float) -> str:
         at, rows = unravel(position, self.values.shape), torch.broadcast_tensors(*self.rows)
@@ -59,18 +59,24 @@ class Expectation(ABC):
         """One that covers these elements too."""
 
     def judge(self, *results: Tensor | None) -> Verdict:
+        return self.start_judging(*results)()
+
+    def start_judging(self, *results: Tensor | None) -> Callable[[], Verdict]:
+        """Gives the device its work. Only the function that it returns waits for it."""
         pairs = zip(self.wanted, results, strict=False)
         given = [(wanted, result) for wanted, result in pairs if result is not None and wanted.values.numel()]
-        if not given:
-            return Verdict((), None)
-        figures = [figure.double() for wanted, result in given for figure in wanted.nearest_to_failing(result)]
-        measures, faults = [], []
-        read = torch.stack(figures).view(-1, 3).tolist()
-        for (wanted, result), (position, error, allowed) in zip(given, read, strict=True):
-            measures.append(Measure(wanted.name, error, allowed))
-            if error > allowed:
-                faults.append(wanted.describe(result, int(position), allowed))
-        return Verdict(tuple(measures), faults[0] if faults else None)
+        figures = [torch.stack(wanted.nearest_to_failing(result)) for wanted, result in given]
+
+        def verdict() -> Verdict:
+            measures, faults = [], []
+            for (wanted, result), figure in zip(given, figures, strict=True):
+                position, error, allowed = figure.tolist()
+                measures.append(Measure(wanted.name, error, allowed))
+                if error > allowed:
+                    faults.append(wanted.describe(result, int(position), allowed))
+            return Verdict(tuple(measures), faults[0] if faults else None)
+
+        return verdict
 
 
 class Expected(Expectation):
@@ -221,5 +227,5 @@ def distance(got: Tensor, wanted: Tensor) -> Tensor:
     return (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
-def unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:
+def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

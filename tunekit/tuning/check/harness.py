@@ -1,6 +1,8 @@
 """Internal: runs variants on one set of inputs, with every tensor at the edge of a mapping, and finds what is wrong."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,10 +13,12 @@ from tunekit.runtime.launch.plan import Plan
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.check import Place, Verdict, distance, expect, unravel
 from tunekit.tuning.check.isolated import POISON, Isolated, Side, copy_into
-from tunekit.tuning.check.late_writer import write_late
+from tunekit.tuning.check.late_writer import written_late
 from tunekit.tuning.workers.outcomes import Candidate, Finding
 
 _WORKSPACE_ALIGNMENT = 256
+_FindFault = Callable[[], str | None]  # reads what the device has been told to work out
+_Run = tuple[Candidate, list[Tensor]]
 
 
 class Inputs:
@@ -62,86 +66,103 @@ class Harness:
         self.operands = self._inputs.operands
         self.call = describe(self.operands, options._replace(return_lse=case.lse)).call
         self.expected = expect(self.operands, options, case.seed if case.sampled else None)
-        self._first: tuple[Candidate, list[Tensor]] | None = None  # to pass: the others are compared with it
+        self._first: _Run | None = None  # to pass: the others are compared with it
         self.spoiled = False  # a variant wrote where it must not, so nothing in memory can be trusted
 
     def examine(self, candidate: Candidate, plan: Plan, thorough: bool) -> dict[Candidate, Finding]:
-        """Its finding, and another candidate's too if comparing the two shows that one to be wrong."""
+        """Its finding, and another candidate's too if comparing the two shows that one to be wrong.
+
+        The device is given all its work before anything is read, since each wait is long on a card that is shared.
+        """
         outputs = Outputs(plan, self.case.side)
-        fault = self._run(plan, outputs)
-        finding = self._finding(self.expected.judge(*outputs.results), fault)
+        plan.into(outputs.results, self.operands, outputs.workspace)
+        results = [result.clone() for result in outputs.results] if thorough else outputs.results
+        verdict, faults = self.expected.start_judging(*results), []
+        if self.expected.is_sample:  # drawn inputs have finite results, so this finds poison in the rows left out
+            faults.append(_start_finding(plan, map(_blank, results), "was not written, or is not finite"))
+        if thorough:
+            faults += self._run_again(plan, outputs, results)
+        other = self._first if thorough and self._first and self._first[0] != candidate else None
+        pairs = zip(results, other[1], strict=True) if other else ()
+        differences = [distance(ours, theirs).flatten().max(0) for ours, theirs in pairs]
+        overrun, changed = torch.stack([outputs.overrun(), self._inputs.changed()]).tolist()
+
+        finding = self._finding(verdict())
+        if overrun or changed:
+            self.spoiled = True
+            fault = "it wrote outside its output or workspace" if overrun else "it changed its inputs"
+            return {candidate: finding._replace(fault=fault)}
+        finding = finding._replace(fault=finding.fault or next(filter(None, (find() for find in faults)), None))
         if finding.fault or not thorough:
             return {candidate: finding}
-        results = [result.clone() for result in outputs.results]
-        if fault := self._run_again(plan, outputs, results):
-            return {candidate: finding._replace(fault=fault)}
-        if self._first is None or self._first[0] == candidate:
+        if other is None:
             self._first = (candidate, results)
             return {candidate: finding}
-        return self._compare(candidate, results, finding, *self._first)
+        return self._compare((candidate, results), other, finding, differences)
 
-    def _finding(self, verdict: Verdict, fault: str | None = None, apart: float | None = None) -> Finding:
-        return Finding.of(self.case.name, verdict.measures, fault or verdict.fault, apart)
+    def _finding(self, verdict: Verdict, apart: float | None = None) -> Finding:
+        return Finding.of(self.case.name, verdict.measures, verdict.fault, apart)
 
-    def _run(self, plan: Plan, outputs: Outputs) -> str | None:
-        plan.into(outputs.results, self.operands, outputs.workspace)
-        flags = [outputs.overrun(), self._inputs.changed()]
-        if self.expected.is_sample:  # drawn inputs have finite results, so this finds poison in the rows left out
-            flags += [_blank(result).any() for result in outputs.results]
-        overrun, changed, *blanks = torch.stack(flags).tolist()
-        self.spoiled |= overrun or changed
-        if overrun or changed:
-            return "it wrote outside its output or workspace" if overrun else "it changed its inputs"
-        for layout, result, blank in zip(plan.results, outputs.results, blanks, strict=False):
-            if blank:
-                return f"{_first_element(layout.name, _blank(result))} was not written, or is not finite"
-        return None
-
-    def _run_again(self, plan: Plan, outputs: Outputs, first: Sequence[Tensor]) -> str | None:
+    def _run_again(self, plan: Plan, outputs: Outputs, first: Sequence[Tensor]) -> list[_FindFault]:
         """On the same buffers, which now hold what the first run left there."""
-        held = None
-        if self.case.after_a_kernel:
-            held = write_late([tensor for tensor in self.operands if tensor is not None], outputs.tensors)
-        fault = self._run(plan, outputs)
-        if held or not plan.repeats_exactly:
-            mismatch = self.expected.judge(*outputs.results).fault
-            cause = "it does not wait for the kernel before it" if held else "in a second run on the same buffers"
-            fault = fault or (mismatch and f"{cause}: {mismatch}")
-        if fault or not plan.repeats_exactly:
-            return fault
-        for layout, one, other in zip(plan.results, first, outputs.results, strict=True):
-            bits = torch.int16 if one.itemsize == 2 else torch.int32
-            if (changed := one.view(bits) != other.view(bits)).any():
-                return f"{_first_element(layout.name, changed)} differs between two runs"
-        return None
+        late = self.case.after_a_kernel
+        inputs = [tensor for tensor in self.operands if tensor is not None]
+        with written_late(inputs, outputs.tensors) if late else contextlib.nullcontext():
+            plan.into(outputs.results, self.operands, outputs.workspace)
+        faults: list[_FindFault] = []
+        if late or not plan.repeats_exactly:
+            verdict = self.expected.start_judging(*outputs.results)
+            cause = "it does not wait for the kernel before it" if late else "in a second run on the same buffers"
+            faults.append(lambda: (fault := verdict().fault) and f"{cause}: {fault}")
+        if plan.repeats_exactly:
+            faults.append(_start_finding(plan, map(_unequal_bits, first, outputs.results), "differs between two runs"))
+        return faults
 
     def _compare(
-        self, candidate: Candidate, results: list[Tensor], finding: Finding, other: Candidate, theirs: list[Tensor]
+        self, ours: _Run, theirs: _Run, finding: Finding, differences: Sequence[tuple[Tensor, Tensor]]
     ) -> dict[Candidate, Finding]:
         """Where two variants differ most, on any row, the reference decides between them."""
+        (candidate, results), (other, their_results) = ours, theirs
         disputed: list[Place] = []
         apart = 0.0
-        for wanted, one, another in zip(self.expected.wanted, results, theirs, strict=False):
-            difference, where = distance(one, another).flatten().max(0)
+        for wanted, result, (difference, where) in zip(self.expected.wanted, results, differences, strict=False):
             if wanted.name != "lse":
                 apart = max(apart, float(difference))
-            if self.expected.is_sample and difference > wanted.allowed.min():
-                disputed.append((wanted.name, unravel(int(where), one.shape)))
+            if self.expected.is_sample and float(difference) > self._least_allowed[wanted.name]:
+                disputed.append((wanted.name, unravel(int(where), result.shape)))
         if not disputed:
             return {candidate: finding._replace(apart=apart)}
 
         expected = self.expected.widened(disputed)
-        findings = {candidate: self._finding(expected.judge(*results), apart=apart)}
-        if (verdict := expected.judge(*theirs)).fault:
-            findings[other] = self._finding(verdict, apart=apart)
-            self._first = None if findings[candidate].fault else (candidate, results)
+        findings = {candidate: self._finding(expected.judge(*results), apart)}
+        if (verdict := expected.judge(*their_results)).fault:
+            findings[other] = self._finding(verdict, apart)
+            self._first = None if findings[candidate].fault else ours
         return findings
+
+    @cached_property
+    def _least_allowed(self) -> dict[str, float]:
+        return {wanted.name: float(wanted.allowed.min()) for wanted in self.expected.wanted}
+
+
+def _start_finding(plan: Plan, flags: Iterable[Tensor], complaint: str) -> _FindFault:
+    """Of the first flagged element of any result."""
+    firsts = [flagged.flatten().max(0) for flagged in flags]
+
+    def find() -> str | None:
+        for layout, (found, position) in zip(plan.results, firsts, strict=True):
+            if found:
+                return f"{layout.name}{list(unravel(int(position), layout.shape))} {complaint}"
+        return None
+
+    return find
+
+
+def _unequal_bits(one: Tensor, other: Tensor) -> Tensor:
+    bits = torch.int16 if one.itemsize == 2 else torch.int32
+    return one.view(bits) != other.view(bits)
 
 
 def _blank(result: Tensor) -> Tensor:
     """The LSE, which alone is fp32, is -inf for a row that sees no key."""
     return result.isnan() if result.dtype == torch.float32 else ~result.isfinite()
-
-
-def _first_element(name: str, flagged: Tensor) -> str:
-    return f"{name}{list(unravel(int(flagged.flatten().byte().argmax()), flagged.shape))}"

@@ -4,8 +4,9 @@ From Hopper on, a kernel may be launched before its predecessor has ended, and m
 One that does not is right after most kernels, since they give no early start. After this one it is wrong.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -32,11 +33,9 @@ extern "C" __global__ void write_late(const Copy* copies, int count) {
 """
 
 
-def write_late(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
-    """Zero the inputs, and launch the kernel that restores them and poisons the outputs.
-
-    What it returns must be kept until the next kernel has been launched.
-    """
+@contextlib.contextmanager
+def written_late(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iterator[None]:
+    """Zero the inputs, and launch the kernel that restores them and poisons the outputs. Launch the next here."""
     spans = [_bytes_of(tensor) for tensor in inputs]
     saved = [span.clone() for span in spans]
     copies = [(span.data_ptr(), source.data_ptr(), len(span)) for span, source in zip(spans, saved, strict=True)]
@@ -48,7 +47,7 @@ def write_late(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
     arguments = (table.data_ptr(), len(copies)), (ctypes.c_void_p, ctypes.c_int)
     kernel, stream = _kernel(index_of(device)), torch.cuda.current_stream(device).cuda_stream
     checked(cuda.cuLaunchKernel(kernel, _BLOCKS, 1, 1, _THREADS, 1, 1, 0, stream, arguments, 0), "launching a kernel")
-    return saved, table
+    yield
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
