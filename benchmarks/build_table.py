@@ -1,96 +1,192 @@
-"""Measures a large table: python benchmarks/build_table.py SHAPES.csv RESULTS TABLE...
+"""Measures a large table: python benchmarks/build_table.py SHAPES.csv RESULTS [TABLE...]
 
-Each problem gets the final that a search ends with, among the configs of its nearest entry in each TABLE: "shipped", a
-file, or the results of a search. All races come first, on a quiet card. The full checks then share it.
+Each problem gets the full check and the final that a search ends with, among the configs that table_entrants.py
+chooses. A TABLE is "shipped", a file, or the results of a search. Problems are taken in the file's order, a batch at
+a time: several workers check it together while all else compiles, and then race it in turn on a quiet card.
+
+RESULTS/best.json is whole after each batch, and a second run takes only the problems that have new entrants.
 """
 
+import argparse
+import contextlib
 import itertools
+import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from threading import Lock
+from queue import Empty, SimpleQueue
 
-from tunekit.kernels.registry import supporting
-from tunekit.kernels.target import Target
-from tunekit.problem import Problem
-from tunekit.select.choice import Chooser
+from table_entrants import entrants, read_seeds
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.family import Variant
+from tunekit.kernels.registry import built_in
+from tunekit.kernels.target import Target, for_arch
+from tunekit.problem import Problem, Spec
 from tunekit.shapes import Shape, read_shapes
-from tunekit.table import Table, load_table
+from tunekit.table import load_table
+from tunekit.tuning.check.verify import has_failed
+from tunekit.tuning.measure.effort import FINAL, Effort
 from tunekit.tuning.search.final import Roles, hold_final
 from tunekit.tuning.store.derive import update_table
-from tunekit.tuning.store.log import LogWriter
-from tunekit.tuning.workers.outcomes import Candidate, Race
+from tunekit.tuning.store.log import LogWriter, read_logs
+from tunekit.tuning.workers.compiling import Compilers
+from tunekit.tuning.workers.outcomes import Candidate, Outcome, Race
 from tunekit.tuning.workers.worker import Worker
 
-CHECKERS = 6
-NEIGHBOURS_CONFIGS = 5  # taken from each near entry of a new problem
+Entrants = Mapping[Problem, Sequence[Candidate]]
+SHORT_FINAL = Effort(7, 9, 4_000, 1, telemetry=False)  # for all but the benchmarks' rows
+MOST_IN_A_SHARE = 4  # problems of one spec that a worker takes together, so that it builds their binary's cases once
+COMPILE_TIMEOUT_S = 120
 
 
-class Checker(Worker):
-    """Its races have been run already."""
+class TableWorker(Worker):
+    """Checks some problems now, and answers `hold_final` from those outcomes later."""
 
-    def __init__(self, races: Mapping[Problem, Race]) -> None:
-        super().__init__(compilers=1)
-        self._races = races
+    def __init__(self, device: str | None) -> None:
+        super().__init__(device, compilers=1)
+        self.checked: dict[Problem, dict[Candidate, Outcome]] = {}
+        self.effort = FINAL
+
+    def prepare(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        self.checked[problem] = {outcome.candidate: outcome for outcome in super().check(problem, candidates)}
+        self.warm_baseline(problem)
 
     def final(self, problem: Problem, candidates: Iterable[Candidate]) -> Race:
-        return self._races[problem]
+        return self.race_checked(problem, [self.checked[problem][each] for each in candidates], self.effort)
+
+    def check(self, problem: Problem, candidates: Iterable[Candidate], *_: object) -> list[Outcome]:
+        return [self.checked[problem][candidate] for candidate in candidates]
 
 
-def entrants(problem: Problem, tables: Sequence[Table], target: Target) -> Iterator[Candidate]:
-    """Each table's configs for the problem. Where it has none, those of its two nearest entries, and the default."""
-    for table in tables:
-        known = table.get(problem, target.gpu) is not None
-        picks = Chooser(table).picks(problem, problem.mask, True, target)
-        by_entry = itertools.groupby((pick for pick in picks if pick.entry), key=lambda pick: id(pick.entry))
-        for _, group in itertools.islice(by_entry, 1 if known else 2):
-            for variant in itertools.islice((pick.variant for pick in group), None if known else NEIGHBOURS_CONFIGS):
-                if not variant.family.why_not(problem.spec, variant.config, target):
-                    yield Candidate(variant.family.name, variant.config)
-    if not any(table.get(problem, target.gpu) for table in tables):
-        for family in supporting(problem.spec, target)[:1]:
-            yield Candidate(family.name, family.default(problem, target))
+class Builder:
+    def __init__(self, workers: Sequence[TableWorker], compilers: Compilers, field: Entrants, results: Path) -> None:
+        self.workers, self.field, self.results = workers, field, results
+        self.failures = 0
+        for worker in workers:
+            worker.sound = workers[0].sound
+        self.builds = {
+            problem: [compilers.submit(each.family.name, each) for each in variants(problem, field, workers[0].target)]
+            for problem in field
+        }
+
+    def check(self, shapes: Sequence[Shape], deadline: float) -> None:
+        """The workers take shares of the batch until none is left, or no time."""
+        by_spec: dict[Spec, list[Shape]] = {}
+        for shape in shapes:
+            by_spec.setdefault(shape.problem.spec, []).append(shape)
+        shares: SimpleQueue[list[Shape]] = SimpleQueue()
+        for first in range(0, len(shapes), MOST_IN_A_SHARE):
+            for group in by_spec.values():
+                if share := group[first : first + MOST_IN_A_SHARE]:
+                    shares.put(share)
+
+        def work(worker: TableWorker) -> None:
+            with contextlib.suppress(Empty):
+                while time.monotonic() < deadline:
+                    for shape in shares.get_nowait():
+                        self._check_one(worker, shape)
+
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            list(threads.map(work, self.workers))
+
+    def _check_one(self, worker: TableWorker, shape: Shape) -> None:
+        wait(self.builds[shape.problem])  # the worker then finds them in the cache
+        try:
+            worker.prepare(shape.problem, self.field[shape.problem])
+        except TunekitError as error:
+            self.failures += 1
+            print(f"{shape.name}: {error}", file=sys.stderr)
+
+    def race(self, shapes: Sequence[Shape], log: LogWriter) -> int:
+        """Of those that have been checked. Returns their number."""
+        raced = 0
+        for worker, shape in itertools.product(self.workers, shapes):
+            if candidates := list(worker.checked.get(shape.problem, ())):
+                worker.effort = FINAL if shape.extra.get("benchmark") else SHORT_FINAL
+                labels = {"name": shape.name}
+                final, failed = hold_final(worker, shape.problem, labels, candidates, Roles(), check_all=True)
+                log.write(final)
+                raced, self.failures = raced + 1, self.failures + sum(map(has_failed, failed))
+                for outcome in failed:
+                    print(f"{shape.name}: {outcome.candidate}: {outcome.status}: {outcome.reason}", file=sys.stderr)
+        for worker in self.workers:
+            worker.checked.clear()
+        update_table(self.results)
+        return raced
 
 
-def race_all(shapes: Sequence[Shape], tables: Sequence[Table]) -> dict[Problem, Race]:
-    with Worker() as worker:
-        fields = {shape.problem: dict.fromkeys(entrants(shape.problem, tables, worker.target)) for shape in shapes}
-        if empty := [shape.name for shape in shapes if not fields[shape.problem]]:
-            sys.exit(f"no family serves {', '.join(empty)}")
-        for problem, field in fields.items():
-            worker.precompile(problem, field)
-        return {problem: worker.final(problem, field) for problem, field in fields.items()}
+def variants(problem: Problem, field: Entrants, target: Target) -> list[Variant]:
+    """Those to compile: none in the interpreter."""
+    if target.arch == "cpu":
+        return []
+    return [Variant(built_in(each.family), problem.spec, each.config, target) for each in field[problem]]
 
 
-def check_all(shapes: Sequence[Shape], races: Mapping[Problem, Race], results: Path) -> int:
-    """Logs the finals, and returns how many configs failed."""
+def still_to_race(field: Entrants, results: Path, target: Target) -> Entrants:
+    """Less the problems whose newest final had all these entrants, from these templates."""
+    finals = read_logs(results, trials=False).finals if results.is_dir() else []
+    raced = {
+        final.problem: {(Candidate(each.family, each.config), each.source_hash) for each in final.contestants}
+        for final in finals
+        if final.gpu == target.gpu
+    }
 
-    def check(share: Sequence[Shape]) -> int:
-        failed = 0
-        with Checker(races) as checker:
-            for shape in share:
-                final, failures = hold_final(checker, shape.problem, {"name": shape.name}, (), Roles(), check_all=True)
-                failed += len(failures)
-                with lock:
-                    log.write(final)
-                    for outcome in failures:
-                        print(f"{shape.name}: {outcome.candidate}: {outcome.reason}", file=sys.stderr)
-        return failed
+    def is_new(problem: Problem, candidate: Candidate) -> bool:
+        variant = Variant(built_in(candidate.family), problem.spec, candidate.config, target)
+        return (candidate, variant.source_hash) not in raced.get(problem, ())
 
-    lock = Lock()
-    with LogWriter(results) as log, ThreadPoolExecutor(CHECKERS) as threads:
-        return sum(threads.map(check, [shapes[first::CHECKERS] for first in range(CHECKERS)]))
+    return {problem: own for problem, own in field.items() if any(is_new(problem, each) for each in own)}
 
 
-def main(shapes_path: str, results: str, *tables: str) -> None:
-    shapes = read_shapes(shapes_path)
-    races = race_all(shapes, [load_table(table) for table in tables])
-    print(f"raced {len(races)} problems", file=sys.stderr)
-    failed = check_all(shapes, races, Path(results))
-    print(f"{results} has {len(update_table(Path(results)))} entries; {failed} configs failed", file=sys.stderr)
-    sys.exit(bool(failed))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("tables", nargs="*")
+    parser.add_argument("--time-limit", type=float, default=86400, help="seconds after which no more is checked")
+    parser.add_argument("--workers", type=int, default=6)
+    parser.add_argument("--batch", type=int, default=120, help="problems")
+    parser.add_argument("--device", help="a GPU's number, or cpu")
+    parser.add_argument("--count", metavar="ARCH", help="only count the races and the binaries, with no GPU")
+    arguments = parser.parse_args()
+    start = time.monotonic()
+
+    def report(text: str) -> None:
+        print(f"{time.monotonic() - start:6.1f} s  {text}", flush=True)
+
+    with contextlib.ExitStack() as stack:
+        count = 0 if arguments.count else arguments.workers
+        workers = [stack.enter_context(TableWorker(arguments.device)) for _ in range(count)]
+        shapes, tables = read_shapes(arguments.shapes), [load_table(table) for table in arguments.tables]
+        target = workers[0].target if workers else for_arch(arguments.count)
+        field = entrants([shape.problem for shape in shapes], tables, read_seeds(), target)
+        if unserved := [shape.name for shape in shapes if not field[shape.problem]]:
+            report(f"no family serves {len(unserved)} problems, such as {', '.join(unserved[:5])}")
+        field = still_to_race(field, arguments.results, target)
+        binaries = {each.source_hash for problem in field for each in variants(problem, field, target)}
+        report(f"{len(field)} problems, {sum(map(len, field.values()))} entrants, {len(binaries)} binaries")
+        if not workers:
+            return
+
+        compilers = Compilers(len(os.sched_getaffinity(0)), COMPILE_TIMEOUT_S)
+        stack.callback(compilers.close)
+        builder = Builder(workers, compilers, field, arguments.results)
+        log = stack.enter_context(LogWriter(arguments.results))
+        shapes, done = [shape for shape in shapes if shape.problem in field], 0
+        for first in range(0, len(shapes), arguments.batch):
+            batch = shapes[first : first + arguments.batch]
+            builder.check(batch, start + arguments.time_limit)
+            report("checked")
+            done += builder.race(batch, log)
+            report(f"raced {done} of {len(shapes)} problems")
+            if time.monotonic() > start + arguments.time_limit:
+                break
+    report(f"{builder.failures} failures")
+    sys.exit(bool(builder.failures))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -33,12 +33,8 @@ def rotation(problem: Problem, operands: Operands) -> list[Operands]:
         return [operands]
     size = sum(tensor.nbytes for tensor in operands if tensor is not None)
     count = min(math.ceil(_L2_MULTIPLE * target_of(operands.q.device).l2_bytes / size), _MOST_COPIES)
-    copies = [copied(operands) for _ in range(count - 1)]
+    copies = [Operands._make(None if x is None else x.clone() for x in operands) for _ in range(count - 1)]
     return [operands, *copies] * math.ceil(_RUN_US / (count * estimate_us(problem)))
-
-
-def copied(operands: Operands) -> Operands:
-    return Operands._make(None if tensor is None else tensor.clone() for tensor in operands)
 
 
 def _bound(bind: Bind, inputs: Sequence[Operands]) -> list[Callable[[], object]]:

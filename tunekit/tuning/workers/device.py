@@ -14,16 +14,16 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.launch.driver import driver_version, target_of
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.launch.planner import make_plan
-from tunekit.tuning.check.cases import Case, gate_cases
+from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.peers import baseline
-from tunekit.tuning.measure.timing import Timer, copied, rotation, timer_on
+from tunekit.tuning.measure.timing import Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
 
 P = ParamSpec("P")
@@ -132,9 +132,8 @@ _binary_harness = functools.lru_cache(maxsize=32)(_new_harness)  # they are smal
 
 @functools.lru_cache(maxsize=1)
 def _timed_inputs(problem: Problem) -> tuple[Call, list[Operands]]:
-    """Those of the gate's first case, in the allocator's ordinary memory."""
-    harness = _harness(gate_cases(problem)[0])
-    return harness.call, rotation(problem, copied(harness.operands))
+    operands, options = make_inputs(problem, _device)
+    return describe(operands, options).call, rotation(problem, operands)
 
 
 def _plan(built: Built, call: Call) -> Plan:

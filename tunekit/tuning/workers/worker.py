@@ -83,7 +83,7 @@ class Worker:
         self._compilers = Compilers(self.compilers, 4 * self._timeout_s)
         self._problem: Problem | None = None
         self._gated: dict[Candidate, Outcome] = {}  # those that have passed the gate on that problem
-        self._sound: dict[tuple[Spec, Candidate], tuple[Finding, ...]] = {}  # those that passed their binary's cases
+        self.sound: dict[tuple[Spec, Candidate], tuple[Finding, ...]] = {}  # those that passed their binary's cases
         self._baseline_is_warm = self._has_warned = False
 
     def __enter__(self) -> Self:
@@ -124,7 +124,7 @@ class Worker:
                 elif self._baseline_is_warm:
                     wait({order.build for order in orders if order.build}, return_when=FIRST_COMPLETED)
                 else:
-                    self._warm_baseline(problem)
+                    self._warm_baseline_once(problem)
         finally:
             for order in orders:
                 if order.build:
@@ -134,13 +134,29 @@ class Worker:
         """Race the candidates that pass the gate, and PyTorch, in the same rounds."""
         orders = [self._order(problem.spec, candidate) for candidate in candidates]
         self._turn_to(problem)
-        self._warm_baseline(problem)
+        self._warm_baseline_once(problem)
         entrants = self._gate(problem, [order.collect(reject_flawed=False) for order in orders])
         final = self._race(problem, entrants, FINAL, with_baseline=True)
         if final.conditions.warning and not self._has_warned:
             self._has_warned = True
             warnings.warn(final.conditions.warning, stacklevel=2)
         return final
+
+    def race_checked(self, problem: Problem, checked: Sequence[Outcome], effort: Effort) -> Race:
+        """As `final`, among the outcomes of `check`, which need no gate. Call `warm_baseline` first."""
+        orders = [self._order(problem.spec, outcome.candidate) for outcome in checked]
+        variants = [order.collect(reject_flawed=False).built for order in orders]
+        entrants = [
+            _Entrant(o, built if o.status == "ok" else None) for o, built in zip(checked, variants, strict=True)
+        ]
+        return self._race(problem, entrants, effort, with_baseline=True)
+
+    def warm_baseline(self, problem: Problem) -> None:
+        """Let SDPA plan for this problem, which takes longer than a race."""
+        try:
+            self._remote.call("warm_baseline", problem, timeout_s=self._allowance(problem, 2) + _TIMEOUT_S)
+        except ChildError as error:
+            warnings.warn(f"PyTorch's SDPA fails on {problem}: {error}", stacklevel=2)
 
     def check(
         self, problem: Problem, candidates: Iterable[Candidate], cases: Sequence[Case] = (), spec: Spec | None = None
@@ -160,12 +176,12 @@ class Worker:
 
     def _check_binaries(self, spec: Spec, entrants: Sequence[_Entrant]) -> list[Outcome]:
         """These cases do not depend on the problem, so a variant that has passed them does not meet them again."""
-        fresh = [each for each in entrants if (spec, each.outcome.candidate) not in self._sound]
+        fresh = [each for each in entrants if (spec, each.outcome.candidate) not in self.sound]
         examined = self._examine(fresh, binary_cases(spec, self.target), thorough=True)
         outcomes = {each.outcome.candidate: each.outcome for each in examined}
-        self._sound |= {(spec, each.outcome.candidate): each.outcome.binary_findings for each in examined if each.built}
+        self.sound |= {(spec, each.outcome.candidate): each.outcome.binary_findings for each in examined if each.built}
         return [
-            outcomes.get(outcome.candidate) or replace(outcome, binary_findings=self._sound[spec, outcome.candidate])
+            outcomes.get(outcome.candidate) or replace(outcome, binary_findings=self.sound[spec, outcome.candidate])
             for outcome, _ in entrants
         ]
 
@@ -186,13 +202,10 @@ class Worker:
                 self._remote.prepare(case)
             self._problem, self._gated, self._baseline_is_warm = problem, {}, False
 
-    def _warm_baseline(self, problem: Problem) -> None:
+    def _warm_baseline_once(self, problem: Problem) -> None:
         if not self._baseline_is_warm:
             self._baseline_is_warm = True
-            try:
-                self._remote.call("warm_baseline", problem, timeout_s=self._allowance(problem, 2) + _TIMEOUT_S)
-            except ChildError as error:
-                warnings.warn(f"PyTorch's SDPA fails on {problem}: {error}", stacklevel=2)
+            self.warm_baseline(problem)
 
     def _gate(self, problem: Problem, entrants: Sequence[_Entrant]) -> list[_Entrant]:
         known = self._gated
