@@ -18,10 +18,6 @@ DELIMITERS = ",;\t|"
 _END = "\uffff"  # no character: a row of its own after the last, unless an open quote swallows it
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
 _AS_WINDOWS_1252 = "tunekit-windows-1252"
-codecs.register_error(
-    _AS_WINDOWS_1252,
-    lambda bad: (bad.object[bad.start : bad.end].decode("cp1252", "replace"), bad.end),  # type: ignore[attr-defined]
-)
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
@@ -76,6 +72,14 @@ def read_text(path: Path) -> str:
 def decode(data: bytes) -> str:
     """UTF-8, 16 or 32. Bytes that are none of these are taken as Windows-1252, in which Excel saves CSV."""
     return data.decode(json.detect_encoding(data), errors=_AS_WINDOWS_1252).rstrip("\x1a")
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_WINDOWS_1252, _as_windows_1252)
 
 
 def read_rows(text: str, delimiter: str) -> Iterator[list[str]]:

@@ -36,8 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with (
             warnings.catch_warnings(),
-            contextlib.redirect_stdout(PlainStream(sys.stdout)),  # type: ignore[type-var]
-            contextlib.redirect_stderr(PlainStream(sys.stderr)),  # type: ignore[type-var]
+            contextlib.redirect_stdout(PlainStream(sys.stdout)),
+            contextlib.redirect_stderr(PlainStream(sys.stderr)),
         ):
             warn_once = functools.cache(functools.partial(_say, "warning"))  # a command may read a file twice
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))

@@ -12,7 +12,7 @@ from tunekit.cli.columns import print_columns
 from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
-from tunekit.reports.wording import changes, count, family_name, number, phrases, ratio
+from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio
 from tunekit.table import TABLE_FILE, TORCH
 from tunekit.terminal import printable
 from tunekit.tuning.search.search import Task
@@ -63,7 +63,10 @@ def _show_winner(result: _Result) -> None:
         _show_field("Speed", "no kernel beat SDPA, so tunekit will call SDPA for this problem")
     elif final.baseline and result.speedup:
         tie = "; that is within the noise" if final.baseline.tied else ""
-        _show_field("Speed", f"{ratio(result.speedup)} SDPA, which takes {_time(final.baseline)} us{tie}")
+        _show_field(
+            "Speed",
+            f"{ratio(result.speedup)} {baseline_name(final.problem)}, which takes {_time(final.baseline)} us{tie}",
+        )
     else:
         _show_field("Speed", "not compared, as SDPA did not compute this problem")
 
@@ -101,6 +104,12 @@ def _show_notes(results: Sequence[_Result]) -> None:
     if before_ms:
         saved = f"{before_ms - after_ms:,.2f} of {before_ms:,.2f} ms ({1 - after_ms / before_ms:.0%})"
         _show_field("Saving", f"about {saved} on the recorded calls")
+    if len(results) > 1 and any(each.speedup and baseline_name(each.final.problem) != "SDPA" for each in results):
+        _show_field("Note", "Where SDPA lacks a feature, it ran with a mask, or on padded or gathered tensors.")
+    if all(result.final.problem.backward for result in results):
+        _show_field(
+            "Note", "These are the times of the backward pass alone. Search without --backward for the forward."
+        )
     if results[0].task.target == INTERPRETER:
         _show_field("Note", "The interpreter's times tell nothing about a GPU.")
     if all(result.task.unchanged for result in results):

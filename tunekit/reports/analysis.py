@@ -133,7 +133,7 @@ def best_by_tile(trials: pd.DataFrame) -> pd.DataFrame | None:
     knobs = _knobs(trials)
     if not {"block_m", "block_n"} <= set(knobs):
         return None
-    return trials["time_us"].groupby([knobs["block_m"], knobs["block_n"]]).agg(best="min", trials="size")
+    return trials.groupby([knobs["block_m"], knobs["block_n"]]).agg(best=("time_us", "min"), trials=("time_us", "size"))
 
 
 def effects(trials: pd.DataFrame) -> list[Effect]:

@@ -12,7 +12,7 @@ from tunekit.paths import TEMPLATES
 from tunekit.reports import analysis, charts
 from tunekit.reports.analysis import GpuResults
 from tunekit.reports.ceilings import Ceilings, nominal
-from tunekit.reports.wording import changes, count, family_name, number, phrases, ratio
+from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio
 from tunekit.table import TORCH
 from tunekit.table.gpus import INTERPRETER
 from tunekit.version import __version__
@@ -35,6 +35,7 @@ def page(gpus: Sequence[GpuResults], ceilings: Ceilings | None = None) -> str:
     environment.globals.update(
         analysis=analysis,
         charts=charts,
+        baseline_name=baseline_name,
         changes=changes,
         count=count,
         family_name=family_name,

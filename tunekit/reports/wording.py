@@ -3,6 +3,7 @@
 from tunekit.kernels.family import Config
 from tunekit.problem import FIELDS, Problem
 from tunekit.table import TORCH
+from tunekit.tuning.search.final import sdpa_serves
 
 _SIZES = ("batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim", "dtype", "backward", "requests")
 _USUAL = {"align": "top_left", "layout": "bhld"}
@@ -54,6 +55,15 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def family_name(family: str) -> str:
     return "SDPA" if family == TORCH else family
+
+
+def baseline_name(problem: Problem) -> str:
+    """What a problem's kernels are timed against. Where SDPA lacks a feature, it gets inputs prepared beforehand."""
+    if sdpa_serves(problem):
+        return "SDPA"
+    if problem.paged:
+        return "SDPA on gathered K and V"
+    return "SDPA on a padded batch" if problem.ragged == "packed" else "SDPA with a mask"
 
 
 def number(value: float) -> str:

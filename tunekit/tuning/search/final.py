@@ -9,6 +9,7 @@ from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
+from tunekit.select.choice import pytorch_fuses, simplified
 from tunekit.select.fit import best_of_each_kind
 from tunekit.table import TORCH, Choice
 from tunekit.tuning.store.records import Contestant, Final, Trial
@@ -46,6 +47,10 @@ def stored_family(name: str, families: Mapping[str, str]) -> Family:
     return built_in(name)
 
 
+def sdpa_serves(problem: Problem) -> bool:
+    return pytorch_fuses(simplified(problem), problem.mask, lse=False)
+
+
 def versions(worker: Worker) -> dict[str, str]:
     return {"tunekit": __version__} | {name: version for name, version in worker.versions.items() if version}
 
@@ -76,8 +81,9 @@ def hold_final(
         outcomes[SDPA] = Outcome(SDPA, "ok", timing=race.baseline)
     timings = {each: outcome.timing for each, outcome in outcomes.items() if outcome.status == "ok" and outcome.timing}
 
-    # The interpreter's times say nothing against PyTorch's, so there it is only compared.
-    last = [*compared_only, SDPA] if worker.target == INTERPRETER else compared_only
+    # The interpreter's times say nothing against PyTorch's, and an SDPA that needs other inputs cannot serve the call.
+    sdpa_may_win = worker.target != INTERPRETER and sdpa_serves(problem)
+    last = compared_only if sdpa_may_win else [*compared_only, SDPA]
     passed = {SDPA}
     while True:
         ranking = rank(timings, incumbent, last)
@@ -103,6 +109,8 @@ def hold_final(
         )
 
     failed = [each for each in outcomes if each not in timings]
+    if ranking == [SDPA] and not sdpa_serves(problem):
+        ranking = []
     telemetry = {name: value for name, value in race.conditions._asdict().items() if value is not None}
     contestants = tuple(map(contestant, [*ranking, *failed]))
     final = Final(**_place(worker, problem, labels), contestants=contestants, telemetry=telemetry)

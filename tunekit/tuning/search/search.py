@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import Problem, Spec
+from tunekit.select.choice import passes
 from tunekit.shapes import Shape, as_interpreted
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
 from tunekit.tuning.store.records import Final, Trial
@@ -238,6 +239,7 @@ class Search:
 
 def tuning_order(shapes: Sequence[Shape], target: Target) -> list[Shape]:
     """The distinct problems as this card is to tune them; where their calls are counted, the costliest first."""
+    shapes = [replace(shape, problem=passes(shape.problem)[0]) for shape in shapes]
     if any(shape.calls is not None for shape in shapes):
         totals = _merged(shapes)
         shapes = sorted(totals, key=lambda shape: -(shape.calls or 0) * _rough_us(shape.problem))

@@ -44,7 +44,7 @@ class Assignment:
     past: Sequence[Trial] = ()  # of this problem on this GPU, oldest first
     last_final: Final | None = None
     incumbent: Entry | None = None
-    winners: Sequence[Candidate] = ()  # of other problems, nearest first
+    winners: Sequence[Candidate] = ()  # to start from: the config in use, then those of the nearest problems
     # From the nearest problems with the same binaries: a time over that problem's best, or None if it did not compile.
     related: Mapping[Candidate, float | None] = field(default_factory=dict)
 
@@ -140,7 +140,16 @@ class Tuner:
 
     def _learn_from(self, assignment: Assignment, starts: int) -> None:
         self._study.relate(assignment.related)
-        self._study.start_from(assignment.winners, max(1, starts))
+        self._study.start_from(map(self._adapted, assignment.winners), max(1, starts))
+
+    def _adapted(self, winner: Candidate) -> Candidate:
+        """Another problem's config as its family would adapt it to this one's features."""
+        if grid := self._grids.get(self._settings.sources.get(winner.family, "")):
+            with contextlib.suppress(TunekitError):
+                stored = grid.family.complete(winner.config)
+                adapted = grid.family.adapted(self.assignment.problem.spec, stored, self._worker.target)
+                return Candidate(winner.family, next(filter(grid.holds, adapted), stored))
+        return winner
 
     def _trusted(self, past: Sequence[Trial]) -> tuple[dict[Candidate, Trial], int]:
         """The earlier trials within today's space that today's template and compiler would repeat, and how many not."""

@@ -222,7 +222,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "telemetry": lambda value: type(value) is dict,
 }
 _SHARED = ("config", "labels", "versions")  # records share equal ones of these, to save memory
-_FIELDS = {
+_FIELDS: dict[type, list[tuple[str, bool]]] = {  # and whether each is required
     kind: [(each.name, each.default is MISSING and each.default_factory is MISSING) for each in fields(kind)]
     for kind in (Trial, Final, Contestant)
 }
@@ -230,7 +230,7 @@ _FIELDS = {
 
 def _checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """The values of this kind's fields."""
-    known = {}
+    known: dict[str, Any] = {}
     for name, required in _FIELDS[kind]:
         if (value := values.get(name)) is None:
             if required:

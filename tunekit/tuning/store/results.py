@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
+from tunekit.select.fit import Fit
 from tunekit.table import TABLE_FILE, TORCH, Entry, Table, load_table
 from tunekit.table.distance import Point, features, point
 from tunekit.table.gpus import model
@@ -38,6 +39,7 @@ class ResultsFolder:
         self._finals: dict[tuple[str, Problem], Final] = {}
         # By architecture, then by GPU model and problem: the best kernels, best first.
         self._leaders: dict[str, dict[tuple[str, Problem], list[Candidate]]] = defaultdict(dict)
+        self._at_start = Table()  # this folder's entries on top of the shipped ones
         self._table, self._behind, self._updated = Table(), False, time.monotonic()
 
     def __enter__(self) -> "ResultsFolder":
@@ -45,7 +47,8 @@ class ResultsFolder:
             history = read_logs(self.folder)
             if history.finals or (self.folder / TABLE_FILE).exists():
                 self._table = update_table(self.folder)  # a killed run may have left it behind its log
-            for entry in (*load_table("shipped"), *self._table):
+            self._at_start = Table([*self._table, *load_table("shipped")])
+            for entry in self._at_start:
                 self._note_leaders(entry)
         except BaseException:
             self._log.__exit__()
@@ -72,31 +75,46 @@ class ResultsFolder:
             self._update()
 
     def assignment(self, problem: Problem, target: Target, trials: int, labels: Mapping[str, str]) -> Assignment:
-        same_spec = self._trials[target.gpu, problem.spec]
-        others = [other for other in same_spec if other != problem]
-        related: dict[Candidate, float | None] = {}
-        for other in heapq.nsmallest(_RELATED_PROBLEMS, others, key=lambda each: _distance(problem, each, target.sms)):
-            best = min((trial.time_us for trial in same_spec[other] if trial.time_us), default=1.0)
-            for trial in heapq.nsmallest(
-                _RELATED_TRIALS - len(related), same_spec[other], key=lambda each: each.time_us or math.inf
-            ):
-                if trial.status in ("ok", "rejected", "compile_error"):
-                    related.setdefault(Candidate(trial.family, trial.config), trial.time_us and trial.time_us / best)
-
-        leaders, own = self._leaders[target.arch], model(target.gpu)
-        nearest = heapq.nsmallest(
-            _NEIGHBOURS, leaders, key=lambda key: _distance(problem, key[1], target.sms) + (key[0] != own)
-        )
         return Assignment(
             problem,
             trials,
             labels,
-            past=list(same_spec.get(problem, ())),
+            past=list(self._trials[target.gpu, problem.spec].get(problem, ())),
             last_final=self._finals.get((target.gpu, problem)),
             incumbent=self._table.get(problem, target.gpu),
-            winners=[each for place in (slice(1), slice(1, 3)) for key in nearest for each in leaders[key][place]],
-            related=related,
+            winners=[*self._in_use(problem, target), *self._nearest_winners(problem, target)],
+            related=self._related(problem, target),
         )
+
+    def _in_use(self, problem: Problem, target: Target) -> list[Candidate]:
+        """The config that the tables gave this problem before this run, which may be borrowed from a plainer one."""
+        for entry in self._at_start.candidates(problem, target.gpu, target.arch, target.sms, borrow=True):
+            for choice in (Fit(entry).best(problem, target.sms), *entry.leaders):
+                if choice.family != TORCH:
+                    return [Candidate(choice.family, choice.config)]
+        return []
+
+    def _nearest_winners(self, problem: Problem, target: Target) -> list[Candidate]:
+        """The winners of the nearest problems of the same pass, then two runners-up of each."""
+        leaders, own = self._leaders[target.arch], model(target.gpu)
+        same_pass = [(gpu, other) for gpu, other in leaders if other.backward == problem.backward]
+        nearest = heapq.nsmallest(
+            _NEIGHBOURS, same_pass, key=lambda key: _distance(problem, key[1], target.sms) + (key[0] != own)
+        )
+        winners = [each for key in nearest for each in leaders[key][:1]]
+        return winners + [each for key in nearest for each in leaders[key][1:3]]
+
+    def _related(self, problem: Problem, target: Target) -> dict[Candidate, float | None]:
+        same_spec = self._trials[target.gpu, problem.spec]
+        others = [other for other in same_spec if other != problem]
+        related: dict[Candidate, float | None] = {}
+        for other in heapq.nsmallest(_RELATED_PROBLEMS, others, key=lambda each: _distance(problem, each, target.sms)):
+            fastest_first = sorted(same_spec[other], key=lambda trial: trial.time_us or math.inf)
+            best = fastest_first[0].time_us or 1.0
+            for trial in fastest_first[: _RELATED_TRIALS - len(related)]:
+                if trial.status in ("ok", "rejected", "compile_error"):
+                    related.setdefault(Candidate(trial.family, trial.config), trial.time_us and trial.time_us / best)
+        return related
 
     def _newest(self, final: Final) -> Final:
         """A final replaces the entry that it has raced, even one from a machine whose clock is ahead."""
