@@ -21,3 +21,5 @@ knobs:
   pack_heads: [false, true]
   split_keys: [0, 1, 2, 3]
   v_splits: [1, 2, 4, 8]
+  bias_stages: [0, 1, 2, 3]
+  plan_bias: [shared, always, never]

@@ -1,6 +1,7 @@
 """Internal: choosing the CUDA variant that a problem is exported to C++ as."""
 
 from tunekit.errors import TunekitError
+from tunekit.export.cpp import require_exportable
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN, built_in, supporting
 from tunekit.kernels.target import for_arch
@@ -11,6 +12,7 @@ from tunekit.tuning.search.final import candidate_of
 
 def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tuple[Variant, str]:
     """The nearest entry's best CUDA variant, and words on where it is from. With `arch`, failing that, a default."""
+    require_exportable(problem.spec)
     gpus = sorted({entry.gpu for entry in table if entry.arch == arch or (not arch and entry.arch.startswith("sm_"))})
     nearest = {gpu: entries for gpu in gpus if (entries := list(table.candidates(problem, gpu, same_arch=False)))}
     if len(nearest) > 1:

@@ -25,6 +25,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     swizzle: int = 128  # bytes; 0 for none
     offset: int = 0
+    any_address: bool = False  # an address that is not aligned is rounded down, and the kernel then avoids the map
 
 
 class Struct(NamedTuple):

@@ -2,8 +2,28 @@
 // What the softmax knows of one row. A row that saw no key has sum 0.
 struct __align__(16) RowState {
   float top, sum, unit;
-  DEVICE float inverse_sum() const { return sum == 0 ? 0.f : __fdividef(1.f, sum); }
-  DEVICE float lse() const { return sum == 0 ? -INF : LN_2 * fmaf(top, unit, __log2f(sum)); }
+  float sink;  // with SINKS, a logit that joins the denominator. `sum` leaves it out, so shares can be added up
+
+  static DEVICE RowState of(const Params& p, int head, float top, float sum, float unit) {
+    return {top, sum, unit, SINKS ? p.sinks[head] : 0.f};
+  }
+
+  DEVICE float inverse_sum() const {
+    if (sum == 0) return 0.f;
+    return __fdividef(1.f, SINKS ? sum * (1 + __expf(sink - keys_lse())) : sum);
+  }
+
+  DEVICE float lse() const {
+    if (!SINKS) return keys_lse();
+    if (sum == 0) return sink;
+    return fmaxf(sink, keys_lse()) + __logf(1 + __expf(-fabsf(sink - keys_lse())));
+  }
+
+ private:
+  DEVICE float keys_lse() const {
+    if (sum == 0) return -INF;
+    return NATURAL_UNITS ? fmaf(LN_2, __log2f(sum), top) : LN_2 * fmaf(top, unit, __log2f(sum));
+  }
 };
 
 // Two neighbouring output elements. Padding may hold NaN, so its zeros are chosen, not multiplied out.

@@ -39,8 +39,13 @@ DEVICE TileIndex in_pairs(u32 index, u32 strips, u32 row_tiles, u32 pairs) {
 DEVICE void place_tile(const Params& p, Tile& tile, u32 index, u32 strips, u32 row_tiles) {
   const TileIndex place = CAUSAL && !PACKED && p.pairs ? in_pairs(index, strips, row_tiles, p.pairs)
                                                        : in_sections(index, strips, row_tiles, min(u32(p.section), strips));
-  tile.batch = place.strip / V_SPLITS / p.packs;
-  tile.pack = place.strip / V_SPLITS % p.packs;
+  if (ADDITIVE && p.mask_head && p.mask_row && !p.mask_batch) {  // tiles that share a bias run together, for the L2
+    tile.batch = place.strip / V_SPLITS % p.batch;
+    tile.pack = place.strip / V_SPLITS / p.batch;
+  } else {
+    tile.batch = place.strip / V_SPLITS / p.packs;
+    tile.pack = place.strip / V_SPLITS % p.packs;
+  }
   tile.kv_head = u32(tile.pack) / p.packs_per_kv_head;
   tile.first_query = (row_tiles - 1 - place.rank) * (BLOCK_M >> pack_shift(p)) - (STARTS_EARLY ? p.early_queries : 0);
   tile.first_column = place.strip % V_SPLITS * V_TILE;
@@ -64,7 +69,7 @@ DEVICE Tile work_item(const Params& p, int item) {
   return tile;
 }
 
-constexpr bool SCHEDULER_READS_MEMORY = RAGGED;  // and so has to wait for the previous kernel
+constexpr bool SCHEDULER_READS_MEMORY = RAGGED || MASKED;  // and so has to wait for the previous kernel
 
 // Deals work to the blocks of a persistent grid: whole waves of pairs, then back and forth so that sorted costs even out.
 struct Scheduler {
@@ -78,13 +83,13 @@ struct Scheduler {
     return true;
   }
 
- private:
   static DEVICE u32 dealt_item(const Params& p, u32 wave) {
     const u32 pair = wave / 2 * gridDim.x + blockIdx.x;
     if (CAUSAL && pair < p.pairs) return 2 * pair + wave % 2;
     return wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
+ private:
   // Numbers only the tiles that exist, so that every block gets its share of the long sequences.
   DEVICE bool next_packed(const Params& p, int item, Tile& tile) {
     for (const int strips = p.packs * V_SPLITS; batch < p.batch; ++batch) {

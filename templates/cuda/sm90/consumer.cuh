@@ -32,9 +32,12 @@ class Attention {
     }
     if (!Q_IN_REGISTERS && Q_STAGES > 1 && !has_one_block) matmuls.release_q();
     last_step();
+    scorer.finish_output(o);
   }
 
-  DEVICE RowState row_state(int r) const { return {softmax.top[r], softmax.total(o, r), scorer.scale.unit[r]}; }
+  DEVICE RowState row_state(int r) const {
+    return RowState::of(scorer.p, scorer.rows.head[r], softmax.top[r], softmax.total(o, r), scorer.scale.unit[r]);
+  }
 
  private:
   DEVICE void first_step(const BlockIterator& blocks) {
@@ -46,10 +49,12 @@ class Attention {
     matmuls.await_turn();
     matmuls.issue_qk(product, q);  // S(j) = Q K(j)^T
     matmuls.pass_turn();
+    const KeyBlock block = fetch_block(blocks);
     mma_wait<0>();
     if (Q_IN_REGISTERS || blocks.is_final()) matmuls.release_q();
-    take_scores(s, product, blocks);
+    take_scores(s, product, block);
     softmax.start(s, scorer.scale.unit, weights);  // P(j) = exp(S(j) - top)
+    scorer.finish_weights(weights, block);
   }
 
   // Both matmuls, and then the softmax, while the tensor cores serve the other warpgroups.
@@ -65,12 +70,14 @@ class Attention {
     matmuls.issue_pv(o, weights);  // O += P(j - 1) V(j - 1)
     matmuls.issue_qk(product, q);  // S(j) = Q K(j)^T
     matmuls.pass_turn();
+    const KeyBlock block = fetch_block(blocks);
     await_output();
     matmuls.release_v();
     release_single_q(blocks);
-    take_scores(s, product, blocks);
+    take_scores(s, product, block);
     has_arrived = matmuls.has_k_and_v();
-    softmax.update(s, scorer.scale.unit, weights, o, blocks.block, [] {});  // P(j) = exp(S(j) - top)
+    softmax.update(s, scorer.scale.unit, weights, o, blocks.position, [] {});  // P(j) = exp(S(j) - top)
+    scorer.finish_weights(weights, block);
   }
 
   // The softmax starts while the previous block's values are still being multiplied.
@@ -84,12 +91,14 @@ class Attention {
     matmuls.await_v();
     matmuls.issue_pv(o, weights);  // O += P(j - 1) V(j - 1)
     matmuls.pass_turn();
+    const KeyBlock block = fetch_block(blocks);
     mma_wait<1>();
     release_single_q(blocks);
-    take_scores(s, product, blocks);
-    softmax.update<OVERLAP == Overlap::softmax>(s, scorer.scale.unit, weights, o, blocks.block,
+    take_scores(s, product, block);
+    softmax.update<OVERLAP == Overlap::softmax>(s, scorer.scale.unit, weights, o, blocks.position,
                                                 [&] { await_output(); });  // P(j) = exp(S(j) - top)
     matmuls.release_v();
+    scorer.finish_weights(weights, block);
   }
 
   DEVICE void last_step() {
@@ -104,12 +113,21 @@ class Attention {
     if (USES_MAGIC) UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) product[i] = __float_as_int(MAGIC);
   }
 
-  // After the first matmul has finished.
-  DEVICE void take_scores(Scores& s, Products& product, const BlockIterator& blocks) {
+  // While the first matmul runs.
+  DEVICE KeyBlock fetch_block(const BlockIterator& blocks) {
+    const KeyBlock block = matmuls.block_at(blocks.position, scorer.slab);
+    scorer.fetch(block);
+    return block;
+  }
+
+  // After it has finished.
+  DEVICE void take_scores(Scores& s, Products& product, const KeyBlock& block) {
     pin(product);
     matmuls.release_k();
     UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) s[i] = USES_MAGIC ? __int_as_float(product[i]) : product[i];
-    scorer.apply(s, blocks.block);
+    matmuls.receiver.await_bias(matmuls.shared, block);
+    scorer.apply(s, block);
+    matmuls.receiver.release_bias(matmuls.shared, block);
   }
 
   DEVICE void await_output() {
@@ -131,15 +149,28 @@ DEVICE Blocks own_blocks(const Params& p, const Tile& tile, Blocks all, int grou
   return own.empty() ? Blocks{all.first, all.first} : own;
 }
 
+// With a mask, a warpgroup learns only as they arrive which blocks it can let go by. Gives those that are left.
+DEVICE Blocks skip_hidden_blocks(const Params& p, const Tile& tile, Blocks all, Matmuls& matmuls) {
+  if (GROUPS == 1) return all;
+  const int end = visible_blocks(p, tile, 64 * matmuls.group, 64).last;
+  for (; !all.empty(); --all.last) {
+    matmuls.await_k();
+    const KeyBlock block = matmuls.block_at(all.last - 1, 64 * matmuls.group);
+    if (uniform(!block.is_hidden && block.index < end)) break;
+    matmuls.skip_block(all.last - 1);
+  }
+  return all;
+}
+
 DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, const Tile& tile, int slab) {
   const Blocks all = uniform(tile.blocks);
-  const Blocks own = own_blocks(p, tile, all, matmuls.group);
+  const Blocks own = MASKED ? skip_hidden_blocks(p, tile, all, matmuls) : own_blocks(p, tile, all, matmuls.group);
   Attention attention(p, matmuls, tile, slab);
 
   if (own.empty()) matmuls.release_q();
-  if (GROUPS > 1) for (int block = all.last; block > own.last; --block) matmuls.skip_block();
+  if (GROUPS > 1 && !MASKED) for (int end = all.last; end > own.last; --end) matmuls.skip_block(end - 1);
   if (!own.empty()) attention.run(BlockIterator(own));
-  if (GROUPS > 1 && WINDOW) for (int block = own.first; block > all.first; --block) matmuls.skip_block();
+  if (GROUPS > 1 && WINDOW) for (int end = own.first; end > all.first; --end) matmuls.skip_block(end - 1);
 
   const RowState state[2] = {attention.row_state(0), attention.row_state(1)};
   if (TMA_STORE && !tile.is_share()) send_slab(p, out_map, matmuls.shared, tile, slab, attention.o, state);
@@ -147,7 +178,7 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
 }
 
 DEVICE void consume(const Params& p, const TensorMap& out_map, Shared& shared, int warp) {
-  Matmuls matmuls{shared, warp / 4};
+  Matmuls matmuls{p, shared, warp / 4};
   if (matmuls.group == GROUPS - 1) matmuls.pass_turn();
   for (u32 wave = 0;; ++wave) {
     matmuls.await_q();

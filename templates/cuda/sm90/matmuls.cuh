@@ -1,8 +1,10 @@
 // ---- Matmuls --------------------------------------------------------------------------------------------------------
 // One warpgroup's two matmuls, and its places in the rings that feed them.
 struct Matmuls {
+  const Params& p;
   Shared& shared;
   const int group;
+  BlockReceiver receiver;
   QCursor q;
   KVCursor k, v{FIRST_V};
   const Descriptor q_ring = Descriptor::of(shared.q[0] + group * 64 * ROW);
@@ -14,6 +16,8 @@ struct Matmuls {
   DEVICE bool has_k_and_v() {
     return shared.k_slot(k.index).full.passed(k.phase) & shared.v_slot(v.index).full.passed(v.phase);
   }
+  // The block whose K has just arrived.
+  DEVICE KeyBlock block_at(int position, int slab) const { return receiver.receive(p, shared, k.index, position, slab); }
 
   DEVICE void release_q() {
     __syncwarp();
@@ -38,11 +42,14 @@ struct Matmuls {
   }
 
   // Lets a block that only other warpgroups need go by.
-  DEVICE void skip_block() {
+  DEVICE void skip_block(int position) {
     await_k();
+    const KeyBlock block = block_at(position, 64 * group);
     await_turn();
     pass_turn();
     release_k();
+    receiver.await_bias(shared, block);
+    receiver.release_bias(shared, block);
     await_v();
     release_v();
   }

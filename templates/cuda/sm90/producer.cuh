@@ -7,11 +7,12 @@ struct Producer {
   const QueryMaps& queries;
   const KeyValueSource& source;
   Shared& shared;
+  BlockSender sender;
   QCursor q;
   KVCursor k, v{FIRST_V};
 
   DEVICE void run() {
-    Scheduler scheduler;
+    TileScheduler scheduler;
     for (u32 wave = 0;; ++wave) {
       Tile tile;
       if (!scheduler.next(p, wave, tile)) {
@@ -35,12 +36,14 @@ struct Producer {
   // K is one block ahead of V, as it is in the consumers.
   DEVICE void load_tile(const Tile& tile) {
     BlockIterator blocks(tile.blocks);
-    load_k(tile, blocks.block);
+    sender.start_tile(p, tile);
+    int next = load_k(tile, blocks.position);
     load_q(tile);
     _Pragma("unroll 1") while (!blocks.done()) {
-      const int block = blocks.block;
+      sender.load_bias(p, shared, tile);
+      const int block = next;
       blocks.advance();
-      if (!blocks.done()) load_k(tile, blocks.block);
+      if (!blocks.done()) next = load_k(tile, blocks.position);
       load_v(tile, block);
     }
   }
@@ -54,10 +57,13 @@ struct Producer {
     queries.load(shared.q[q.index], place, full, L2_HINTS && V_SPLITS == 1);
   }
 
-  DEVICE void load_k(const Tile& tile, int block) {
+  // Gives the number of the block at this position.
+  DEVICE int load_k(const Tile& tile, int position) {
     Barrier& full = shared.k_slot(k.index).claim(k.phase);
+    const int block = sender.announce(p, shared, k.index, position);
     source.load_keys(p, tile, block, shared.k(k.index), full);
     k.advance();
+    return block;
   }
 
   DEVICE void load_v(const Tile& tile, int block) {

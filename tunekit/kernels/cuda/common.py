@@ -16,6 +16,7 @@ MAX_PACK = 16  # a query's heads stay within one warp's slab
 MAX_SHARES = 256
 MIN_SHARE_KEYS = 128  # a smaller share costs more to start and merge than it saves
 MERGE_WARPS = 4
+PLAN_WARPS = 8
 
 SHARED_KNOBS = (
     Knob("rescale", ("always", "lazy", "optimistic"), "when the softmax moves its running maximum"),
@@ -25,7 +26,7 @@ SHARED_KNOBS = (
 )
 
 # `Params` is the same for every variant, so a part can name a field whether or not its feature is on.
-PARAMETERS = parameters(frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype"}))
+PARAMETERS = parameters(frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}))
 Declaration = tuple[str, str, str]  # of fields of `Params`: C type, names, meaning
 _ELEMENT_TYPES = {"float32": "float", "int32": "int", "int64": "i64", "uint8": "unsigned char", "mask": "void"}
 _NUMBER_TYPES = {"q": "i64", "f": "float", "i": "int"}
@@ -50,12 +51,13 @@ class Work(NamedTuple):
     early_queries: int = 0
 
 
-def declarations(given: Parameters, own: tuple[str, ...]) -> list[Declaration]:
-    """The fields of `Params`, for parts/params.cuh.j2: the call's, and then a family's `own` whole numbers."""
+def declarations(given: Parameters, own: tuple[str, ...], own_pointers: tuple[str, ...] = ()) -> list[Declaration]:
+    """The fields of `Params`, for parts/params.cuh.j2. A family's own pointers and whole numbers follow the call's."""
     fields = []
     for tensor in given.tensors:
         element = _ELEMENT_TYPES.get(tensor.element, "unsigned short")
         fields.append((f"{element}*" if tensor.written else f"const {element}*", tensor.name, tensor.meaning))
+    fields += [("void*", name, "") for name in own_pointers]
     runs = [(code, [name for name, _ in run]) for code, run in groupby(given.numbers, lambda number: number.code)]
     for code, names in (*runs, ("i", list(own))):
         for first in range(0, len(names), _NAMES_IN_A_LINE):
@@ -64,6 +66,7 @@ def declarations(given: Parameters, own: tuple[str, ...]) -> list[Declaration]:
 
 
 _DECLARATIONS = declarations(PARAMETERS, Work._fields)
+_MASK_DECLARATIONS = declarations(PARAMETERS, (*Work._fields, "plan_with_lists", "bias_has_map"), ("block_lists",))
 _CODES = PARAMETERS.codes + "i" * len(Work._fields)
 
 
@@ -72,6 +75,10 @@ def unsupported(spec: Spec) -> Iterator[str]:
         yield f"head dims go up to {MAX_DIM}"
     if spec.dim * spec.qk_bytes % 16 or spec.v_dim % 8:
         yield "head dims must be multiples of 8 (of 16 for 8-bit Q and K)"
+
+
+def is_additive(spec: Spec) -> bool:
+    return spec.mask not in (None, "bool")
 
 
 def redundancies(problem: Problem, config: Config) -> Iterator[str]:
@@ -83,6 +90,7 @@ def redundancies(problem: Problem, config: Config) -> Iterator[str]:
 
 def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dict[str, Any]:
     """The variables of parts/common.cuh.j2."""
+    additive = is_additive(spec)
     return {
         **spec._asdict(),
         **{name: config[name] for name in ("block_m", "block_n", "rescale", "pack_heads", "v_splits")},
@@ -92,8 +100,10 @@ def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dic
         "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
         "qk_element": spec.qk_bytes,
         "v_element": spec.v_bytes,
-        "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap),
-        "params": _DECLARATIONS,
+        "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap or additive),
+        "additive": additive,
+        "params": _MASK_DECLARATIONS if spec.mask else _DECLARATIONS,
+        "plan_warps": PLAN_WARPS,
         "merge_warps": MERGE_WARPS,
     }
 
@@ -164,11 +174,16 @@ def params(call: Call, work: Work) -> Struct:
     return Struct(PARAMETERS.pointers, _CODES, PARAMETERS.values(call) + work)
 
 
+def partial_bytes(variant: Variant, work: Work) -> int:
+    """What the shares of split tiles take at the start of the workspace: see `partial_row`."""
+    row_bytes: int = 4 * variant.constants["v_tile"] + 16
+    return work.split_tiles * work.shares * work.tile_rows * row_bytes
+
+
 def with_merge(variant: Variant, attention: Step, work: Work) -> Launch:
     """The launch of `attention`, whose last argument is the `Params`, and of the merge if any tile is split."""
     if not work.split_tiles:
         return Launch([attention])
     grid = (work.split_tiles, ceil_div(work.tile_rows, MERGE_WARPS), 1)
     merge = Step("merge", grid, 32 * MERGE_WARPS, 0, attention.arguments[-1:], early=variant.target.capability >= 90)
-    row_bytes = 4 * variant.constants["v_tile"] + 16
-    return Launch([attention, merge], work.split_tiles * work.shares * work.tile_rows * row_bytes)
+    return Launch([attention, merge], partial_bytes(variant, work))

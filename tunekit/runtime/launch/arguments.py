@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from tunekit.kernels.call import ALIGNMENT
 from tunekit.kernels.launch import Argument, Pointer, Scalar, Step, TensorMap
 from tunekit.runtime.launch.tensor_maps import Prepared, encode, prepared
 
@@ -21,14 +22,15 @@ class Arguments:
         self._names = tensor_names
         self._image = bytearray()
         self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot of the address, offset
-        self._maps: list[tuple[int, int, int, Prepared]] = []
+        self._maps: list[tuple[int, int, int, int, Prepared]] = []  # the same, and the address's bits that count
         self._places = [[self._append(argument) for argument in step.arguments] for step in steps]
         self._count = sum(map(len, self._places))
 
     def _append(self, argument: Argument) -> int:
         place = len(self._image)
         if isinstance(argument, TensorMap):
-            self._maps.append((place, self._names.index(argument.tensor), argument.offset, prepared(argument)))
+            bits = -ALIGNMENT if argument.any_address else -1
+            self._maps.append((place, self._names.index(argument.tensor), argument.offset, bits, prepared(argument)))
             self._image += bytes(_MAP_BYTES)
             return place
         pointers: Sequence[Pointer] = ()
@@ -51,8 +53,8 @@ class Arguments:
         start = -ctypes.addressof(memory) % _ALIGNMENT
         base = ctypes.addressof(memory) + start
         struct.pack_into(f"{size}s", memory, start, self._image)
-        for place, slot, offset, tensor_map in self._maps:
-            encode(base + place, addresses[slot] + offset, tensor_map, device)
+        for place, slot, offset, bits, tensor_map in self._maps:
+            encode(base + place, (addresses[slot] + offset) & bits, tensor_map, device)
         for place, slot, offset in self._pointers:
             if slot < len(addresses) and addresses[slot]:
                 _put_address(memory, start + place, addresses[slot] + offset)

@@ -28,7 +28,7 @@ _EVERY_ELEMENT = _NARROW[5](1, 1, 1, 1, 1)
 
 
 def prepared(tensor_map: TensorMap) -> Prepared:
-    _, element_bytes, sizes, strides, box, swizzle, _ = tensor_map
+    _, element_bytes, sizes, strides, box, swizzle, *_ = tensor_map
     rank = len(sizes)
     arrays = _WIDE[rank](*sizes), _WIDE[rank - 1](*strides), _NARROW[rank](*box)
     return _ELEMENTS[element_bytes], rank, *arrays, _SWIZZLES[swizzle]

@@ -10,7 +10,7 @@ struct Scale {
       factor[r] = p.scale;
       if (QK_8BIT && p.q_scale) factor[r] *= p.q_scale[rows.head[r] * p.q_scale_stride];
       if (QK_8BIT && p.k_scale) factor[r] *= p.k_scale[tile.kv_head * p.k_scale_stride];
-      unit[r] = LOG2_E * (SOFTCAP ? p.softcap : can_be_unit(factor[r]) ? factor[r] : 1.f);
+      unit[r] = LOG2_E * (NATURAL_UNITS ? 1.f : SOFTCAP ? p.softcap : can_be_unit(factor[r]) ? factor[r] : 1.f);
       // Scores with MAGIC in them are whole numbers, which a sign can multiply, but not a fraction.
       if (USES_MAGIC && can_be_unit(-factor[r])) {
         unit[r] = LOG2_E * -factor[r];
@@ -19,8 +19,11 @@ struct Scale {
     }
   }
 
-  // A negative, zero or vanishing factor cannot be the unit, and has to be multiplied in.
-  DEVICE bool is_in_unit() const { return SOFTCAP || (can_be_unit(factor[0]) && can_be_unit(factor[1])); }
+  // A negative, zero or vanishing factor cannot be the unit, and has to be multiplied in, unless another step
+  // does that anyway.
+  DEVICE bool is_accounted_for() const {
+    return NATURAL_UNITS || SOFTCAP || (can_be_unit(factor[0]) && can_be_unit(factor[1]));
+  }
 
   template <int N>
   DEVICE void multiply_in(float (&s)[N]) const {

@@ -1,4 +1,4 @@
-// score = softcap * tanh(score / softcap). The outer factor is in the unit.
+// score = softcap * tanh(score / softcap). The outer factor is left to the unit, or to the bias's step.
 struct Softcap {
   float factor[2];
 

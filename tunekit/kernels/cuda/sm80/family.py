@@ -35,7 +35,7 @@ class CudaSm80(Family):
     language = "cuda"
     template = TEMPLATES / "cuda" / "cuda_sm80.cu.j2"
     space = SEARCH_SPACES / "cuda_sm80.yaml"
-    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed"})
+    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "sinks"})
     knobs = (
         Knob("block_m", range(32, 513, 16), "query rows in a tile"),
         Knob("block_n", range(16, 257, 16), "keys in a block"),

@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import cast
 
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.common import divide, pairs
-from tunekit.kernels.cuda.sm90.layout import REGISTERS, live_registers, shared_bytes
+from tunekit.kernels.cuda.common import divide, is_additive, pairs
+from tunekit.kernels.cuda.sm90.layout import REGISTERS, bias_stages, live_registers, shared_bytes
 from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
-from tunekit.problem import Problem
+from tunekit.problem import Problem, Spec
 
 _MEMORY_BOUND = 600  # operations for each byte, above which the memory system has time to spare
 _MANY_WAVES = 8  # after this many, the last one's gaps cost less than a merge
@@ -21,7 +21,7 @@ _typical = lru_cache(maxsize=64)(Call.typical)
 def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
     """Configs to take as the default, best first. Some do not fit; the last one always does."""
     p, spec = problem, problem.spec
-    width, plain = max(p.dim, p.v_dim), not (spec.window or spec.alibi or spec.softcap or spec.ragged or spec.qk_dtype)
+    width, plain = max(p.dim, p.v_dim), spec.features <= {"causal", "sinks"}
     decode = _rows(p) <= 64
     tiles = p.batch * p.kv_heads * ceil_div(_rows(p), 128)
     large = plain and min(p.seq, p.kv_seq) >= 512 and tiles >= 2 * target.sms
@@ -33,6 +33,8 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         shapes = [{"block_m": 256, "block_n": 64, "ping_pong": True} | lean]
     elif large and width <= 128:
         shapes = [{"block_m": 192, "block_n": 64, "ping_pong": True}]
+    if is_additive(spec):  # leaves room for the bias
+        shapes = [shape for shape in shapes if shape["block_n"] != 128] or [{"block_m": 64, "block_n": 64}]
     fixed: dict[str, Value] = {
         **{"blocks_per_sm": 1, "share_kv": False, "overlap": "softmax", "rescale": "lazy", "ping_pong": False},
         **{"q_in_registers": False, "sum_in_matmul": False, "l2_hints": decode, "early_launch": True},
@@ -40,18 +42,44 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         "pack_heads": p.heads > p.kv_heads,
         "split_keys": int(decode),
         "v_splits": ceil_div(p.v_dim, 256),
+        "bias_stages": 0,
+        "plan_bias": "shared",
     }
     shapes.append({"block_m": 64, "block_n": 32})
     for shape in shapes:
         for stages, q_stages, tma_store in ((3, 2, True), (2, 2, True), (2, 1, True), (2, 1, False)):
             buffers = {"stages": stages, "q_stages": 1 if decode else q_stages, "tma_store": tma_store}
-            yield fixed | shape | buffers
+            if is_additive(spec):
+                yield fixed | shape | buffers | {"bias_stages": 2}
+            if not is_additive(spec) or shape is shapes[-1]:
+                yield fixed | shape | buffers
+
+
+def adapted(spec: Spec, config: Config) -> Iterator[Config]:
+    """A config that was tuned without a bias or dropout, with room made for them: the smallest changes first."""
+    base = {**config, "sum_in_matmul": config["sum_in_matmul"] and not spec.dropout}
+    if is_additive(spec) and not base["bias_stages"]:
+        base["sum_in_matmul"] = False  # its column of ones can take a whole further chunk of each buffer of V
+        stages = int(base["stages"])
+        for wanted in (2, 1):
+            for kv_stages in range(stages, min(stages, 2) - 1, -1):
+                for q_stages in range(int(base["q_stages"]), 0, -1):
+                    changed = base | {"bias_stages": wanted, "stages": kv_stages, "q_stages": q_stages}
+                    if bias_stages(spec, changed) == wanted:
+                        yield changed
+    yield base
 
 
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:
     p, rows, width = problem, _rows(problem), max(problem.dim, problem.v_dim)
     if config["rescale"] == "always" and config["overlap"] == "softmax":
         yield "with rescale=always, no branch parts the exponentials from the wait: this equals overlap=maximum"
+    if config["bias_stages"] and not is_additive(p.spec):
+        yield "there is no additive mask to stage"
+    if not config["bias_stages"] and is_additive(p.spec) and p.kv_seq % 8 == 0 and width <= 256:
+        yield "a bias with aligned rows is loaded faster by the copy engine"
+    if config["tile_order"] == "longest" and p.mask:
+        yield "with a mask, tiles are taken in turn, whatever the order"
     if config["tile_order"] != "heads" and not p.causal:
         yield "tiles that take equally long need no order but by heads"
     if config["tile_order"] == "heads" and p.causal and p.window_left is None:

@@ -5,11 +5,20 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda import common
+from tunekit.kernels.cuda import common, masks
 from tunekit.kernels.cuda.common import Work
 from tunekit.kernels.cuda.sm90 import advice
-from tunekit.kernels.cuda.sm90.layout import REGISTERS, live_registers, loaded, shared_bytes, v_tile
-from tunekit.kernels.cuda.sm90.tensor_maps import tensor_maps
+from tunekit.kernels.cuda.sm90.layout import (
+    REGISTERS,
+    bias_box_bytes,
+    bias_stages,
+    live_registers,
+    loaded,
+    mask_bytes,
+    shared_bytes,
+    v_tile,
+)
+from tunekit.kernels.cuda.sm90.tensor_maps import bias_has_map, tensor_maps
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import Target
@@ -29,7 +38,9 @@ class CudaSm90(Family):
     language = "cuda"
     template = TEMPLATES / "cuda" / "cuda_sm90.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90.yaml"
-    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype"})
+    features = frozenset(
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
+    )
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
         Knob("block_n", range(16, 257, 16), "keys of a block"),
@@ -46,6 +57,8 @@ class CudaSm90(Family):
         Knob("tile_order", ("heads", "longest", "paired"), "the order in which tiles are dealt"),
         Knob("early_launch", _SWITCH, "set-up overlaps the end of the stream's previous kernel"),
         *common.SHARED_KNOBS,
+        Knob("bias_stages", range(5), "buffers for an additive mask; with none, each thread loads its own", absent=0),
+        masks.PLAN_BIAS,
     )
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
@@ -61,6 +74,10 @@ class CudaSm90(Family):
             yield "v_splits leaves a part with no columns"
         if config["sum_in_matmul"] and (columns == 256 or config["share_kv"]):
             yield "sum_in_matmul needs fewer than 256 output columns, and a ring of V's own"
+        if config["sum_in_matmul"] and spec.dropout:
+            yield "sum_in_matmul would leave the dropped weights out of the sums"
+        if bias_stages(spec, config) and bias_box_bytes(spec, config) > 256 * mask_bytes(spec):
+            yield "a box of the copy engine has at most 256 columns, and a staged bias needs 8 spare ones"
         if config["ping_pong"] and config["block_m"] == 64:
             yield "ping_pong needs two warpgroups"
         if config["share_kv"] and config["stages"] == 1:
@@ -77,11 +94,15 @@ class CudaSm90(Family):
 
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
         yield from common.redundancies(problem, config)
+        yield from masks.redundancies(problem, config)
         yield from advice.redundancies(problem, config, target)
 
     def default(self, problem: Problem, target: Target) -> Config:
         choices = advice.preferred(problem, target)
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
+
+    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+        return advice.adapted(spec, config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]
@@ -89,6 +110,7 @@ class CudaSm90(Family):
             **common.constants(spec, config, v_tile(spec, config), shared_bytes(spec, config)),
             **{name: config[name] for name in _COMPILED},
             **loaded(spec, config),
+            "bias_stages": bias_stages(spec, config),
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
         }
@@ -97,20 +119,26 @@ class CudaSm90(Family):
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, common.divide(call, config, slots), slots)
+        planning = masks.planning(variant, call, work, bias_has_map(variant, call)) if variant.spec.mask else None
         attention = Step(
             "attention",
             grid=(min(slots, work.items), 1, 1),
             threads=2 * int(config["block_m"]) + 128,
             shared_bytes=binary.shared_bytes,
-            arguments=(*tensor_maps(variant, call, work), common.params(call, work)),
+            arguments=(*tensor_maps(variant, call, work), planning.params if planning else common.params(call, work)),
             early=bool(config["early_launch"]),
         )
-        return common.with_merge(variant, attention, work)
+        launch = common.with_merge(variant, attention, work)
+        return planning.before(launch) if planning else launch
 
 
 def _in_tile_order(variant: Variant, call: Call, work: Work, slots: int) -> Work:
     """With the fields that `place_tile` reads."""
     spec, order = variant.spec, variant.config["tile_order"]
+    if spec.mask and masks.is_listed(variant, call):  # tiles are taken in turn, so any order keeps the blocks busy
+        uneven = spec.causal or call.mask_strides[2]
+        section = common.strips_in_l2(variant, call, work) if uneven else 1
+        return work._replace(section=section, early_queries=_early_queries(variant, call, work))
     if not spec.causal and order == "heads":
         return work
     return work._replace(

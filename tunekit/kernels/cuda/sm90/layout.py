@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from tunekit.kernels.call import ceil_div
+from tunekit.kernels.cuda.common import is_additive
 from tunekit.kernels.family import Config
+from tunekit.kernels.target import for_arch
 from tunekit.problem import Spec
 
+_HOPPER = for_arch("sm_90")
 ROW = 128  # bytes in a row of a swizzled chunk
-_SLOT_BYTES, _TILES_BYTES = 16, 4 * 48  # sizeof(Slot) and sizeof(Shared::tiles)
+_SLOT_BYTES, _LISTED_BYTES, _TILES_BYTES = 16, 8, 4 * 48  # sizeof(Slot), sizeof(ListedBlock), sizeof(Shared::tiles)
 
 
 class Registers(NamedTuple):
@@ -56,9 +59,38 @@ def live_registers(spec: Spec, config: Config) -> int:
 
 def shared_bytes(spec: Spec, config: Config) -> int:
     """sizeof(Shared), as the kernel asserts."""
+    return _shared_bytes(spec, config, bias_stages(spec, config))
+
+
+def _shared_bytes(spec: Spec, config: Config, bias_buffers: int) -> int:
     block_m, block_n, stages, q_stages = (int(config[name]) for name in ("block_m", "block_n", "stages", "q_stages"))
     qk_chunks = ceil_div(spec.dim * spec.qk_bytes, ROW)
     v_chunks = ceil_div(spec.v_bytes * v_tile(spec, config) + 16 * int(config["sum_in_matmul"]), ROW)
     kv_chunks = max(qk_chunks, v_chunks) if config["share_kv"] else qk_chunks + v_chunks
     rows = block_m * (q_stages * qk_chunks + int(config["tma_store"])) + block_n * stages * kv_chunks
-    return rows * ROW + (q_stages + 2 * stages) * _SLOT_BYTES + _TILES_BYTES
+    size = rows * ROW + (q_stages + 2 * stages) * _SLOT_BYTES + _TILES_BYTES
+    if spec.mask:
+        size += stages * _LISTED_BYTES
+    if bias_buffers:
+        size += bias_buffers * (block_m * max(bias_box_bytes(spec, config), block_n * mask_bytes(spec)) + _SLOT_BYTES)
+    return size
+
+
+def bias_stages(spec: Spec, config: Config) -> int:
+    """A config is tuned with a 16-bit mask. An fp32 one, which is the same problem, gets as many of them as fit."""
+    stages = int(config["bias_stages"]) if is_additive(spec) else 0
+    if spec.mask == "additive_fp32":
+        while stages and _HOPPER.blocks_that_fit(_shared_bytes(spec, config, stages)) < int(config["blocks_per_sm"]):
+            stages -= 1
+    return stages
+
+
+def mask_bytes(spec: Spec) -> int:
+    """The size of an additive mask's element."""
+    return 4 if spec.mask == "additive_fp32" else 2
+
+
+def bias_box_bytes(spec: Spec, config: Config) -> int:
+    """StagedBias::PITCH. Only with a box of ROW bytes is the bias swizzled."""
+    block_n, element = int(config["block_n"]), mask_bytes(spec)
+    return ROW if element == 2 and block_n % 64 == 0 else (block_n + 8) * element

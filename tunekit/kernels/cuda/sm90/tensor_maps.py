@@ -1,8 +1,8 @@
 """Internal: the tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
 
-from tunekit.kernels.call import Call, Strides
+from tunekit.kernels.call import ALIGNMENT, Call, Strides
 from tunekit.kernels.cuda.common import Work
-from tunekit.kernels.cuda.sm90.layout import ROW
+from tunekit.kernels.cuda.sm90.layout import ROW, bias_box_bytes, mask_bytes
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import TensorMap
 
@@ -50,7 +50,7 @@ def packs_map(
 
 
 def tensor_maps(variant: Variant, call: Call, work: Work) -> list[TensorMap]:
-    """The maps of Q, K, V and the output, then any edge maps."""
+    """The maps of Q, K, V and the output, then any of the bias, then any edge maps."""
     spec, constants = variant.spec, variant.constants
     block_m, block_n, qk, v = constants["block_m"], constants["block_n"], constants["qk_loaded"], constants["v_loaded"]
     ragged, packed = bool(spec.ragged), spec.ragged == "packed"
@@ -66,6 +66,22 @@ def tensor_maps(variant: Variant, call: Call, work: Work) -> list[TensorMap]:
 
     maps = inputs(min(qk, ROW), min(v, ROW))
     maps.append(packs_map("out", 2, (batches, call.q_rows, spec.v_dim), call.out_strides, (16, ROW), work, packed))
+    if constants["bias_stages"]:
+        maps.append(_bias_map(variant, call, work) if bias_has_map(variant, call) else maps[0])
     if constants["edge_maps"]:
         maps += inputs(qk % ROW or ROW, v % ROW or ROW)
     return maps
+
+
+def bias_has_map(variant: Variant, call: Call) -> bool:
+    """Whether the variant stages a bias, and these strides let it."""
+    *outer, key = call.mask_strides
+    aligned = all(stride * mask_bytes(variant.spec) % ALIGNMENT == 0 for stride in outer)
+    return variant.constants["bias_stages"] > 0 and key == 1 and aligned
+
+
+def _bias_map(variant: Variant, call: Call, work: Work) -> TensorMap:
+    spec, config = variant.spec, variant.config
+    shape, box = (call.batch, call.seq, call.kv_seq), (int(config["block_m"]), bias_box_bytes(spec, config))
+    tensor_map = packs_map("mask", mask_bytes(spec), shape, call.mask_strides[:3], box, work)
+    return tensor_map._replace(swizzle=ROW if box[1] == ROW else 0, any_address=True)
