@@ -20,19 +20,23 @@ import warnings
 from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a checkpoint
 
 import torch
 import transformers
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
 import tunekit
 from tests.support import small_models
 from tests.support.small_models import BATCH, LENGTH
+from tunekit.runtime.integrations.huggingface_masks import LazyMask
 
 MATCHES, OWN_ATTENTION, REFUSED = "matches", "matches, with attention of its own or none", "refused"
-WRONG, CRASHES, NOT_RUN = "wrong", "crashes", "not run: eager fails when built small"
+READS_PADDING = "matches, if padding rows that see no key give zeros: the model reads them"
+WRONG, CRASHES, NOT_RUN = "wrong", "crashes", "not run: transformers itself fails when built small"
 TOLERANCE = 1e-3  # of the largest value of an output, in fp32
 SECONDS, MEMORY = 60, 5 * 2**30  # for one architecture
 SEQUENCES = ("input_ids", "inputs_embeds", "input_values", "input_features")  # what attention_mask refers to
@@ -46,12 +50,12 @@ VARIANTS = {
     "llama+bidirectional": {"is_causal": False},
     "mllama_text_model+cross": {"cross_attention_layers": [1]},
 }
-# Inner parts of models, which are always given a mask. Called alone with none, only eager attention is not causal.
-AS_SDPA = {"blt_global_transformer"}
-# These round activations to a few bits, where a difference in the last bit can tip one. They get two more tries.
-QUANTISING = {"kolibri1_1"}
-# These read their text's first position, so padding there makes their result depend on that of a padding position.
-POOLING_FIRST = {"pe_audio", "pe_video", "pe_audio_video"}
+# Where eager attention and "sdpa" differ, eager is taken to be right, except here.
+AS_SDPA = {
+    "blt_global_transformer",  # an inner part that is always given a mask. With none, only eager is not causal
+    "gemma4_audio",  # in 5.17 it reads eager's mask inverted
+}
+SDPA_IS_WRONG = set()
 
 
 def names():
@@ -59,7 +63,7 @@ def names():
 
 
 class NotRun(Exception):
-    """Eager attention itself could not be run on a small model."""
+    """A small model could not be run with transformers' own attention."""
 
 
 def compare(name):
@@ -69,37 +73,61 @@ def compare(name):
         eager, config, inputs = _working_eager_model(name)
         tunekit.stats(reset=True)
         errors = _errors(name, eager, config, inputs)
-        wrong = [case for case, error in errors.items() if error > TOLERANCE]
-        if wrong and name in QUANTISING:
-            others = [small_models.build(type(eager), config, "eager", seed) for seed in (1, 2)]
-            wrong = [case for case in wrong if all(_errors(name, x, config, inputs)[case] > TOLERANCE for x in others)]
+        reads_padding = max(errors.values()) > TOLERANCE
+        if reads_padding:
+            errors = _errors(name, eager, config, inputs, _ZerosForEmptyRows)
     except NotRun as error:
         return NOT_RUN, str(error)
     except tunekit.TunekitError as error:
         return REFUSED if "use " in str(error) else CRASHES, str(error)
     except Exception as error:
         return CRASHES, _line(error)
-    if wrong:
+    if wrong := [case for case, error in errors.items() if error > TOLERANCE]:
         return WRONG, ", ".join(f"{case}: off by {errors[case]:.1e}" for case in wrong)
+    if reads_padding:
+        return READS_PADDING, ", ".join(errors)
     return MATCHES if any(tunekit.stats().values()) else OWN_ATTENTION, ", ".join(errors)
 
 
-def _errors(name, eager, config, inputs):
-    """For each case that eager attention can run."""
-    ours = small_models.build(type(eager), config, "tunekit")
-    ours.load_state_dict(eager.state_dict())
-    if name in AS_SDPA:
-        eager.set_attn_implementation("sdpa")
+class _ZerosForEmptyRows(TorchFunctionMode):
+    """For a padding row that sees no key, eager attention averages all values, and fused kernels give zeros."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.__name__ == "softmax" and args[0].ndim >= 3:
+            return result * (args[0].amax(-1, keepdim=True) > -1e30)
+        return result
+
+
+def _errors(name, reference, config, inputs, eager_mode=contextlib.nullcontext):
+    """For each case that transformers itself can run."""
+    ours = small_models.build(type(reference), config, "tunekit")
+    ours.load_state_dict(reference.state_dict())
     errors = {}
-    for case, run in _cases(eager, inputs).items():
-        if case == "left" and name in POOLING_FIRST:
-            continue
+    for case, run in _cases(reference, inputs).items():
         try:
-            wanted = _seeded(run, eager)
+            with eager_mode():
+                wanted = _by_transformers(run, reference, sdpa=name in AS_SDPA)
         except Exception:
             continue
-        errors[case] = _difference(_seeded(run, ours), wanted)
+        with mock.patch.object(LazyMask, "dense", autospec=True, side_effect=LazyMask.dense) as written:
+            errors[case] = _difference(_seeded(run, ours), wanted)
+        # A model that computes with its mask may be right with only one kind, and that need not be eager's.
+        if written.called and reference._supports_sdpa and name not in SDPA_IS_WRONG:
+            errors[f"{case} (sdpa)"] = _difference(_by_transformers(run, reference, sdpa=True), wanted)
     return errors
+
+
+def _by_transformers(run, model, sdpa=False):
+    """With one of eager attention and "sdpa", or else with the other."""
+    implementations = ["eager", "sdpa"][:: -1 if sdpa else 1] if model._supports_sdpa else ["eager"]
+    for implementation in implementations:
+        model.config._attn_implementation = implementation
+        try:
+            return _seeded(run, model)
+        except Exception:
+            if implementation == implementations[-1]:
+                raise
 
 
 def _working_eager_model(name):
@@ -125,7 +153,7 @@ def _working_eager_model(name):
             guesses = list(small_models.input_sets(eager))
             for inputs in guesses:
                 with attempt():
-                    outputs = _seeded(_cases(eager, inputs)["unpadded"], eager)
+                    outputs = _by_transformers(_cases(eager, inputs)["unpadded"], eager)
                     assert outputs and not any(output.isnan().any() for output in outputs), "no output, or NaN"
                     return eager, config, inputs
             if not guesses:

@@ -126,9 +126,9 @@ def _with(config, implementation):
     return config
 
 
-def build(model, config, implementation, seed=0):
+def build(model, config, implementation):
     """With weights large enough that a wrong mask shows, and no gate that starts shut."""
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     built = model(_with(config, implementation)).float().eval()
     with torch.no_grad():
         for parameter in built.parameters():
@@ -193,6 +193,10 @@ def input_sets(model):
         for shape in shapes if name in names else ():
             if torch.Size(shape).numel() < 5_000_000:
                 yield text | needed | {name: random(*shape)}
+    if "spatial_shapes" in names:
+        patches = {"pixel_values": random(BATCH, 16, patch_values), "pixel_attention_mask": torch.ones(BATCH, 16)}
+        patches["pixel_attention_mask"][0, 12:] = 0
+        yield text | patches | {"spatial_shapes": torch.tensor([[3, 4], [4, 4]])}
     if "cross_attention_states" in names:
         yield text | {"cross_attention_states": random(BATCH, 7, width)}
     if text:

@@ -40,10 +40,12 @@ class Override:
 
         # torch.compile's caches do not know of the change. That on disk, of traced graphs, is off while it lasts.
         if changes_graphs and self._cache_was_on is None:
-            self._cache_was_on, autograd_config.enable_autograd_cache = autograd_config.enable_autograd_cache, False
+            self._cache_was_on = autograd_config.enable_autograd_cache
+            autograd_config.enable_autograd_cache = False
             self._forget_frames_compiled_since()
         elif not changes_graphs and self._cache_was_on is not None:
-            self._cache_was_on, autograd_config.enable_autograd_cache = None, self._cache_was_on
+            autograd_config.enable_autograd_cache = self._cache_was_on
+            self._cache_was_on = None
             self._last_frame = next(reversed(_compiled_frames()), None)
 
     def _register(self, function: Callable[..., Tensor]) -> None:

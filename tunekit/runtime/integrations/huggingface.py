@@ -147,7 +147,7 @@ def _has_fused_attention(module_name: str) -> bool:
 def _packed(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, **arguments: Any) -> Tensor:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     out: Tensor = attention_varlen(q, k, v, offsets, offsets, longest, longest, **arguments)
-    return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous()
+    return out.reshape(query.shape[0], query.shape[2], *out.shape[1:]).contiguous()
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

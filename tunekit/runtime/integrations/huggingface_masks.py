@@ -26,7 +26,7 @@ class LazyMask(Tensor):
     arguments: Arguments
     write: Callable[[], Tensor]
     written: Tensor | None
-    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
     def of(shape: Any, dtype: torch.dtype, device: Any, arguments: Arguments, write: Callable[[], Tensor]) -> Tensor:
@@ -73,25 +73,40 @@ def make_mask(**request: Any) -> Tensor | None:
     every key is seen and the model has given no padding mask.
     """
     masks = sys.modules["transformers.masking_utils"]  # torch.compile cannot trace an import from a lazy package
-    if torch.jit.is_tracing():
+    if _needs_boolean_mask(type(request.get("config")).__name__):
+        return masks.sdpa_mask(**request)  # type: ignore[no-any-return]
+    if not torch.compiler.is_compiling() and torch_private.in_jit_trace():
         return masks.eager_mask(**request)  # type: ignore[no-any-return]
-    unskipped = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     rule = _rule(request, masks)
     arguments = None if rule is None else _arguments(rule, request)
-    if arguments is None:
-        arguments = {"attn_mask": masks.sdpa_mask(**unskipped)}
-    elif not arguments and request.get("allow_is_bidirectional_skip") and request.get("attention_mask") is None:
+    if arguments == {} and request.get("allow_is_bidirectional_skip") and request.get("attention_mask") is None:
         return None
 
-    if torch.compiler.is_compiling():  # the compiler drops the mask's operators if nothing reads it
-        mask: Any = masks.eager_mask(**unskipped)
-        mask.tunekit_arguments, mask.tunekit_writes = arguments, _writes_to(mask)
-        return mask  # type: ignore[no-any-return]
-    if isinstance(offset := request.get("q_offset"), Tensor):  # a static cache counts it up in place
-        unskipped["q_offset"] = offset.clone()
     shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
     dtype, device = request.get("dtype", torch.float32), request.get("device", "cpu")
-    return LazyMask.of(shape, dtype, device, arguments, partial(masks.eager_mask, **unskipped))
+    unskipped = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    if isinstance(offset := request.get("q_offset"), Tensor):  # a static cache counts it up in place
+        unskipped["q_offset"] = offset.clone()
+    if arguments is None:
+        visible = masks.sdpa_mask(**unskipped)
+        arguments, write = {"attn_mask": visible}, partial(_additive, visible, dtype)
+    else:
+        write = partial(masks.eager_mask, **unskipped)
+    if not torch.compiler.is_compiling():
+        return LazyMask.of(shape, dtype, device, arguments, write)
+    mask: Any = write()  # the compiler drops its operators if nothing reads it
+    mask.tunekit_arguments, mask.tunekit_writes = arguments, _writes_to(mask)
+    return mask  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _needs_boolean_mask(config_name: str) -> bool:
+    """Gemma 4's audio encoder reads eager's mask inverted, in the releases in which it claims to support "sdpa"."""
+    return config_name == "Gemma4AudioConfig" and bool(sys.modules["transformers"].Gemma4AudioModel._supports_sdpa)
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def arguments_of(mask: Tensor, query: Tensor, key: Tensor) -> Arguments:
