@@ -13,6 +13,7 @@ import itertools
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -152,6 +153,7 @@ def main() -> None:
     parser.add_argument("--device", help="a GPU's number, or cpu")
     parser.add_argument("--count", metavar="ARCH", help="only count the races and the binaries, with no GPU")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*only carried along")
     start = time.monotonic()
 
     def report(text: str) -> None:

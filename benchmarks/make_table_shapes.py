@@ -7,6 +7,7 @@ first and the rarer head dims last, as a build may be cut short.
 
 import itertools
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -207,4 +208,5 @@ def table_shapes() -> list[Shape]:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*only carried along")
     write_shapes(Path(sys.argv[1]), table_shapes())

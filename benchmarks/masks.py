@@ -6,6 +6,7 @@ planning of that mask. The others are functions for `flex_attention`, whose bloc
 
 import argparse
 import sys
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("--csv", type=Path)
     parser.add_argument("--backward", action="store_true", help="time both passes together")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*only carried along")
     shapes = [
         replace(shape, problem=replace(shape.problem, backward=arguments.backward))
         for shape in read_shapes(arguments.shapes)

@@ -35,7 +35,8 @@ def read_shapes(file: str | os.PathLike[str], **flags: Any) -> list[Shape]:
         raise ShapesFileError("\n".join(map(printable, reader.faults)))
     if not reader.shapes:
         raise TunekitError(f"{path} has a header but no shapes")
-    if carried := [column.name[:40] for column in reader.columns if column.name and not column.meaning]:
+    others = [column.name for column in reader.columns if column.name and not column.meaning]
+    if carried := [name[:40] for name in others if name.lower() not in ("peer", "target")]:  # `bench` reads those
         warnings.warn(f"{path}: only carried along, and not part of the problems: {', '.join(carried)}", stacklevel=2)
     return reader.shapes
 

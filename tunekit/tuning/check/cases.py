@@ -59,6 +59,8 @@ class _Recipe(NamedTuple):
     mask: tuple[str | None, float | None] = (None, None)  # its axes, and the share that it hides
     page: int = 16
     unequal: bool = True  # the lengths of a ragged batch
+    waves: bool = False  # the batch grows with the card, to several tiles for each SM
+    after_a_kernel: bool = False
 
 
 _RECIPES = (
@@ -114,8 +116,10 @@ _RECIPES = (
     ),
     _Recipe("extreme scores", (1, 4, 2, 35, 600), (1, 1, 1, 9, 70), "huge_scores", window=(400, 9), page=32),
     _Recipe("many short sequences", (67, 3, 3, 13, 19), None, layout="blhd", mask=("hqk", None), page=5),
-    _Recipe("several waves", (0, 12, 4, 260, 392), None, align="top_left", window=(150, 130), mask=(None, 0.7)),
-    _Recipe("after another kernel", (2, 4, 2, 70, 300), None, window=(290, 20)),
+    _Recipe(
+        "several waves", (0, 12, 4, 260, 392), None, align="top_left", window=(150, 130), mask=(None, 0.7), waves=True
+    ),
+    _Recipe("after another kernel", (2, 4, 2, 70, 300), None, window=(290, 20), after_a_kernel=True),
 )
 _OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), unequal=False)
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
@@ -128,24 +132,22 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
     cases = []
     for number, recipe in enumerate(recipes):
         sizes = recipe.interpreted if target == INTERPRETER else recipe.on_gpu
-        after_a_kernel = recipe.name == "after another kernel"
-        if sizes is None or (after_a_kernel and target.capability < 90):  # older cards never start a kernel early
+        if sizes is None or (recipe.after_a_kernel and target.capability < 90):  # older cards start none early
             continue
         variations = recipe.variations.split() + ["fp32_mask"] * (spec.mask == "additive_fp32")
         if spec.backward:  # an LSE in the billions has too few bits left to give the weights back
             variations = ["low_scores" if name == "huge_scores" else name for name in variations]
-        waves = recipe.name == "several waves"
         cases.append(
             Case(
                 recipe.name,
-                _problem(spec, recipe, (ceil_div(target.sms, 6), *sizes[1:]) if waves else sizes),
+                _problem(spec, recipe, (ceil_div(target.sms, 6), *sizes[1:]) if recipe.waves else sizes),
                 recipe.kind,
                 seed=3 + number,
                 lse=recipe.kind != "uniform",
                 variations=tuple(variations),
                 side="end" if number % 2 else "start",
-                sampled=waves,
-                after_a_kernel=after_a_kernel,
+                sampled=recipe.waves,
+                after_a_kernel=recipe.after_a_kernel,
                 of_binary=True,
             )
         )

@@ -204,7 +204,8 @@ def sample_groups(formula: Formula, scores: int, seed: int) -> Tensor | None:
     if chosen >= groups:
         return None
     picks = _spread(torch.Generator().manual_seed(seed), 1, chosen, groups, edge=int(chosen > 2))
-    return picks[0].unique().to(formula.device)
+    distinct: Tensor = picks[0].unique()
+    return distinct.to(formula.device)
 
 
 def _spread(generator: torch.Generator, lists: int, count: int, among: int, edge: int) -> Tensor:

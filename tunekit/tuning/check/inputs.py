@@ -148,7 +148,8 @@ class _Draw:
     def __init__(self, problem: Problem, device: torch.device, seed: int, padding: float) -> None:
         self.problem, self.device, self.padding = problem, device, padding
         self.generator = torch.Generator(device).manual_seed(seed)
-        self.queries, self.keys = zip(*problem.lengths(), strict=True) if problem.ragged else ((), ())
+        lengths = problem.lengths() if problem.ragged else []
+        self.queries, self.keys = [queries for queries, _ in lengths], [keys for _, keys in lengths]
 
     def values(self, shape: tuple[int, ...], between: _Range, dtype: torch.dtype | None = None) -> Tensor:
         """Uniform `between` two bounds, or else standard normal."""

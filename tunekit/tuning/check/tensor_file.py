@@ -29,7 +29,7 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> tuple[Problem, Spec]:
     tensors = _load(path)
     if flags.get("backward") and "d_out" not in tensors:
         raise TunekitError(f"--backward needs a tensor d_out in {path}: the gradient of the output")
-    implied = {"ragged": "packed" if _is_packed(tensors) else None, "backward": "d_out" in tensors}
+    implied: dict[str, Any] = {"ragged": "packed" if _is_packed(tensors) else None, "backward": "d_out" in tensors}
     implied["page"] = 1 if "page_table" in tensors else None
     features = Problem.of(seq=1, dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
     problem, spec, _ = describe(*_inputs(path, tensors, features))

@@ -167,7 +167,7 @@ def _explained(problem: Problem, table: Table, operands: Operands) -> Explanatio
 def fault_of(ours: Contestant, operands: Operands, options: Options, functions: Functions | None = None) -> str | None:
     """What is wrong with the output or, in a backward problem, with the gradients."""
     device, trains = operands.q.device, operands.d_out is not None
-    call = ours.both_passes(operands) if trains else ours.forward(operands)
+    call: Callable[[], Any] = ours.both_passes(operands) if trains else ours.forward(operands)
     if options.dropout:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the call will draw this very seed
             operands = with_dropout_seed(operands)

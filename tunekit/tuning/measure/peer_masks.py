@@ -63,7 +63,8 @@ class Visibility:
             torch.arange(size, dtype=torch.int32, device=operands.q.device).view(-1, *[1] * (3 - axis))
             for axis, size in enumerate((p.batch, p.heads, p.seq, p.kv_seq))
         )
-        conditions, terms = self.by_position(entry, row, key), []
+        conditions = self.by_position(entry, row, key)
+        terms: list[Tensor] = []
         if operands.mask is not None:
             (conditions if p.mask == "bool" else terms).append(operands.mask)
         if operands.alibi_slopes is not None:

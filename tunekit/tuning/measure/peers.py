@@ -104,7 +104,7 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Contestant:
         calls = []
         for group, q, table in zip(p.groups, queries, tables, strict=True):
             if group.queries and group.keys:
-                k, v = (gather(pool, (table,)).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])  # type: ignore[arg-type]
+                k, v = (gather(pool, (table,)).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])
                 if operands.k_scale is not None and operands.v_scale is not None:
                     k, v = k * operands.k_scale[:, None].to(q.dtype), v * operands.v_scale[:, None].to(q.dtype)
                 calls.append([x.transpose(1, 2).contiguous() for x in (q.unflatten(0, (group.entries, -1)), k, v)])
