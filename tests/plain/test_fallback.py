@@ -22,10 +22,12 @@ def faulty_sdpa(monkeypatch):
             scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
         scores = scores * scale
         if mask is not None:
-            scores = scores + (mask.float().log() if mask.dtype == torch.bool else mask)
+            scores = scores + (torch.where(mask, 0, -65504.0) if mask.dtype == torch.bool else mask)
             if torch.is_grad_enabled() and mask.requires_grad:
                 assert q.requires_grad or k.requires_grad or v.requires_grad
-        return ((scores * math.log2(math.e) * math.log(2)).softmax(-1) @ v.float()).to(v.dtype)
+        scores = scores * math.log2(math.e) * math.log(2)  # which takes the lowest finite value to -inf
+        blind = (scores == -math.inf).all(-1, keepdim=True)
+        return (scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ v.float()).to(v.dtype)
 
     monkeypatch.setattr(fallback, "sdpa", sdpa)
 

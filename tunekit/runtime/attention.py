@@ -14,7 +14,7 @@ from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.policy import TableSource
-from tunekit.runtime.routes import ROUTES
+from tunekit.runtime.routes import ROUTES, known
 from tunekit.runtime.torch_private import in_forward_ad
 
 
@@ -56,26 +56,22 @@ def attention(
     return_lse             returns (output, log-sum-exp of each row's scores in fp32)
     table                  serves this call in place of the table of `use_table`
     """
+    settings = (
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic
+    )  # fmt: skip
     # A repeated call on three tensors, spelt out: at these sizes each Python function call shows.
     three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None
     if three and not is_dynamo_compiling() and not in_forward_ad():
         try:
-            routes = ROUTES.get((
-                query.numel(), key.numel(), dropout_p, is_causal, scale, enable_gqa,
-                window_size, softcap, align, return_lse, None, table, deterministic,
-            ), ())  # fmt: skip
+            routes = ROUTES.get((query.numel(), key.numel(), settings), ())
         except (AttributeError, TypeError):  # `serve` names the fault, or finds the plain form
             routes = ()
         for matches, tally, run in routes:
             if matches(query, key, value) and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15:
                 tally.calls += 1
                 return run(query, key, value)
-
-    given = Operands(query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)  # type: ignore[arg-type]
-    settings = Settings(
-        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic
-    )
-    return _traced_or_served(given, settings)
+    tensors = (query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
+    return _traced_or_served(tensors, settings)
 
 
 def attention_varlen(
@@ -223,9 +219,13 @@ _FIELDS = {declared.argument: name for name, declared in INPUTS.items() if decla
 _FIELDS |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths", "k_cache": "k", "v_cache": "v"}
 
 
-def _traced_or_served(given: Operands, settings: Settings) -> Any:
+def _traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """The first fields of `Operands`, and those of `Settings`: a repeated call is spared making those two."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced
 
-        return traced(given, settings)
-    return serve(given, settings)
+        return traced(Operands(*tensors), Settings(*settings))
+    if (route := known(tensors, settings)) and not in_forward_ad():
+        route[1].calls += 1
+        return route[2](*tensors)
+    return serve(Operands(*tensors), Settings(*settings))

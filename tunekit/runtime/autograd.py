@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ Backward = Callable[[Operands, Settings], Gradients]
 DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 
-class Training(NamedTuple):
+@dataclass(frozen=True)
+class Training:
     """Runs like a plan, on operands that are laid out for kernels, and gives results that have gradients."""
 
     forward: Plan  # gives the LSE too

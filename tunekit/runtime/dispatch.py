@@ -108,8 +108,7 @@ def _decide(given: Operands, settings: Settings, policy: Policy) -> tuple[Explan
     if reason := why_pytorch(operands, options) or why_too_large(operands, options):
         explanation = by_pytorch(reason)
     else:
-        with torch.no_grad():
-            laid_out = for_kernel(operands)
+        laid_out = for_kernel(operands)
         if _trains(operands, options):
             explanation, run = _plan_training(chooser, laid_out, options, settings)
         else:
@@ -155,7 +154,7 @@ def _backward(operands: Operands, settings: Settings) -> Gradients:
 
 
 def _same(ours: Operands, theirs: Operands) -> bool:
-    return all(map(operator.is_, ours, theirs))
+    return ours is theirs or all(map(operator.is_, ours, theirs))
 
 
 def _through_copies(run: Run, settings: Settings, *tensors: Any) -> Any:

@@ -12,7 +12,7 @@ from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_fu
 
 
 def needs_gradients(operands: Operands) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
+    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in operands if tensor is not None]
 
 
 def pytorchs_own(given: Operands) -> str | None:

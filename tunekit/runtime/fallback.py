@@ -46,14 +46,19 @@ def fallback(operands: Operands, options: Options) -> Result:
 def bare_sdpa(operands: Operands, options: Options) -> Callable[..., Tensor] | None:
     """All that `fallback` does for operands like these at aligned addresses, if that is one call of SDPA."""
     q, k, v, mask = operands[:4]
-    if options.max_seqlens is not None or mask is not None or not options.scale > 0:
+    if options.max_seqlens is not None or not options.scale > 0:
         return None
     options = _simplified(operands, options)
     fused = _sdpa_has_the_scores(operands, options) and _sdpa_has_the_keys(operands, options)
     if not fused or not all(map(has_aligned_strides, (q, k, v))) or k.shape[1] == 1 != q.shape[1] or _is_expanded(q):
         return None
-    causal, scale, grouped = options.causal, options.scale, q.shape[1] != k.shape[1]
-    return lambda q, k, v, *_: sdpa(q, k, v, None, options.dropout, causal, scale=scale, enable_gqa=grouped)
+    dropout, causal, scale, grouped = options.dropout, options.causal, options.scale, q.shape[1] != k.shape[1]
+    if mask is None:
+        return lambda q, k, v, *_: sdpa(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
+    if _may_swamp(mask) or not mask.is_contiguous() or mask.shape[3] != k.shape[2] or mask.stride(3) != 1:
+        return None
+    prepared = partial(_additive, dtype=v.dtype) if mask.dtype == torch.bool else readable
+    return lambda q, k, v, mask, *_: sdpa(q, k, v, prepared(mask), dropout, False, scale=scale, enable_gqa=grouped)
 
 
 def nested(given: Operands, settings: Settings) -> Tensor:
@@ -108,21 +113,22 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options:
     if mask is None:
         return sdpa(q, k, v, None, options.dropout, options.causal, scale=scale, enable_gqa=grouped)
 
-    # Back ends differ on a row with no visible key, so its result is replaced. In a backward pass it would still
-    # spread NaN, so there the row is shown every key.
-    boolean = mask.dtype == torch.bool
-    if boolean:
-        blind = ~mask.any(-1, keepdim=True)
-    else:
-        top = mask.detach().amax(-1, keepdim=True)
-        blind = top == -math.inf
-        if mask.dtype in (torch.bfloat16, torch.float32):
-            q, mask = _unswamped(q, mask, top)
-    if needs_gradients(Operands(q, k, v, mask)):
-        mask = mask.masked_fill(blind, boolean)
+    if mask.dtype == torch.bool:
+        mask = _additive(mask, v.dtype)
+    elif _may_swamp(mask):
+        q, mask = _unswamped(q, mask)
     mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
-    out = sdpa(q, k, v, mask, options.dropout, False, scale=scale, enable_gqa=grouped)
-    return (out.clone() if torch.is_grad_enabled() else out).masked_fill_(blind, 0)  # callers count on its layout
+    return sdpa(q, k, v, mask, options.dropout, False, scale=scale, enable_gqa=grouped)
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """SDPA would convert it too, but for cuDNN to a finite value, with which a row that sees no key is not zero."""
+    return torch.where(mask, 0.0, mask.new_full((), -math.inf, dtype=dtype))
+
+
+def _may_swamp(mask: Tensor) -> bool:
+    """A bias for each head and query is not looked at: a pass over it would cost as much as the attention."""
+    return mask.dtype in (torch.bfloat16, torch.float32) and (mask.shape[1] == 1 or mask.shape[2] == 1)
 
 
 def _is_expanded(q: Tensor) -> bool:
@@ -130,12 +136,13 @@ def _is_expanded(q: Tensor) -> bool:
     return any(stride == 0 for stride in q.stride())
 
 
-def _unswamped(q: Tensor, mask: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
-    """A row whose largest mask value, `top`, swamps every score weighs the keys at that value equally.
+def _unswamped(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """A row whose largest mask value swamps every score weighs the keys at that value equally.
 
     Fused back ends overflow on such a row and return zeros, so it gets scores of 0 and a mask whose top is 0. The
     other values are then at least 128 lower, which leaves them no weight.
     """
+    top = mask.detach().amax(-1, keepdim=True)
     swamped = (top < _SWAMPING) & (top > -math.inf)
     return readable(q * ~swamped), mask - torch.where(swamped, top, 0)
 

@@ -1,7 +1,7 @@
 """Internal: the cache from a call's signature to what serves it. A repeated call touches nothing else."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,33 +25,38 @@ ROUTES: dict[Key, tuple[Route, ...]] = {}
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
 
 
-def known(given: Operands, settings: Settings) -> Route | None:
-    present = [tensor for tensor in given if tensor is not None]
+def known(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
+    """For the fields of `Operands`, up to the last that is present or any further, and those of `Settings`."""
+    present = [tensor for tensor in tensors if tensor is not None]
     try:
-        candidates = ROUTES.get(_key(given, len(present), settings), ())
+        candidates = ROUTES.get(_key(tensors, present, settings), ())
     except (AttributeError, TypeError):  # not tensors, or not hashable
         return None
     for route in candidates:
         if route[0](*present):
-            addresses = given.q.data_ptr() | given.k.data_ptr() | given.v.data_ptr()
+            addresses = tensors[0].data_ptr() | tensors[1].data_ptr() | tensors[2].data_ptr()
             return None if addresses % ALIGNMENT else route
     return None
 
 
 def remember(given: Operands, settings: Settings, route: Route) -> None:
+    keep(_key(given, [tensor for tensor in given if tensor is not None], settings), route)
+
+
+def keep(key: Key, route: Route) -> None:
     """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
-    key = _key(given, sum(tensor is not None for tensor in given), settings)
     with LOCK:
         ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
         if len(ROUTES) > MAX_KEYS:
             del ROUTES[next(iter(ROUTES))]
 
 
-def _key(given: Operands, tensors: int, settings: Settings) -> Key:
+def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]) -> Key:
     """Only what guards do not check must be in it. `attention` spells out the key of a call with three tensors."""
-    if tensors == 3:
-        return (given.q.numel(), given.k.numel(), *settings)
-    return (given.q.numel(), given.k.numel(), settings, *map(type, given))
+    key = (tensors[0].numel(), tensors[1].numel(), settings)
+    if len(present) == 3:
+        return key
+    return (*key, *[place for place, tensor in enumerate(tensors) if tensor is not None])
 
 
 def guard(given: Operands) -> Guard:
@@ -66,7 +71,7 @@ def guard(given: Operands) -> Guard:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
 
     device_type = given.q.device.type
-    if any(tensor.requires_grad for tensor in tensors):
+    if any([tensor.requires_grad for tensor in tensors]):  # noqa: C419 (faster)
         alike = _while_unchanged(alike, torch.is_grad_enabled)
     if autocast_dtype(device_type):
         alike = _while_unchanged(alike, torch.get_autocast_dtype, device_type)

@@ -13,7 +13,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
 from tunekit.runtime.inputs.operands import Operands, Options
-from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets
+from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets, present
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 Axes = tuple[int, ...] | None  # those of the caller's result before its rows; None where they are the operands' own
@@ -42,9 +42,9 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
         raise TunekitError(f"query and key must have one head dim, not {dim} and {k.shape[-1]}")
 
     sizes = {"batch": batch, "heads": q.shape[1], "kv_heads": k.shape[1 if longest is None else -2]}
-    tensors: list[Any] = [q, k, v, mask]
-    for name, tensor in zip(Operands._fields[4:], given[4:], strict=True):
-        tensors.append(None if tensor is None else _small(name, tensor, sizes, given, settings))
+    changed: dict[str, Any] = {} if q is given.q and k is given.k and v is given.v else {"q": q, "k": k, "v": v}
+    for name, tensor in present(given)[3:]:
+        changed[name] = mask if name == "mask" else _small(name, tensor, sizes, given, settings)
 
     left, right = settings.window_size or (-1, -1)
     options = Options(
@@ -59,7 +59,7 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
         dropout=settings.dropout_p,
         deterministic=bool(settings.deterministic),
     )
-    return Operands(*tensors), options, axes
+    return given._replace(**changed) if changed else given, options, axes
 
 
 def restored(result: Result, axes: Axes) -> Result:

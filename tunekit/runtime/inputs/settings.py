@@ -17,6 +17,7 @@ from tunekit.table import Table
 HALF = (torch.float16, torch.bfloat16)
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
 Result = Tensor | tuple[Tensor, Tensor]
+_NAMES = tuple(INPUTS)
 _SCALES = ("q_scale", "k_scale", "v_scale")  # each may be given as a number
 _AUTOCAST = ("q", "k", "v", "mask")
 
@@ -48,19 +49,23 @@ def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
         given = given._replace(mask=None)
 
     autocast = autocast_dtype(device.type)
-    tensors: list[Any] = []
-    for name, tensor in zip(INPUTS, given, strict=True):
-        if name in _SCALES and isinstance(tensor, (int, float)):
-            tensor = torch.full((1,), tensor, dtype=torch.float32, device=device)
-        elif tensor is not None:
-            if not isinstance(tensor, Tensor):
-                raise TunekitError(f"{argument(name, given, settings)} must be a tensor, not {type(tensor).__name__}")
+    changed: dict[str, Any] = {}
+    for name, tensor in present(given):
+        if isinstance(tensor, Tensor):
             if tensor.device != device:
                 raise TunekitError(f"{argument(name, given, settings)} is on {tensor.device}, but query is on {device}")
             if autocast is not None and name in _AUTOCAST and given.page_table is None:  # a cache is never copied
-                tensor = _cast(tensor, autocast)
-        tensors.append(tensor)
-    return Operands(*tensors), settings
+                changed[name] = _cast(tensor, autocast)
+        elif name in _SCALES and isinstance(tensor, (int, float)):
+            changed[name] = torch.full((1,), tensor, dtype=torch.float32, device=device)
+        else:
+            raise TunekitError(f"{argument(name, given, settings)} must be a tensor, not {type(tensor).__name__}")
+    return given._replace(**changed) if changed else given, settings
+
+
+def present(given: Operands) -> list[tuple[str, Any]]:
+    """The names and values of the operands that are given."""
+    return [(_NAMES[place], tensor) for place, tensor in enumerate(given) if tensor is not None]
 
 
 def argument(name: str, given: Operands, settings: Settings) -> str:

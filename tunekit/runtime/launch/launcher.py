@@ -1,5 +1,6 @@
 """Internal: carries out a family's `Launch` through the CUDA driver, at the least cost for a repeated call."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,7 @@ _Bound = list[tuple[Any, Any, int, object]]
 _bound: dict[tuple[Any, ...], _Bound] = {}
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
 _loading, _binding = threading.Lock(), threading.Lock()
+_STAY = contextlib.nullcontext()
 _launch_kernel = cuda.cuLaunchKernelEx
 
 
@@ -51,40 +53,49 @@ class DevicePlan(Plan):
         self._steps, self.workspace_bytes = launch
         self._arguments = Arguments(launch.steps, self.tensor_names)
         self._allocations = [result[1:] for result in self.results]
+        self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
         self._configs: tuple[int, list[Any]] | None = None  # for the stream that was used last
 
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, q: Any, k: Any, v: Any, *others: Any) -> Any:
         if current_device() != self._index:
-            return super().__call__(*operands)
-        if len(operands) != 3 or len(self._allocations) != 1 or self.workspace_bytes:
+            with torch.cuda.device(self._index):
+                return self(q, k, v, *others)
+        if others or not self._gives_only_an_output:
             results = [empty_on_current_gpu(*allocation) for allocation in self._allocations]
-            self.into(results, operands)
+            self._launch(results, (q, k, v, *others))
             return results[0] if len(results) == 1 else tuple(results)
-        q, k, v = operands
+        # The commonest call, spelt out: at these sizes each Python function call shows.
         out = empty_on_current_gpu(*self._allocations[0])
-        self._run((self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr()))
+        key = (self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr())
+        for config, function, parameters, _ in _bound.get(key) or self._bind(key):
+            if _launch_kernel(config, function, parameters, 0)[0]:
+                self._launch_again(config, function, parameters)
         return out
 
     def into(
         self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
     ) -> None:
-        if current_device() != self._index:
-            with torch.cuda.device(self._index):
-                return self.into(results, operands, workspace)
+        with torch.cuda.device(self._index) if current_device() != self._index else _STAY:
+            self._launch(results, operands, workspace)
+
+    def _launch(
+        self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
+    ) -> None:
         if workspace is None and self.workspace_bytes:
             workspace = empty_on_current_gpu((self.workspace_bytes,), (1,), torch.uint8)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*results, workspace, *operands)]
-        self._run((self, current_stream(self._index), *addresses))
-
-    def _run(self, key: tuple[Any, ...]) -> None:
-        """`key` is this plan, the stream, then the addresses in the order of `tensor_names`."""
+        key = (self, current_stream(self._index), *addresses)
         for config, function, parameters, _ in _bound.get(key) or self._bind(key):
             if _launch_kernel(config, function, parameters, 0)[0]:
-                # A thread that has made no CUDA call yet has no context. Any other failure comes again here.
-                with context_of(self._index):
-                    checked(_launch_kernel(config, function, parameters, 0), f"launching {self.variant}")
+                self._launch_again(config, function, parameters)
+
+    def _launch_again(self, config: Any, function: Any, parameters: int) -> None:
+        """A thread that has made no CUDA call yet has no context. Any other failure comes again here."""
+        with context_of(self._index):
+            checked(_launch_kernel(config, function, parameters, 0), f"launching {self.variant}")
 
     def _bind(self, key: tuple[Any, ...]) -> _Bound:
+        """`key` is this plan, the stream, then the addresses in the order of `tensor_names`."""
         stream, addresses = key[1], key[2:]
         configs = self._configs
         if configs is None or configs[0] != stream:

@@ -54,10 +54,10 @@ class Plan(ABC):
         `operands` are the fields of `Operands`; absent last ones may be left out. With no workspace, one is allocated.
         """
 
-    def __call__(self, *operands: Any) -> Any:
-        """The one result, or a tuple of several."""
+    def __call__(self, q: Any, k: Any, v: Any, *others: Any) -> Any:
+        """The one result, or a tuple of several, for the fields of `Operands`."""
         results = [result.empty(self.device) for result in self.results]
-        self.into(results, operands)
+        self.into(results, (q, k, v, *others))
         return results[0] if len(results) == 1 else tuple(results)
 
 
