@@ -16,6 +16,7 @@ from tunekit.terminal import PlainStream, printable
 from tunekit.version import __version__
 
 COMMANDS = {
+    "run": "Run an unmodified Python script with SDPA patched.",
     "search": "Find the fastest correct kernel for each problem.",
     "lookup": "Print the table's entry for a problem.",
     "verify": "Compare variants with the reference and with each other.",
@@ -75,8 +76,9 @@ def _run(arguments: list[str]) -> int:
     import typer
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    function = getattr(importlib.import_module(f"tunekit.cli.{name}"), name)
-    app.command(context_settings={"help_option_names": ["-h", "--help"]})(function)
+    module = importlib.import_module(f"tunekit.cli.{name}")
+    settings = {"help_option_names": ["-h", "--help"], **getattr(module, "CONTEXT_SETTINGS", {})}
+    app.command(context_settings=settings)(getattr(module, name))
     try:
         status = typer.main.get_command(app).main(arguments[1:], f"tunekit {name}", standalone_mode=False)
     except Exception as error:

@@ -13,6 +13,7 @@ from tunekit.shapes import Shape
 CLOSE_RATIO = 1.25  # lengths within this factor of each other always share a row
 FEW_ROWS = 4  # where that leaves more rows than this, which differ only in their lengths...
 WIDE_RATIO = 4  # ...lengths within this factor share one
+FLOPS_OF_A_BYTE = 300  # about as many take the time in which a GPU reads one byte, which bounds decoding
 SHORT = 16  # lengths up to this are all one to a kernel
 
 
@@ -33,7 +34,21 @@ def grouped(calls: Mapping[Problem, int]) -> list[Shape]:
         for group in groups if len(groups) <= FEW_ROWS else _by_length(problems, WIDE_RATIO):
             middle = [problem for problem in group for _ in range(min(calls[problem], 1000))]
             shapes.append(Shape(middle[len(middle) // 2], calls=sum(calls[problem] for problem in group)))
-    return sorted(shapes, key=lambda shape: -shape.problem.flops * (shape.calls or 1))
+    return sorted(shapes, key=_cost, reverse=True)
+
+
+def costliest(shapes: list[Shape], share: float) -> list[Shape]:
+    """The fewest that make up this share of the cost of all."""
+    chosen, left = [], share * sum(map(_cost, shapes))
+    for shape in sorted(shapes, key=_cost, reverse=True):
+        if left > 0:
+            chosen.append(shape)
+            left -= _cost(shape)
+    return chosen
+
+
+def _cost(shape: Shape) -> float:
+    return max(shape.problem.flops, FLOPS_OF_A_BYTE * shape.problem.bytes_moved) * (shape.calls or 1)
 
 
 def _kind(problem: Problem) -> Problem:

@@ -1,0 +1,89 @@
+"""`tunekit run`, on scripts that know nothing of tunekit."""
+
+import pytest
+
+from tests.support.results import entry, table_file
+from tunekit import api
+from tunekit.cli import main
+from tunekit.problem import Problem
+from tunekit.shapes import read_shapes
+
+ATTENDING = """
+import os, sys
+assert "torch" not in sys.modules
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+for keys in (1001, 1002, 1003):
+    x = torch.zeros(1, 2, keys, 64, dtype=torch.float16)
+    sdpa(x[:, :, :1], x, x)
+sdpa(x[:, :, :1], x[:, :, :2], x[:, :, :2])
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/site:{request.config.rootpath}")
+
+
+def test_the_script_keeps_its_arguments_output_and_exit_status(tmp_path, capfd):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("print('own sitecustomize')")
+    (tmp_path / "s.py").write_text("import sys; print(__name__, sys.argv); print('\\x1b[1m', file=sys.stderr); exit(7)")
+    assert main(["run", "s.py", "--tune", "-h", "two words"]) == 7
+    out, err = capfd.readouterr()
+    assert out == "own sitecustomize\n__main__ ['s.py', '--tune', '-h', 'two words']\n"
+    assert err.startswith("\x1b[1m\ntunekit: no attention call was counted")
+
+
+def test_a_killed_script_gives_a_shells_status(tmp_path):
+    (tmp_path / "s.py").write_text("import os; os.kill(os.getpid(), 15)")
+    assert main(["run", "s.py"]) == 143
+
+
+def test_calls_of_a_child_process_are_counted_recorded_and_tuned(tmp_path, capfd, monkeypatch):
+    searches = []
+    monkeypatch.setattr(api, "run_search", lambda *arguments: searches.append(arguments) or [])
+    (tmp_path / "child.py").write_text(ATTENDING)
+    (tmp_path / "s.py").write_text("import subprocess, sys; subprocess.run([sys.executable, 'child.py'], check=True)")
+    assert main(["run", "--record", "shapes.csv", "--tune", "--time-limit", "9", "--results", "r", "s.py"]) == 0
+    out, err = capfd.readouterr()
+    assert out == ""
+    assert "kernels served 0 of 4 attention calls (0%)" in err
+    assert "PyTorch served 4, since the tensors are on cpu: move the model to an NVIDIA GPU" in err
+    costly, cheap = read_shapes("shapes.csv")
+    assert (costly.problem, costly.calls) == (Problem.of(batch=1, heads=2, seq=1, kv_seq=1002, dim=64), 3)
+    assert cheap.problem.kv_seq == 2
+    ((shapes, _, results, _, time_limit),) = searches
+    assert ([shape.problem for shape in shapes], results.name, time_limit) == ([costly.problem], "r", 9)
+
+
+def test_a_script_may_reach_for_tunekit_before_torch(tmp_path, capfd):
+    (tmp_path / "s.py").write_text("from tunekit import attention\nimport torch\nattention(*torch.ones(3, 1, 2, 8))")
+    assert main(["run", "s.py"]) == 0
+    assert "kernels served 0 of 1 attention calls" in capfd.readouterr().err
+
+
+def test_later_runs_are_given_the_tuned_table_under_the_named_one(tmp_path, capfd):
+    (tmp_path / "r").mkdir()
+    for path in ("t.json", "r/best.json"):
+        table_file(tmp_path / path, entry())
+    (tmp_path / "s.py").write_text("import os; print(os.environ['TUNEKIT_TABLE'])")
+    assert main(["run", "--table", "t.json", "--results", "r", "s.py"]) == 0
+    assert capfd.readouterr().out == f"{tmp_path}/t.json:{tmp_path}/r\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("gone.py", "gone.py: No such file"),
+        ("--table gone.json s.py", "gone.json: No such file"),
+        ("--record no/shapes.csv s.py", "cannot write no/shapes.csv"),
+    ],
+)
+def test_bad_input_is_refused_before_the_script_starts(tmp_path, capfd, line, cause):
+    (tmp_path / "s.py").write_text("print('ran')")
+    assert main(["run", *line.split()]) == 2
+    out, err = capfd.readouterr()
+    assert out == "" and cause in err

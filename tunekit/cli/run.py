@@ -1,0 +1,164 @@
+"""Internal: `tunekit run`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunekit.errors import TunekitError
+from tunekit.paths import cache_dir
+from tunekit.problem import Problem
+from tunekit.select.workload import check_writable, costliest, grouped
+from tunekit.shapes import Shape, write_shapes
+from tunekit.table import load_table
+from tunekit.table.files import TABLE_FILE
+
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # what follows SCRIPT is the script's
+STARTUP = Path(__file__).parents[1] / "runtime" / "integrations" / "startup"
+TUNED_SHARE = 0.95  # of the recorded work: cheaper problems are left untuned
+
+# What to do about calls that PyTorch served, by a part of the reason. The first that matches is given.
+ADVICE = {
+    "no entry": "tune these problems with `tunekit run --tune`",
+    "no config": "tune these problems with `tunekit run --tune`",
+    "SDPA beat": "nothing to do, as SDPA was measured to be faster",
+    "torch.float": "run the model in fp16 or bf16, or under autocast",
+    "tensors are on": "move the model to an NVIDIA GPU",
+    "needs a gradient": "kernels give no gradient for a bias, so freeze it if it need not be trained",
+    "turned off": "let `sdpa_kernel` allow a fused back end",
+    "differ on": "give either attn_mask, with two axes or more, or is_causal",
+    "compile=False": "export the bundle again, or allow compiling",
+}
+
+
+@dataclass
+class Counts:
+    """Summed over the script's processes."""
+
+    kernels: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    problems: Counter[Problem] = field(default_factory=Counter)
+
+
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its arguments.")] = None,
+    record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems as a shapes file.")] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Then tune the costliest problems for later runs.")] = False,
+    table: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Serve from this table. Default: TUNEKIT_TABLE, then --results.")
+    ] = None,
+    time_limit: Annotated[float, typer.Option(metavar="S", min=1, help="For --tune, in seconds.")] = 300,
+    results: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where --tune keeps its results. Default: `tuned` in the cache.")
+    ] = None,
+) -> int:
+    """Run an unmodified Python script with SDPA patched, and say which of its attention calls kernels served."""
+    os.stat(script)
+    if record:
+        check_writable(record)
+    results = (results or cache_dir() / "tuned").expanduser()
+    with tempfile.TemporaryDirectory(prefix="tunekit-run-") as folder:
+        environment = _environment(folder, _tables(table, results), recording=bool(record or tune))
+        status = _exit_status([sys.executable, "--", script, *(args or ())], environment)
+        counts = _read_counts(Path(folder))
+    _report(counts)
+
+    shapes = grouped(counts.problems)
+    if record and shapes:
+        write_shapes(record, shapes)
+        _say(f"wrote {len(shapes)} problems to {record}")
+    elif record:
+        _say(f"{record} was not written")
+    if tune and shapes and status == 0:
+        _tune(costliest(shapes, TUNED_SHARE), results, time_limit)
+    elif tune:
+        _say("nothing was tuned" + (", since the script failed" if status else ""))
+    return status
+
+
+def _tables(table: str | None, results: Path) -> str:
+    """As TUNEKIT_TABLE, the first on top. A damaged one is refused now, and not in the middle of the script."""
+    given = table or os.environ.get("TUNEKIT_TABLE") or ""
+    sources = [given] if os.path.exists(given) else [source for source in given.split(os.pathsep) if source]
+    if (results / TABLE_FILE).exists():
+        sources.append(str(results))
+    load_table(*sources)
+    return os.pathsep.join(each if each == "shipped" else os.path.abspath(os.path.expanduser(each)) for each in sources)
+
+
+def _environment(folder: str, tables: str, recording: bool) -> dict[str, str]:
+    """The processes that the script starts inherit it, so they are patched and counted too."""
+    path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    ours = {"PYTHONPATH": path, "TUNEKIT_RUN_FOLDER": folder, "TUNEKIT_RUN_RECORD": "1" if recording else ""}
+    return {**os.environ, **ours, "TUNEKIT_TABLE": tables}
+
+
+def _exit_status(command: list[str], environment: dict[str, str]) -> int:
+    """As a shell gives it. Ctrl-C reaches the script from the terminal, and signals for this process are passed on."""
+    with subprocess.Popen(command, env=environment, close_fds=False) as process:
+        before = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            before[number] = signal.signal(number, lambda received, _: process.send_signal(received))
+        try:
+            status = process.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    return status if status >= 0 else 128 - status
+
+
+def _read_counts(folder: Path) -> Counts:
+    counts = Counts()
+    for path in folder.glob("*.json"):
+        found = json.loads(path.read_text())
+        counts.kernels.update(found["kernels"])
+        counts.fallbacks.update(found["fallbacks"])
+        for flags, calls in found["problems"]:
+            counts.problems[Problem(**flags)] += calls
+    return counts
+
+
+def _report(counts: Counts) -> None:
+    served, total = counts.kernels.total(), counts.kernels.total() + counts.fallbacks.total()
+    if not total:
+        _say(
+            "no attention call was counted. The script makes none through scaled_dot_product_attention, "
+            "or left them to PyTorch in a compiled graph, or was killed"
+        )
+        return
+    _say(f"kernels served {served} of {total} attention calls ({100 * served // total}%)")
+    for reason, calls in counts.fallbacks.most_common():
+        advice = next((advice for part, advice in ADVICE.items() if part in reason), "only PyTorch can serve these")
+        _say(f"PyTorch served {calls}, since {reason}: {advice}")
+
+
+def _tune(shapes: list[Shape], results: Path, time_limit: float) -> None:
+    """A failure here is reported, and leaves the script's exit status alone."""
+    from tunekit.api import run_search
+    from tunekit.tuning.search.search import Observer
+    from tunekit.tuning.search.settings import SearchSettings
+
+    _say(f"tuning the {len(shapes)} costliest problems, for at most {time_limit:g} s")
+    try:
+        tasks = run_search(shapes, SearchSettings.of((), (), {}, None, False, 0, None), results, Observer(), time_limit)
+    except TunekitError as error:
+        _say(f"nothing was tuned: {error}")
+        return
+    for task in tasks:
+        if task.error:
+            _say(f"{task.shape}: {task.error}")
+    if (results / TABLE_FILE).exists():
+        _say(f"later runs use {results / TABLE_FILE}; `tunekit report --results {results}` shows what was found")
+
+
+def _say(message: str) -> None:
+    print(f"tunekit: {message}", file=sys.stderr, flush=True)

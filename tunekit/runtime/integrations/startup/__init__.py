@@ -1,0 +1,1 @@
+"""Internal: the folder that `tunekit run` puts on PYTHONPATH."""
