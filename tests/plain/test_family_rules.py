@@ -31,6 +31,11 @@ PROBLEMS = [
     for (dim, v_dim), sizes, features in itertools.product(DIMS, SIZES, FEATURES)
     if dim % 16 == 0 or "qk_dtype" not in features
 ]
+BACKWARD_PROBLEMS = [
+    Problem.of(**problem.flags() | {"backward": True, "deterministic": deterministic})
+    for problem, deterministic in itertools.product(PROBLEMS, (False, True))
+    if not problem.qk_dtype
+]
 TARGETS = [*ARCHITECTURES.values(), INTERPRETER]
 
 
@@ -52,7 +57,7 @@ def test_the_search_space_gives_legal_values_for_known_knobs(family):
 
 def test_the_default_is_valid_wherever_the_family_serves(family):
     served = 0
-    for problem, target in itertools.product(PROBLEMS, TARGETS):
+    for problem, target in itertools.product(PROBLEMS + BACKWARD_PROBLEMS, TARGETS):
         if not family.why_unsupported(problem.spec, target):
             config = family.default(problem, target)
             assert family.complete(config) == config
@@ -63,7 +68,9 @@ def test_the_default_is_valid_wherever_the_family_serves(family):
 
 def test_triton_serves_every_problem_everywhere():
     for problem, target in itertools.product(PROBLEMS, TARGETS):
-        assert not list(built_in("triton").unsupported(problem.spec, target))
+        assert built_in("triton").why_unsupported(problem.spec, target) is None
+    for problem, target in itertools.product(BACKWARD_PROBLEMS, TARGETS):
+        assert built_in("triton_backward").why_unsupported(problem.spec, target) is None
 
 
 def test_a_knob_has_one_type_in_all_families():

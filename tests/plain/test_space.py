@@ -7,7 +7,7 @@ import pytest
 
 from tunekit.cli import main
 from tunekit.errors import TunekitError
-from tunekit.kernels.registry import BUILT_IN, built_in
+from tunekit.kernels.registry import FORWARD, built_in
 from tunekit.kernels.target import ARCHITECTURES
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Candidates, Grid
@@ -80,7 +80,7 @@ def test_a_space_has_a_largest_size():
 def test_a_pin_applies_to_the_families_that_have_the_knob():
     values = SearchSettings.of(pins=parse_pins(["loads = pointer", "stages=2, 3"])).values
     assert values["triton"]["loads"] == ("pointer",) and "loads" not in values["cuda_sm90"]
-    assert [values[name]["stages"] for name in BUILT_IN] == [(2, 3)] * 3
+    assert [values[name]["stages"] for name in FORWARD] == [(2, 3)] * 3
 
 
 def test_a_family_that_cannot_take_a_pinned_value_is_left_out():
@@ -137,7 +137,7 @@ def test_a_census_that_would_take_long_is_an_estimate(monkeypatch):
     assert counts == pytest.approx({None: 5 * 10**7, "odd": 5 * 10**7}, rel=0.05)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", FORWARD)
 def test_samples_are_valid_and_distinct(name):
     family = built_in(name)
     configs = Candidates(load_space(family), PROBLEM, H100).sample(30, random.Random(0))

@@ -19,11 +19,9 @@ EVERYWHERE = [pytest.param(("triton", "cpu"), id="interpreter"), *ON_A_GPU]
 gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
 
 # All that a family may refuse. A test of any other feature fails if the family drops it.
-_TO_COME = {"sinks", "dropout", "paged", "kv_dtype"}
 LACKING = {
-    "cuda_sm90": {"mask", *_TO_COME},
-    "cuda_sm80": {"mask", "qk_dtype", *_TO_COME},
-    "triton": _TO_COME,
+    "cuda_sm90": {"paged", "kv_dtype"},
+    "cuda_sm80": {"mask", "qk_dtype", "dropout", "paged", "kv_dtype"},
 }
 
 # Smaller than the interpreter's default, so that short sequences still span several tiles.
@@ -50,7 +48,7 @@ class Kernel:
     def plan(self, operands, options, **knobs):
         """Skips the test if the family is known to lack a feature of the call, or refuses these knobs."""
         family, (problem, spec, call) = self.family, describe(operands, options)
-        if missing := spec.features & LACKING[family.name]:
+        if missing := spec.features & LACKING.get(family.name, set()):
             pytest.skip(f"{family.name} has no {', '.join(missing)}")
         if self.target.arch != "sm_90" and "sm90" in family.name:
             pytest.skip("needs a Hopper GPU")

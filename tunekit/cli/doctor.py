@@ -112,5 +112,6 @@ def _table() -> Iterator[str]:
 
 def _family(name: str) -> Iterator[str]:
     for target in dict.fromkeys(_targets() or [INTERPRETER]):
-        reason = built_in(name).why_unsupported(Spec(64, 64, "fp16"), target)
+        family = built_in(name)
+        reason = family.why_unsupported(Spec(64, 64, "fp16", backward=family.operation == "backward"), target)
         yield f"cannot run on {target.gpu}: {reason}" if reason else f"runs on {target.gpu}"

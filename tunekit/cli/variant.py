@@ -7,7 +7,7 @@ import typer
 from tunekit.cli.options import ProblemFlags
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant
-from tunekit.kernels.registry import BUILT_IN, built_in, supporting
+from tunekit.kernels.registry import BACKWARD, FORWARD, built_in, supporting
 from tunekit.kernels.target import ARCHITECTURES, for_arch
 from tunekit.kernels.user_family import resolve_family
 from tunekit.table.gpus import local_card
@@ -27,7 +27,8 @@ def chosen_variant(flags: ProblemFlags, name: str | None, settings: list[str] | 
     problem = flags.one(seq=1024, dim=64)
     target = for_arch(arch) if arch else ARCHITECTURES.get(local_card().arch or "", ARCHITECTURES["sm_90"])
     # Where none serves the problem, the most general family gives the reason.
-    family = resolve_family(name) if name else [*supporting(problem.spec, target), built_in(BUILT_IN[-1])][0]
+    general = built_in((BACKWARD if problem.backward else FORWARD)[-1])
+    family = resolve_family(name) if name else [*supporting(problem.spec, target), general][0]
     if reason := family.why_unsupported(problem.spec, target):
         raise TunekitError(f"{family.name} cannot serve this problem on {target.arch}: {reason}")
 

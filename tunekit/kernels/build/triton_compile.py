@@ -23,7 +23,7 @@ def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
     for name, kernel in kernels.items():
         try:
             cubins[name], metadata = _compile(kernel, variant.target)
-        except BuildError:
+        except (BuildError, MemoryError, OSError):  # only a BuildError gives the config up
             raise
         except Exception as error:
             if "Insufficient registers" in str(error) or "Register allocation failed" in str(error):

@@ -8,22 +8,34 @@ from tunekit.kernels.call import ceil_div
 from tunekit.kernels.launch import Launch, Pointer, Scalar, Step
 
 SCRATCH_POINTERS = 2  # follow a kernel's own parameters: one for descriptors made on the device, one for the profiler
-_SCRATCH_ALIGNMENT = 256
+_ALIGNMENT = 256
 _INTERPRETED = {"threads": 1, "shared_bytes": 0, "scratch_bytes": 0}
 
 TritonCall = tuple[str, Sequence[int], Sequence[Scalar | Pointer]]
 
 
+class Workspace:
+    """Lays out a launch's workspace."""
+
+    def __init__(self, taken: int = 0) -> None:
+        self.bytes = taken
+
+    def reserve(self, size: int) -> Pointer:
+        """Null for a size of 0."""
+        if not size:
+            return Pointer(None)
+        start = ceil_div(self.bytes, _ALIGNMENT) * _ALIGNMENT
+        self.bytes = start + size
+        return Pointer("workspace", start)
+
+
 def triton_launch(binary: Binary, calls: Sequence[TritonCall], workspace_bytes: int = 0) -> Launch:
     """The launch of these (kernel, grid, arguments) in order. Triton's scratch memory follows the kernels' own."""
-    steps = []
+    steps, workspace = [], Workspace(workspace_bytes)
     for kernel, grid, arguments in calls:
         needs = binary.details[kernel] if binary.cubins else _INTERPRETED
-        scratch = Pointer(None)
-        if needs["scratch_bytes"]:
-            scratch = Pointer("workspace", ceil_div(workspace_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT)
-            workspace_bytes = scratch.offset + math.prod(grid) * needs["scratch_bytes"]
+        scratch = workspace.reserve(math.prod(grid) * needs["scratch_bytes"])
         x, y, z = (*grid, 1, 1)[:3]
         passed = [*arguments, scratch, Pointer(None)]
         steps.append(Step(kernel, (x, y, z), needs["threads"], needs["shared_bytes"], passed))
-    return Launch(steps, workspace_bytes)
+    return Launch(steps, workspace.bytes)

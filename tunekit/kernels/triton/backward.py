@@ -1,0 +1,198 @@
+"""Internal: the portable family of the backward pass, for every card from sm_80 on and for the interpreter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
+from tunekit.kernels.launch import Launch, Pointer
+from tunekit.kernels.target import Target
+from tunekit.kernels.triton import common
+from tunekit.kernels.triton.common import power_of_two
+from tunekit.kernels.triton.launch import Workspace, triton_launch
+from tunekit.paths import SEARCH_SPACES, TEMPLATES
+from tunekit.problem import Problem, Spec
+
+_OWN_FIELDS: common.OwnFields = {
+    "deltas": ("D, laid out as the LSE", "float32"),
+    "corrections": ("likewise: the factor that makes a row's weights sum to 1", "float32"),
+    "dq_sums": ("where dQ is summed atomically", "float32"),
+    "dk_parts": ("dK of each part, where there are several", "float32"),
+    "dv_parts": ("", "float32"),
+    "fold": ("query heads that a tile of keys takes in turn", ""),
+    "splits": ("programs that share a head's queries", ""),
+    "parts": ("programs that share a tile of keys: `splits` for each `fold` heads", ""),
+    "longest_first": ("the order of the tiles", ""),
+}
+_TILE_SIZES = (16, 32, 64, 128, 256)
+_ALL_HEADS = 0
+_MAX_SPLITS = 64
+# (rows that a program keeps, rows that it takes at a time, stages). The default is the first that is sure to fit.
+_DEFAULT_TILES = ((64, 64, 2), (64, 32, 3), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
+
+
+class TritonBackwardFamily(Family):
+    api_version = API_VERSION
+    name = "triton_backward"
+    language = "triton"
+    operation = "backward"
+    features = frozenset(
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic"}
+    )
+    template = TEMPLATES / "triton" / "backward.py.j2"
+    space = SEARCH_SPACES / "triton_backward.yaml"
+    knobs = (
+        Knob("block_m", _TILE_SIZES, "queries that the dK and dV kernel takes at a time"),
+        Knob("block_n", _TILE_SIZES, "keys in a tile of the dK and dV kernel"),
+        Knob("warps", (1, 2, 4, 8, 16), "warps in a block of the dK and dV kernel"),
+        Knob("dq", ("separate", "atomic"), "dQ has a kernel of its own, or the dK and dV kernel adds it up in fp32"),
+        Knob("dq_block_m", _TILE_SIZES, "queries in a tile of the dQ kernel"),
+        Knob("dq_block_n", _TILE_SIZES, "keys that the dQ kernel takes at a time"),
+        Knob("dq_warps", (1, 2, 4, 8, 16), "warps in a block of the dQ kernel"),
+        Knob("stages", range(1, 7), "depth of the compiler's pipeline of loads"),
+        Knob("separate_loops", (False, True), "one loop with no masking for the inner blocks, and one for the edges"),
+        Knob("fold_heads", range(65), "query heads of a group that one tile of keys takes in turn; 0 is all"),
+        Knob("split_queries", range(17), "split the queries until each block slot has about this many tiles; 0 is off"),
+        Knob("order", ("by_head", "longest_first"), "a head's tiles run together, or every head's longest tile first"),
+    )
+
+    def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
+        return common.unsupported(spec, target)
+
+    def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
+        if config["dq"] == "atomic" and spec.deterministic:
+            yield "atomic adds come in any order, so they do not repeat bit for bit"
+        if config["dq"] == "atomic" and _corrects_weights(spec):
+            yield "a bias may swamp the LSE, and only the separate dQ kernel sums a row's weights anew"
+        if not target.capability:
+            return
+        d, v = _widths(spec)
+        queries, keys = int(config["block_m"]), int(config["block_n"])
+        if not common.fits_in_registers(keys * (d + v + queries), int(config["warps"])):
+            yield "dK, dV and the scores do not fit in registers"
+        streamed = queries
+        if config["dq"] == "separate":
+            rows, dq_keys = int(config["dq_block_m"]), int(config["dq_block_n"])
+            streamed = max(queries, dq_keys)
+            if not common.fits_in_registers(rows * (d + 2 * dq_keys), int(config["dq_warps"])):
+                yield "dQ and the scores do not fit in registers"
+        # Triton decides the layout, so this is the least that it can need. The compiler rejects the rest.
+        if max(1, int(config["stages"]) - 1) * streamed * (d + v) * 2 > target.shared_per_block:
+            yield "the stages do not fit in shared memory"
+
+    def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
+        default = self.default(problem, target)
+        if not target.capability:
+            if any(config[name] != value for name, value in default.items() if not name.startswith("block_")):
+                yield "only the tile sizes matter in the interpreter"
+            if min(int(config["block_m"]), int(config["block_n"])) < 64:
+                yield "small tiles are slow in the interpreter"
+            return
+        if config["dq"] == "atomic" and any(config[name] != default[name] for name in default if name[:3] == "dq_"):
+            yield "with atomic adds there is no dQ kernel to tune"
+        if int(config["fold_heads"]) >= problem.heads // problem.kv_heads:
+            yield "fold_heads=0 takes the whole group too"
+        tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, int(config["block_n"]))
+        if config["split_queries"] and (tiles > 4 * target.sms or problem.seq <= int(config["block_m"])):
+            yield "the card is full without split_queries, or there is one block of queries"
+        if config["order"] == "longest_first" and not problem.causal:
+            yield "only causal tiles differ in length"
+        for prefix, kept in (("", "block_n"), ("dq_", "dq_block_m")):
+            if int(config[f"{prefix}block_m"]) > power_of_two(problem.seq, least=64):
+                yield f"a smaller {prefix}block_m holds all the queries"
+            if int(config[f"{prefix}block_n"]) > power_of_two(problem.kv_seq, least=64):
+                yield f"a smaller {prefix}block_n holds all the keys"
+            if int(config[f"{prefix}warps"]) > max(4, int(config[kept]) // 16) and max(_widths(problem.spec)) <= 128:
+                yield "the tile has too few rows for this many warps"
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        kept, streamed, stages = _default_tile(problem, target) if target.capability else (128, 128, 2)
+        wide = sum(_widths(problem.spec)) > 256
+        few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) < target.sms
+        config: dict[str, Value] = {
+            "block_m": streamed,
+            "block_n": kept,
+            "warps": 8 if wide else 4,
+            "dq": "separate",
+            "dq_block_m": kept,
+            "dq_block_n": streamed,
+            "dq_warps": 8 if wide else 4,
+            "stages": stages,
+            "separate_loops": True,
+            "fold_heads": _ALL_HEADS,
+            "split_queries": int(few_tiles and problem.seq >= 512),
+            "order": "by_head",
+        }
+        return config
+
+    def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
+        d, v = _widths(spec)
+        compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "stages", "separate_loops")
+        return {
+            **common.problem_constants(spec, target, _OWN_FIELDS),
+            **{name: config[name] for name in compiled},
+            "block_d": d,
+            "block_v": v,
+            "atomic_dq": config["dq"] == "atomic",
+            "finish_rows": max(1, 2048 // max(d, v)) if target.capability else 256,
+        }
+
+    def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
+        spec, config = variant.spec, variant.config
+        atomic, packed = config["dq"] == "atomic", spec.ragged == "packed"
+        fold = min(int(config["fold_heads"]) or call.group, call.group)
+        key_tiles = call.batch * call.kv_heads * ceil_div(call.kv_seq, int(config["block_n"]))
+        folds = ceil_div(call.group, fold)
+        slots = common.block_slots(variant.target, int(config["warps"]), binary)
+        wanted = int(config["split_queries"]) * slots // (key_tiles * folds)
+        splits = max(1, min(wanted, ceil_div(call.seq, int(config["block_m"])), _MAX_SPLITS))
+        parts = folds * splits
+
+        entries = 1 if packed else call.batch
+        q_rows, kv_rows = entries * call.heads * call.q_rows, entries * call.kv_heads * call.kv_rows
+        workspace = Workspace()
+        values: dict[str, int | Pointer] = {
+            "deltas": workspace.reserve(4 * q_rows),
+            "corrections": workspace.reserve(4 * q_rows if _corrects_weights(spec) else 0),
+            "dq_sums": workspace.reserve(4 * q_rows * spec.dim if atomic else 0),
+            "dk_parts": workspace.reserve(4 * kv_rows * parts * spec.dim if parts > 1 else 0),
+            "dv_parts": workspace.reserve(4 * kv_rows * parts * spec.v_dim if parts > 1 else 0),
+            "fold": fold,
+            "splits": splits,
+            "parts": parts,
+            "longest_first": int(config["order"] == "longest_first"),
+        }
+        programs = {
+            "query_gradients": call.batch * call.heads * ceil_div(call.seq, int(config["dq_block_m"])),
+            "key_gradients": key_tiles * parts,
+        }
+        if unfinished := max(q_rows if atomic or packed else 0, kv_rows if parts > 1 or packed else 0):
+            programs["finish"] = ceil_div(unfinished, variant.constants["finish_rows"])
+        calls = common.kernel_calls(spec, call, programs, _OWN_FIELDS, values, workspace)
+        return triton_launch(binary, calls, workspace.bytes)
+
+
+def _widths(spec: Spec) -> tuple[int, int]:
+    """The columns of a tile of Q or K, and of V."""
+    return power_of_two(spec.dim), power_of_two(spec.v_dim)
+
+
+def _corrects_weights(spec: Spec) -> bool:
+    return spec.mask in ("additive", "additive_fp32")
+
+
+def _default_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
+    """The first that leaves registers for the scores beside dK and dV, and is sure to fit in shared memory."""
+    columns = sum(_widths(problem.spec))
+    for kept, streamed, stages in _DEFAULT_TILES:
+        buffers = stages if 90 <= target.capability < 120 else max(1, stages - 1)  # an asynchronous matmul holds one
+        stage = streamed * (2 * columns + kept * common.MASK_BYTES[problem.spec.mask])
+        shared = 2 * kept * columns + buffers * stage + 4 * kept * streamed + 4096
+        spills = kept * columns > common.REGISTERS_PER_SM // 2 or (streamed > 32 and columns > 128)
+        if not spills and shared <= target.shared_per_block:
+            break
+    return kept, streamed, stages
+
+
+FAMILY = TritonBackwardFamily()

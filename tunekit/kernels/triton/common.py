@@ -1,0 +1,133 @@
+"""Internal: what the Triton families share: their kernels' parameter, the problem's constants and the mask's plan."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.launch import Pointer, Scalar
+from tunekit.kernels.mask_plan import PlanLayout
+from tunekit.kernels.parameters import parameters
+from tunekit.kernels.target import Target
+from tunekit.kernels.triton.launch import TritonCall, Workspace
+from tunekit.problem import Spec
+
+REGISTERS_PER_SM = 65536
+# What a score of an additive mask takes in shared memory. A problem does not tell fp32 from 16 bits.
+MASK_BYTES = {None: 0, "bool": 0, "additive": 4, "additive_fp32": 4}
+_MAX_DIM = 512
+_PLAN_CELLS = 4
+_TYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8", "e4m3": "float8e4nv"}
+_NUMBER_TYPES = {"i": "tl.int32", "f": "tl.float32"}
+
+# A family's own fields of the parameter: each one's meaning, and the element that it points to or "" for an int32.
+OwnFields = Mapping[str, tuple[str, str]]
+_PLAN_FIELDS: OwnFields = {"cells": ("of the mask's plan; absent if it has none", "uint16"), "bits": ("", "int32")}
+
+
+def unsupported(spec: Spec, target: Target) -> Iterator[str]:
+    if 0 < target.capability < 80:
+        yield f"triton needs sm_80 or later, not {target.arch}"
+    if spec.dim % (16 // spec.k_bytes) or spec.v_dim % (16 // spec.v_bytes):
+        yield "dim and v_dim must be multiples of 8, and an 8-bit dim of 16"
+    if max(spec.dim, spec.v_dim) > _MAX_DIM:
+        yield f"dim and v_dim must be at most {_MAX_DIM}"
+
+
+def widens(dtype: str | None, target: Target) -> bool:
+    """Whether a tensor is loaded as bytes and made fp16, for want of e4m3 on the card."""
+    return dtype == "e4m3" and target.capability < 89
+
+
+def problem_constants(spec: Spec, target: Target, own: OwnFields) -> dict[str, Any]:
+    """The variables of parts/problem.py.j2 and of the other shared parts."""
+    aligned = [tensor.name for tensor in parameters(spec.features).tensors if tensor.element in ("q", "k", "v", "half")]
+    return {
+        "dim": spec.dim,
+        "v_dim": spec.v_dim,
+        "dtype": _TYPES[spec.dtype],
+        "quantised_qk": spec.qk_dtype is not None,
+        "quantised_cache": spec.kv_dtype is not None,
+        "left_edge": spec.window,
+        "right_edge": spec.window or spec.causal,
+        "alibi": spec.alibi,
+        "softcap": spec.softcap,
+        "sinks": spec.sinks,
+        "dropout": spec.dropout,
+        "paged": spec.paged,
+        "ragged": spec.ragged or "",
+        "mask": (spec.mask or "").removesuffix("_fp32"),
+        "plan_cells": _PLAN_CELLS,
+        "fields": list(_fields(spec, target, own)),
+        "aligned_fields": [*aligned, "workspace", *(name for name, (_, element) in own.items() if element)],
+    }
+
+
+def _fields(spec: Spec, target: Target, own: OwnFields) -> Iterator[tuple[str, str, str]]:
+    """The name, type and meaning of each field of the parameter."""
+
+    def stored_as(dtype: str | None) -> str:
+        return "uint8" if widens(dtype, target) else _TYPES[dtype or spec.dtype]
+
+    elements = {
+        "q": stored_as(spec.qk_dtype),
+        "k": stored_as(spec.qk_dtype or spec.kv_dtype),
+        "v": stored_as(spec.kv_dtype),
+        "half": stored_as(None),
+        "mask": {"bool": "uint8", "additive_fp32": "float32"}.get(spec.mask or "", stored_as(None)),
+    }
+    shared = parameters(spec.features)
+    for tensor in shared.tensors:
+        yield tensor.name, f"tl.pointer_type(tl.{elements.get(tensor.element, tensor.element)})", ""
+    strides = [number.name for number in shared.numbers if number.code == "q"]
+    for tensor_name, _ in groupby(name.rpartition("_")[0] for name in strides):
+        yield f"{tensor_name}_strides", "MaskStrides" if tensor_name == "mask" else "Strides", ""
+    for number in shared.numbers[len(strides) :]:
+        yield number.name, _NUMBER_TYPES[number.code], ""
+    for name, (meaning, element) in _with_plan(spec, own).items():
+        yield name, f"tl.pointer_type(tl.{element})" if element else "tl.int32", meaning
+
+
+def _with_plan(spec: Spec, own: OwnFields) -> OwnFields:
+    return {**own, **_PLAN_FIELDS} if spec.mask else own
+
+
+def kernel_calls(
+    spec: Spec,
+    call: Call,
+    programs: Mapping[str, int],
+    own: OwnFields,
+    values: Mapping[str, int | Pointer],
+    workspace: Workspace,
+) -> list[TritonCall]:
+    """These kernels, each with its number of programs, after the one that plans the mask if that is needed."""
+    if spec.mask:
+        layout = PlanLayout.of(spec, call)
+        plan = Pointer("mask_plan" if call.mask_planned else None)
+        # A pass over a bias for each head and query would cost as much as it could save.
+        if not call.mask_planned and (spec.mask == "bool" or layout.heads == 1 or layout.rows == 1):
+            plan = workspace.reserve(layout.bytes)
+            spans = layout.batches * layout.heads * layout.spans
+            programs = {"plan_mask": spans * ceil_div(layout.row_cells, _PLAN_CELLS), **programs}
+        values = {**values, "cells": plan, "bits": plan._replace(offset=plan.offset + layout.bits_offset)}
+    shared = parameters(spec.features)
+    arguments: list[Scalar | Pointer] = [*shared.pointers, *map(Scalar, shared.codes, shared.values(call))]
+    for name in _with_plan(spec, own):
+        value = values[name]
+        arguments.append(value if isinstance(value, Pointer) else Scalar("i", value))
+    return [(kernel, [count], arguments) for kernel, count in programs.items()]
+
+
+def block_slots(target: Target, warps: int, binary: Binary) -> int:
+    """How many blocks of the main kernel the card holds at once."""
+    by_registers = REGISTERS_PER_SM // (32 * warps * max(binary.registers, 128))
+    return target.sms * max(1, min(target.blocks_that_fit(binary.shared_bytes), by_registers))
+
+
+def fits_in_registers(floats: int, warps: int) -> bool:
+    return floats <= min(32 * warps * 256, REGISTERS_PER_SM)
+
+
+def power_of_two(size: int, least: int = 16) -> int:
+    return max(least, 1 << (size - 1).bit_length())
