@@ -86,6 +86,19 @@ def test_tunekits_own_fallback_is_not_patched(server):
     assert list(tunekit.stats()["fallbacks"].values()) == [1] and kernel_calls() == 0
 
 
+def test_a_repeated_call_follows_a_change_of_table_scale_or_address(server):
+    q, k, v = server.qkv(1, 2, 16, 64)
+    shifted = torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q)
+    wanted = alias(q, k, v, scale=0.3)
+    with tunekit.patch_sdpa():
+        alias(q, k, v, scale=0.1)
+        for query in (q, q, shifted):
+            torch.testing.assert_close(alias(query, k, v, scale=0.3), wanted, **CLOSE)
+        tunekit.use_table(tunekit.Table())
+        assert torch.equal(alias(q, k, v, scale=0.3), wanted)
+    assert kernel_calls() == 4
+
+
 def test_a_causal_bias_keeps_its_meaning(server, taken_over):
     tensors, bias = server.qkv(1, 2, 3, 64, keys=32), causal_lower_right(3, 32)
     wanted = alias(*tensors, torch.ones(3, 32, dtype=torch.bool, device=server.device).tril(29))
@@ -246,8 +259,8 @@ def test_the_output_is_laid_out_as_sdpas(server, order, mask, v_dim):
     tensors += [masked(server, 16)[3]] * mask
     wanted = alias(*tensors)
     with tunekit.patch_sdpa():
-        out = alias(*tensors)
-    assert out.stride() == wanted.stride() and kernel_calls() == 1
+        first, out = alias(*tensors), alias(*tensors)
+    assert first.stride() == out.stride() == wanted.stride() and kernel_calls() == 2
     torch.testing.assert_close(out, wanted, **CLOSE)
 
 

@@ -8,6 +8,7 @@ their turn. So all of those, and every alias of the function, work as they do wi
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,15 +16,18 @@ from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_effici
 from torch.nn.attention import SDPBackend
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import (
     operators,  # noqa: F401 (registers what compiled graphs call)
+    routes,
     sdpa_operator,
 )
 from tunekit.runtime.dispatch import count_backward_pass, route_of
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, accepted
-from tunekit.runtime.routes import MAX_KEYS
+from tunekit.runtime.routes import ROUTES
+from tunekit.runtime.torch_private import in_forward_ad
 
 Listener = Callable[[Operands, Settings], None]
 
@@ -32,8 +36,8 @@ _patches: list["Patch"] = []
 _listeners: tuple[Listener, ...] = ()
 _serving = False
 _override = sdpa_operator.Override()
-_output_strides: dict[object, tuple[int, ...] | None] = {}  # SDPA's, by a route's guard; None where they are ours
 
+_CALLERS_OF_SDPA_ITSELF = frozenset({"tunekit.runtime", "tunekit.tuning.measure"})  # the fallback, and the peers
 _ONLY_MATH = tally_of(by_pytorch("SDPA's fused back ends are turned off"))
 _UNCLEAR = tally_of(by_pytorch("SDPA's back ends differ on these arguments"))
 
@@ -83,39 +87,55 @@ def _sdpa(*args: Any, **kwargs: Any) -> Tensor:
     caller = sys._getframe().f_back
     if caller is not None and caller.f_globals.get("__package__") in _CALLERS_OF_SDPA_ITSELF:
         return _override.original(*args, **kwargs)
-    given = Operands(*args[:4])
-    settings = Settings(*args[4:], **kwargs)
     if not _serving:
         out = _override.original(*args, **kwargs)
         for listener in _listeners:
-            listener(given, settings)
+            listener(Operands(*args[:4]), Settings(*args[4:], **kwargs))
         return out
-    if type(given.q) is not Tensor and sdpa_operator.is_traced(given.q):
-        return _traced(given, settings, args, kwargs)
-
+    q, k, v = args[:3]
+    if type(q) is not Tensor and sdpa_operator.is_traced(q):
+        return _traced(args, kwargs)
     if not (flash_sdp_enabled() or cudnn_sdp_enabled() or mem_efficient_sdp_enabled()):
         return _by_sdpa(_ONLY_MATH, args, kwargs)  # the way to ask for second derivatives
+
+    # A repeated call finds its route under a key of its own, which is quicker to make than `Operands` and `Settings`.
+    tensors = args[:4] if len(args) > 3 and args[3] is not None else args[:3]
+    key = (q.numel(), k.numel(), len(tensors), args[4:], *kwargs.items()) if type(q) is type(k) is Tensor else ()
+    for matches, tally, run in ROUTES.get(key, ()):
+        if not matches(*tensors):
+            continue
+        if not tally.by_kernel:
+            return _by_sdpa(tally, args, kwargs)
+        if not (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT and not in_forward_ad():
+            tally.calls += 1
+            return run(*tensors)  # type: ignore[no-any-return]
+    return _first_call(key, args, kwargs)
+
+
+def _first_call(key: routes.Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
     if _is_unclear(given, settings):
         return _by_sdpa(_UNCLEAR, args, kwargs)
     try:
-        (guard, tally, run), operands = route_of(given, settings)
+        route, operands = route_of(given, settings)
     except TunekitError:
         return _by_sdpa(_UNCLEAR, args, kwargs)
+    matches, tally, run = route
     if not tally.by_kernel:
-        return _by_sdpa(tally, args, kwargs)
-
-    tally.calls += 1
-    out = run(*operands)
-    if guard not in _output_strides:
-        if len(_output_strides) > MAX_KEYS:
-            _output_strides.clear()
-        strides = _output_strides[guard] = _strides_of_sdpa(out, args, kwargs)
+        out = _by_sdpa(tally, args, kwargs)
     else:
-        strides = _output_strides.get(guard)
-    return out if strides is None else _with_strides(out, strides)
+        tally.calls += 1
+        out = run(*operands)
+        if strides := _strides_of_sdpa(out, args, kwargs):
+            out, run = _with_strides(out, strides), partial(_run_and_lay_out, run, strides)
+    with routes.LOCK:
+        if key and routes.known(given, settings) is route:  # not while recording, nor after a change of table
+            routes.keep(key, (matches, tally, run))
+    return out
 
 
-_CALLERS_OF_SDPA_ITSELF = frozenset({"tunekit.runtime", "tunekit.tuning.measure"})  # the fallback, and the peers
+def _run_and_lay_out(run: Callable[..., Tensor], strides: tuple[int, ...], *tensors: Tensor) -> Tensor:
+    return _with_strides(run(*tensors), strides)
 
 
 def _is_unclear(given: Operands, settings: Settings) -> bool:
@@ -131,12 +151,14 @@ def _by_sdpa(tally: Tally, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
             raise
         raise TunekitError(str(error)) from error
     tally.calls += 1
-    count_backward_pass(out, tally)
+    if out.requires_grad:
+        count_backward_pass(out, tally)
     return out
 
 
-def _traced(given: Operands, settings: Settings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _traced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """A graph of torch.compile gets tunekit's operator. All other graphs, such as exported ones, get PyTorch's."""
+    given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
     if not sdpa_operator.is_being_compiled(given.q) or _is_unclear(given, settings):
         return _override.original(*args, **kwargs)
 
