@@ -10,7 +10,7 @@ FAULTS = {
     "ignores_scale": (r"\bp\.scale\b", "rsqrtf(float(DIM))"),
     "ignores_bottom_right": (r"\bp\.bottom_right\b", "false"),
     "maps_groups_wrongly": (r"(\S+) / p\.packs_per_kv_head\b", r"\1 % (p.packs / p.packs_per_kv_head)"),
-    "no_empty_row_guard": (r"\b(sum|total) == 0(\.f)? \?", "false ?"),
+    "no_empty_row_guard": (r"\bsum == 0(\.f)?\b", "false"),
     "no_huge_score_branch": (r"> (4096\.f|HUGE\w*)", "> INF"),
     "does_not_wait": (r"griddepcontrol\.wait;", ""),
 }

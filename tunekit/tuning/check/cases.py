@@ -134,7 +134,7 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
         sizes = recipe.interpreted if target == INTERPRETER else recipe.on_gpu
         if sizes is None or (recipe.after_a_kernel and target.capability < 90):  # older cards start none early
             continue
-        variations = recipe.variations.split() + ["fp32_mask"] * (spec.mask == "additive_fp32")
+        variations = ["fp32_mask"] * (spec.mask == "additive_fp32") + recipe.variations.split()
         if spec.backward:  # an LSE in the billions has too few bits left to give the weights back
             variations = ["low_scores" if name == "huge_scores" else name for name in variations]
         cases.append(
@@ -155,12 +155,14 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
 
 
 def _of_masks() -> list[_Recipe]:
-    """A mask along each set of axes. Those with rows and keys come dense, transposed and sliced in turn."""
+    """A mask along each set of axes. Some are transposed, some sliced, and some planned beforehand."""
     sets = ["".join(axes) for count in range(5) for axes in itertools.combinations(MASK_AXES, count)]
     strides = itertools.cycle(("transposed_mask", "gaps", "", "transposed_mask gaps"))
     recipes = []
     for axes in sets:
         variations = f"patchy_mask {next(strides)}" if "qk" in axes else "gaps"
+        if axes in ("bk", "hqk", "bhqk"):
+            variations += " planned_mask"
         name = f"mask along {axes}" if axes else "mask of one value"
         recipes.append(_OF_MASKS._replace(name=name, variations=variations, mask=(axes or NO_AXES, 0.4)))
     return recipes

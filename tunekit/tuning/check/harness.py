@@ -16,7 +16,7 @@ from tunekit.tuning.check.isolated import POISON, Isolated, Side, copy_into
 from tunekit.tuning.check.late_writer import written_late
 from tunekit.tuning.workers.outcomes import Candidate, Finding
 
-_WORKSPACE_ALIGNMENT = 256
+_BUFFER_ALIGNMENT = 256  # of a workspace and of a mask's plan
 _FindFault = Callable[[], str | None]  # reads what the device has been told to work out
 _Run = tuple[Candidate, list[Tensor]]
 
@@ -26,7 +26,12 @@ class Inputs:
 
     def __init__(self, operands: Operands, side: Side) -> None:
         given = {name: tensor for name, tensor in operands._asdict().items() if tensor is not None}
-        self._placed = {name: Isolated(x.shape, x.stride(), x.dtype, x.device, side) for name, x in given.items()}
+        self._placed = {
+            name: Isolated(
+                x.shape, x.stride(), x.dtype, x.device, side, _BUFFER_ALIGNMENT if name == "mask_plan" else 1
+            )
+            for name, x in given.items()
+        }
         self.operands = Operands(**{name: copy_into(self._placed[name].tensor, x) for name, x in given.items()})
         self._checksums = self._sums()
 
@@ -46,7 +51,7 @@ class Outputs:
         self.results = [placed.tensor for placed in self._placed]
         self.workspace = None
         if plan.workspace_bytes:
-            placed = Isolated((plan.workspace_bytes,), (1,), torch.uint8, device, side, _WORKSPACE_ALIGNMENT)
+            placed = Isolated((plan.workspace_bytes,), (1,), torch.uint8, device, side, _BUFFER_ALIGNMENT)
             self._placed.append(placed)
             self.workspace = placed.tensor
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
+from tunekit.runtime.inputs.mask_plan import plan_in_torch
 from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.tuning.check.isolated import copy_into
 
@@ -171,6 +172,15 @@ def broadcast(operands: Operands, options: Options) -> Inputs:
     if operands.q_lengths is None and operands.kv_lengths is None:
         operands = _changed(_changed(operands, over(0), "k"), over(2), "d_out")
     return operands, options
+
+
+@_variation
+def planned_mask(operands: Operands, options: Options) -> Inputs:
+    """The mask's plan is made beforehand, as for all the layers of a model."""
+    if operands.mask is None:
+        return operands, options
+    plan = plan_in_torch(operands.mask.expand(-1, -1, -1, operands.k.shape[2]))
+    return operands._replace(mask_plan=plan), options
 
 
 def _changed(operands: Operands, change: Callable[[Tensor], Tensor], *names: str) -> Operands:
