@@ -1,0 +1,229 @@
+"""tunekit.flash_attn against flash-attn's documented conventions, worked out in float64 one request at a time."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+import tunekit
+from tunekit.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+HEADS, KV_HEADS, DIM = 2, 1, 16
+
+
+def formula(
+    q, k, v, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, softmax_scale=None, s_aux=None
+):
+    """One request's (length, heads, dim) output, and its (heads, length) log-sum-exp."""
+    q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
+    scores = q @ k.mT * (softmax_scale or DIM**-0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    queries, keys = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
+    ahead = keys - (queries[:, None] + len(keys) - len(queries))
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[:, None, None] * ahead.abs()
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    scores = scores.masked_fill((ahead > (0 if causal else right)) | (ahead < -left), -math.inf)
+    lse = scores.logsumexp(-1)
+    if s_aux is not None:
+        lse = torch.logaddexp(lse, s_aux[:, None].double())
+    return ((scores - lse[..., None]).exp().nan_to_num() @ v).transpose(0, 1), lse
+
+
+def close(ours, expected):
+    torch.testing.assert_close(ours.double(), expected.double(), atol=6e-3, rtol=6e-3)
+
+
+def ints(server, *values):
+    return torch.tensor(values, dtype=torch.int32, device=server.device)
+
+
+def test_the_positional_arguments_are_flash_attention_2s():
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return " ".join(each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD)
+
+    common = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
+    assert positional(flash_attn_func) == f"q k v {common}"
+    lengths = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+    assert positional(flash_attn_varlen_func) == f"q k v {lengths} {common} block_table"
+    assert positional(flash_attn_with_kvcache) == (
+        "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table "
+        "softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits return_softmax_lse"
+    )
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 5), (5, 2)])
+def test_causality_aligns_bottom_right(server, queries, keys):
+    q, k, v = server.tensors((1, queries, HEADS, DIM), *[(1, keys, KV_HEADS, DIM)] * 2)
+    out = flash_attn_func(q, k, v, causal=True)
+    close(out[0], formula(q[0], k[0], v[0], causal=True)[0])
+    assert out.is_contiguous()
+
+
+def test_every_option_with_the_log_sum_exp(server):
+    q, k, v = server.tensors((1, 7, HEADS, DIM), *[(1, 20, KV_HEADS, DIM)] * 2)
+    slopes, sinks = server.tensors(HEADS, HEADS, dtype=torch.float32)
+    options = {
+        "softmax_scale": 0.4,
+        "window_size": (6, 2),
+        "softcap": 2.0,
+        "alibi_slopes": slopes.abs(),
+        "s_aux": sinks,
+    }
+    into = torch.empty_like(q)
+    out, lse, weights = flash_attn_func(q, k, v, return_attn_probs=True, out=into, num_splits=2, qv=None, **options)
+    expected, expected_lse = formula(q[0], k[0], v[0], **options)
+    close(into[0], expected)
+    close(lse[0], expected_lse)
+    assert out is into and weights is None
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_gradients(server, packed):
+    *inputs, d_out = server.tensors((12, HEADS, DIM), *[(12, KV_HEADS, DIM)] * 2, (12, HEADS, DIM))
+    inputs = [x.requires_grad_() for x in inputs]
+    if packed:
+        out = flash_attn_varlen_func(*inputs, ints(server, 0, 6, 12), ints(server, 0, 6, 12), 6, 6, causal=True)
+    else:
+        out = flash_attn_func(*(x.unflatten(0, (2, 6)) for x in inputs), 0.0, None, True).flatten(0, 1)
+    expected = torch.cat([formula(*(x[rows] for x in inputs), causal=True)[0] for rows in (slice(6), slice(6, 12))])
+    close(out, expected)
+    for ours, right in zip(*(torch.autograd.grad(y, inputs, d_out.to(y.dtype)) for y in (out, expected)), strict=True):
+        close(ours, right)
+
+
+@pytest.mark.parametrize("form", ["cu_seqlens_k", "seqused_k", "seqused_k without pages"])
+def test_packed_queries_over_pages(server, form):
+    q, k, v = server.tensors((4, HEADS, DIM), *[(4, 8, KV_HEADS, DIM)] * 2)
+    table = ints(server, [2, 0], [1, 3])
+    keys, values = (x[table].flatten(1, 2) for x in (k, v))
+    options = {"cu_seqlens_q": ints(server, 0, 3, 4), "max_seqlen_q": 3, "max_seqlen_k": 16, "causal": True}
+    if form == "cu_seqlens_k":
+        out = flash_attn_varlen_func(q, k, v, cu_seqlens_k=ints(server, 0, 11, 16), block_table=table, **options)
+    elif form == "seqused_k":
+        out = flash_attn_varlen_func(q, k, v, seqused_k=ints(server, 11, 5), page_table=table, **options)
+    else:
+        options |= {"cu_seqlens_k": ints(server, 0, 16, 32), "seqused_k": ints(server, 11, 5)}
+        out = flash_attn_varlen_func(q, keys.flatten(0, 1), values.flatten(0, 1), **options)
+    close(out[:3], formula(q[:3], keys[0, :11], values[0, :11], causal=True)[0])
+    close(out[3:], formula(q[3:], keys[1, :5], values[1, :5], causal=True)[0])
+
+
+CACHES = {
+    "an int": {"cache_seqlens": 9},
+    "lengths": {},
+    "batch indices": {"cache_batch_idx": (3, 0)},
+    "left padding": {"cache_leftpad": (4, 1)},
+    "both, heads first": {"cache_batch_idx": (3, 0), "cache_leftpad": (4, 1)},
+    "pages": {"block_table": ([2, 0], [3, 1]), "cache_seqlens": (15, 3)},
+    "pages and left padding": {"block_table": ([2, 0], [3, 1]), "cache_seqlens": (15, 3), "cache_leftpad": (4, 1)},
+}
+
+
+@pytest.mark.parametrize("form", CACHES)
+def test_appending_in_place_and_attending(server, form):
+    q, k, v = server.tensors((2, 2, HEADS, DIM), *[(2, 2, 2, DIM)] * 2)
+    caches = server.tensors(*[(4, 16, 2, DIM)] * 2, seed=1)
+    if "heads first" in form:
+        caches = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in caches]
+    given = {"cache_seqlens": (9, 3)} | CACHES[form]
+    options = {name: ints(server, *value) if isinstance(value, tuple) else value for name, value in given.items()}
+    expected_caches = [x.clone() for x in caches]
+    out, lse = flash_attn_with_kvcache(q, *caches, k, v, causal=True, return_softmax_lse=True, **options)
+
+    for request in range(2):
+        end = given["cache_seqlens"] if form == "an int" else given["cache_seqlens"][request]
+        pages = given["block_table"][request] if "pages" in form else [given.get("cache_batch_idx", (0, 1))[request]]
+        seen = []
+        for cache, new in zip(expected_caches, (k, v), strict=True):
+            tokens = cache[pages].flatten(0, 1)
+            tokens[end : end + 2] = new[request]
+            cache[pages] = tokens.unflatten(0, (-1, 16))
+            seen.append(tokens[given.get("cache_leftpad", (0, 0))[request] : end + 2])
+        expected, expected_lse = formula(q[request], *seen, causal=True)
+        close(out[request], expected)
+        close(lse[request], expected_lse)
+    assert all(map(torch.equal, caches, expected_caches))
+
+
+@pytest.mark.parametrize(("pages", "written"), [((-1, 2, 99), [2]), ((-1, -1, 4), [])])
+def test_a_token_with_no_page_is_written_nowhere(server, pages, written):
+    q, k, v = server.tensors((3, 1, HEADS, DIM), *[(3, 1, KV_HEADS, DIM)] * 2)
+    k_cache, v_cache = torch.zeros(2, 4, 8, KV_HEADS, DIM, dtype=q.dtype, device=q.device)
+    out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=0, block_table=ints(server, *pages)[:, None])
+    assert k_cache.flatten(1).any(1).nonzero().flatten().tolist() == written
+    assert not written or (torch.equal(v_cache[2, 0], v[1, 0]) and torch.equal(out[1, 0, :1], v[1, 0]))
+
+
+def test_an_8_bit_cache_with_descales(server):
+    q, *caches, k, v = server.tensors((2, 1, HEADS, DIM), *[(2, 8, KV_HEADS, DIM)] * 2, *[(2, 1, KV_HEADS, DIM)] * 2)
+    k_cache, v_cache, k, v = (x.to(torch.float8_e4m3fn) for x in (*caches, k, v))
+    k_descale, v_descale = (torch.tensor(factor, device=q.device).expand(2, KV_HEADS) for factor in (0.3, 2.0))
+    out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=7, k_descale=k_descale, v_descale=v_descale)
+    assert torch.equal(k_cache[:, 7:].float(), k.float())
+    close(out[1], formula(q[1], 0.3 * k_cache[1].double(), 2 * v_cache[1].double())[0])
+
+
+Q, CACHE, INDEX = torch.ones(1, 1, 1, 8), torch.zeros(1, 4, 1, 8), torch.zeros(1, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rotary_cos": Q, "rotary_sin": Q}, "rotary_cos"),
+        ({"attention_chunk": 4}, "argument attention_chunk"),
+        ({"qv": Q}, "argument qv"),
+        ({"sinks": Q, "s_aux": Q}, "only one of sinks and s_aux"),
+        ({"cache_seqlens": None}, "need cache_seqlens"),
+        ({"cache_seqlens": 4}, "the cache holds 4"),
+        ({"cache_seqlens": INDEX.long()}, "cache_seqlens must be int32"),
+        ({"v": None}, "v must be a tensor"),
+        ({"k": Q.half()}, "k must be a torch.float32 tensor"),
+        ({"block_table": INDEX[None], "cache_batch_idx": INDEX}, "only one of block_table and cache_batch_idx"),
+    ],
+)
+def test_what_is_unsupported_is_named_before_anything_is_written(options, cause):
+    with pytest.raises(tunekit.TunekitError, match=cause):
+        flash_attn_with_kvcache(Q, CACHE, CACHE, **{"k": Q, "v": Q, "cache_seqlens": 0} | options)
+    assert not CACHE.any()
+
+
+def test_training_options_that_cannot_be_honoured_are_named():
+    with pytest.raises(tunekit.TunekitError, match="return_attn_probs"):
+        flash_attn_func(Q, Q, Q, 0.1, return_attn_probs=True)
+    offsets = torch.tensor([0, 1], dtype=torch.int32)
+    with pytest.raises(tunekit.TunekitError, match="seqused_q"):
+        flash_attn_varlen_func(Q[0], Q[0], Q[0], offsets, offsets, 1, 1, seqused_q=INDEX)
+    with pytest.raises(tunekit.TunekitError, match="block_table does not combine with dropout_p"):
+        flash_attn_varlen_func(Q[0], CACHE, CACHE, offsets, offsets, 1, 1, 0.1, block_table=INDEX[None])
+
+
+def test_a_decode_step_compiles_into_one_graph(server):
+    q, k, v, *caches = server.tensors((2, 1, HEADS, DIM), *[(2, 1, KV_HEADS, DIM)] * 2, *[(2, 8, KV_HEADS, DIM)] * 2)
+    copies, lengths = [x.clone() for x in caches], ints(server, 3, 5)
+    step = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    close(step(q, *copies, k, v, cache_seqlens=lengths), flash_attn_with_kvcache(q, *caches, k, v, None, None, lengths))
+    assert all(map(torch.equal, copies, caches))
+
+
+@pytest.mark.gpu
+def test_a_captured_decode_step_follows_its_lengths_and_pages():
+    q, k, v = torch.randn(3, 2, 1, 2, 64, device="cuda", dtype=torch.float16)
+    caches = torch.randn(2, 4, 16, 2, 64, device="cuda", dtype=torch.float16)
+    lengths, table = (torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([3, 5], [[0, 1], [2, 3]]))
+
+    def step(caches):
+        return flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, block_table=table)
+
+    step(caches)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step(caches)
+    lengths += 15
+    table.copy_(table.flip(0))
+    copies = caches.clone()
+    graph.replay()
+    close(out, step(copies))
+    assert torch.equal(caches, copies)
