@@ -73,8 +73,8 @@ def test_a_bad_space_is_refused_with_place_and_cause(tmp_path, content, cause):
 
 
 def test_a_space_has_a_largest_size():
-    with pytest.raises(TunekitError, match="10,000,000,000 combinations; the limit is 1,000,000,000"):
-        Space(built_in("triton"), dict.fromkeys("abcdefghij", tuple(range(10))))
+    with pytest.raises(TunekitError, match=f"{10**16:,} combinations; the limit is {10**15:,}"):
+        Space(built_in("triton"), dict.fromkeys("abcdefghijklmnop", tuple(range(10))))
 
 
 def test_a_pin_applies_to_the_families_that_have_the_knob():

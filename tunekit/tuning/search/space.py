@@ -14,7 +14,7 @@ from tunekit.spreadsheet import decode
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * 1024
-MAX_POINTS = 10**9
+MAX_POINTS = 10**15  # nothing lists them, so this only keeps the counts of --dry-run exact in a float
 _KEYS = ("version", "family", "knobs")
 # What word processors and web pages put in place of spaces and quotes.
 _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u2018\u2019\u201c\u201d", "  ''\"\"", "\u200b\ufeff")
