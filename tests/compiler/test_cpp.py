@@ -264,3 +264,10 @@ def test_other_families_and_unwritable_folders_are_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(TunekitError, match="cannot write"):
         export_cpp(VARIANTS["dense"], tmp_path / "file")
+
+
+@pytest.mark.parametrize("flags", [{"mask": "bool"}, {"sinks": True}, {"dropout": 0.1}], ids=str)
+def test_features_that_the_c_interface_lacks_are_refused_by_name(tmp_path, flags):
+    with pytest.raises(TunekitError, match=f"does not support {next(iter(flags))}"):
+        export_cpp(variant_of("cuda_sm90", HOPPER, flags), tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -6,21 +6,15 @@ import textwrap
 from pathlib import Path
 
 from tunekit.errors import TunekitError
+from tunekit.export.winner import require_exportable
 from tunekit.kernels.build.render import environment, render
 from tunekit.kernels.cuda import common
 from tunekit.kernels.family import Variant
 from tunekit.paths import TEMPLATES
-from tunekit.problem import Spec
 from tunekit.spreadsheet import write_output
 from tunekit.version import __version__
 
 _FAMILIES = ("cuda_sm90", "cuda_sm80")
-_FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype"})
-
-
-def require_exportable(spec: Spec) -> None:
-    if others := sorted(spec.features - _FEATURES):
-        raise TunekitError(f"the C++ export does not support {', '.join(others)}: use the Python API, or a bundle")
 
 
 def export_cpp(variant: Variant, folder: Path) -> None:

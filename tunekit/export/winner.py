@@ -1,13 +1,19 @@
 """Internal: choosing the CUDA variant that a problem is exported to C++ as."""
 
 from tunekit.errors import TunekitError
-from tunekit.export.cpp import require_exportable
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN, built_in, supporting
 from tunekit.kernels.target import for_arch
-from tunekit.problem import Problem
+from tunekit.problem import Problem, Spec
 from tunekit.table import Table
 from tunekit.tuning.search.final import candidate_of
+
+_FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype"})
+
+
+def require_exportable(spec: Spec) -> None:
+    if others := sorted(spec.features - _FEATURES):
+        raise TunekitError(f"the C++ export does not support {', '.join(others)}: use the Python API, or a bundle")
 
 
 def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tuple[Variant, str]:

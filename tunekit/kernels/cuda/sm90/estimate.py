@@ -1,7 +1,7 @@
 """Internal: an estimate of a Hopper kernel's time, from how its tiles fill the card.
 
 It only ever compares one config with itself at other sizes. The constants are a least-squares fit to timings on an
-H100; docs/benchmarks.md has the loss that remains. A new length pays for this on the host, so it is kept flat.
+H100: benchmarks/fit_estimate.py fits them. A new length pays for this on the host, so it calls no helpers of its own.
 """
 
 import math
@@ -12,10 +12,10 @@ from tunekit.problem import Problem
 
 _SLAB = 64  # a warpgroup's rows
 _LAUNCH_US = 1.83
-_KEY_US, _SOFTMAX_COLUMNS = 8.3e-6, 220  # a slab's time for one key and column; its softmax, in such columns
+_KEY_US, _SOFTMAX_COLUMNS = 8.3e-6, 220.0  # a slab's time for one key and column; its softmax, in such columns
 _LATENCY = 1.14  # slabs' worth of waiting, which all the warpgroups of an SM share
 _IDLE = 0.46  # what a warpgroup with no rows costs, beside a busy one
-_TILE_KEYS = 114  # starting and storing a tile costs as much as this many keys
+_TILE_KEYS = 114.0  # starting and storing a tile costs as much as this many keys
 _DIAGONAL_BLOCKS = 0.68  # that a causal tile computes in vain
 _UNEVEN = 0.19  # what it adds when the longest causal tile takes as long as an even share of all the work
 _SHORTER_NEIGHBOUR = 0.78  # what another block on the longest tile's SM costs it
@@ -69,19 +69,26 @@ def estimate_us(load: Load, tiling: Tiling) -> float:
     block_m, block_n, blocks_per_sm, split_keys, v_splits, pack_heads = tiling
     pack = pack_size(group, seq, block_m) if pack_heads else 1
     shift = (pack - 1).bit_length()
-    rows, slots, columns = seq << shift, sms * blocks_per_sm, dim + v_dim / v_splits
-    row_tiles, blocks = -(-rows // block_m), -(-keys // block_n)
-    busy_rows = -(-rows // _SLAB) * _SLAB / row_tiles
-    slabs, key_us = (busy_rows + _IDLE * (block_m - busy_rows)) / _SLAB, _KEY_US * (columns + _SOFTMAX_COLUMNS)
+    rows = seq << shift
+    slots = sms * blocks_per_sm
+    columns = dim + v_dim / v_splits
+    row_tiles = -(-rows // block_m)
+    blocks = -(-keys // block_n)
+    busy_rows = -(-rows // _SLAB) * _SLAB / row_tiles  # of an average tile
+    slabs = (busy_rows + _IDLE * (block_m - busy_rows)) / _SLAB
+    key_us = _KEY_US * (columns + _SOFTMAX_COLUMNS)
 
+    # From here on, a time counts keys of one slab.
     tiles = heads // pack * v_splits * row_tiles
     waves, rest = divmod(tiles, slots)
     shares = key_shares(rest, split_keys * slots, keys, block_n) if rest and split_keys else 1
-    whole, share = blocks * block_n + _TILE_KEYS, -(-blocks // shares) * block_n + _TILE_KEYS
+    whole = blocks * block_n + _TILE_KEYS
+    share = -(-blocks // shares) * block_n + _TILE_KEYS
     last = -(-rest * shares // sms)  # blocks on the busiest SM in the last wave
     if causal:  # short tiles fill the gaps that long ones leave
         together = blocks_per_sm if waves else min(last, blocks_per_sm)
-        beyond = (block_m - (block_m - busy_rows) * row_tiles) / (2 << shift) + _DIAGONAL_BLOCKS * block_n
+        idle_rows = (block_m - busy_rows) * row_tiles
+        beyond = (block_m - idle_rows) / (2 << shift) + _DIAGONAL_BLOCKS * block_n  # keys past the diagonal
         even = tiles / sms * (mean_keys + beyond + _TILE_KEYS) * (slabs + _LATENCY / together)
         longest = (whole if waves else share) * (slabs * (1 + (together - 1) * _SHORTER_NEIGHBOUR) + _LATENCY)
         span = even + _UNEVEN * longest**2 / even if even > longest else longest + _UNEVEN * even**2 / longest
