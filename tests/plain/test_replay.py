@@ -8,8 +8,8 @@ from tunekit.cli import main
 from tunekit.problem import Problem
 from tunekit.tuning.search.candidates import Grid
 from tunekit.tuning.search.replay import CLOSE, TRIALS, read_recordings
-from tunekit.tuning.search.sampler import Reuse
 from tunekit.tuning.search.study import ConfigStudy
+from tunekit.tuning.search.surrogate import Reuse
 from tunekit.tuning.store.log import LogWriter
 from tunekit.tuning.store.records import Trial
 from tunekit.tuning.workers.outcomes import Candidate

@@ -1,6 +1,5 @@
 """Internal: the default sampler. It shares the trials among the families, and within one follows a Gaussian process."""
 
-import enum
 import math
 import random
 from collections.abc import Iterable, Mapping
@@ -13,7 +12,7 @@ from optuna.trial import FrozenTrial
 
 from tunekit.tuning.search.candidates import Grid, Point
 from tunekit.tuning.search.parameters import FAMILY, candidate_from, distributions, params_of
-from tunekit.tuning.search.surrogate import Surrogate, scores
+from tunekit.tuning.search.surrogate import Reuse, Surrogate, scores
 from tunekit.tuning.workers.outcomes import Candidate
 
 # The next config has the lowest predicted score less this many standard deviations. Trials alternate between the two:
@@ -22,14 +21,6 @@ _EXPLORATION = (0.5, 2.5)
 _WINNER_SCORE, _DEFAULT_SCORE = -2.5, -1.5  # assumed of the starting configs until the first results are in
 _LEADERS, _RANDOM_POINTS, _JUMPS = 4, 96, 100  # what a batch is chosen from
 _MOST_MODELLED = 128  # trials; the model's cost is cubic in this
-
-
-class Reuse(enum.Enum):
-    """Whether to choose configs that another problem has compiled. The value comes off the score of a good one."""
-
-    AVOID = -10.0
-    SLIGHTLY_PREFER = 0.4
-    PREFER = 10.0
 
 
 class GaussianProcessSampler(optuna.samplers.BaseSampler):

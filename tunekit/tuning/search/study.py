@@ -22,7 +22,8 @@ from tunekit.tuning.search.parameters import (
     parameter,
     params_of,
 )
-from tunekit.tuning.search.sampler import GaussianProcessSampler, Reuse
+from tunekit.tuning.search.sampler import GaussianProcessSampler
+from tunekit.tuning.search.surrogate import Reuse
 from tunekit.tuning.workers.outcomes import Candidate
 
 SAMPLERS = ("gp", "tpe", "random")

@@ -1,5 +1,6 @@
 """Internal: a Gaussian process over one family's knobs, which ranks the configs that are not yet measured."""
 
+import enum
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,14 @@ _NOISE, _BORROWED_NOISE, _LEVEL = 0.03, 0.2, 0.3
 # Before there is evidence, a size is taken to matter ten times as much as a switch.
 _SIZE_WEIGHT, _SWITCH_WEIGHT = 0.9, 0.09
 _FIT_FROM, _FIT_STEPS = 8, 12
+
+
+class Reuse(enum.Enum):
+    """Whether to choose configs that another problem has compiled. The value comes off the score of a good one."""
+
+    AVOID = -10.0
+    SLIGHTLY_PREFER = 0.4
+    PREFER = 10.0
 
 
 def scores(times: Mapping[Point, float | None]) -> dict[Point, float]:

@@ -16,9 +16,8 @@ from tunekit.problem import Problem
 from tunekit.select.fit import best_of_each_kind
 from tunekit.table import Entry
 from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_of, versions
-from tunekit.tuning.search.sampler import Reuse
 from tunekit.tuning.search.settings import SearchSettings
-from tunekit.tuning.search.study import ConfigStudy
+from tunekit.tuning.search.surrogate import Reuse
 from tunekit.tuning.store.records import Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
@@ -70,6 +69,8 @@ class Tuner:
     """Making one starts the compiles of its first batch, so that they can overlap the problem before it."""
 
     def __init__(self, assignment: Assignment, settings: SearchSettings, worker: Worker) -> None:
+        from tunekit.tuning.search.study import ConfigStudy  # Optuna loads while the worker loads PyTorch
+
         self.assignment, self._settings, self._worker = assignment, settings, worker
         self._grids = settings.runnable(assignment.problem, worker.target)
         self._trials, self._outdated = self._trusted(assignment.past)
