@@ -225,3 +225,14 @@ def test_a_manifest_of_version_2_opens_and_a_later_releases_shapes_are_skipped()
     with pytest.warns(UserWarning, match="skipping the shapes with features .*'rope'") as caught:
         (default,) = BundledBinaries(tunekit.load_table(TESTS / "samples" / "bundle-v2").sources).defaults
     assert (len(caught), default.problem, default.family) == (1, replace(CAPPED, sinks=True), "triton")
+
+
+def test_a_bundle_holds_both_passes_of_a_backward_shape_and_a_paged_ones_kernel(tmp_path, monkeypatch):
+    small = replace(CAPPED, dim=16, v_dim=16)
+    backward, paged = replace(small, backward=True), Problem.of(requests="1x1/90 2x1/700", dim=16, page=16)
+    write_bundle(Table(), tmp_path / "bundle", [backward, paged], ["sm_90"])
+    monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))
+    chooser = Chooser(serving_table(tmp_path / "bundle"), compile=False)
+    for problem in (backward, small, paged):
+        pick, binary = chooser.choose(problem, None, True, H100)
+        assert pick.variant.spec == problem.spec and binary.cubins

@@ -186,3 +186,14 @@ def test_a_torch_without_tensor_guards_is_served_all_the_same(kernel_server, mon
         attend_and_check(query, k, v)
     assert sorted(map(len, routes.ROUTES.values())) == [1, 2]
     kernel_server.assert_served()
+
+
+def test_warmup_knows_masked_backward_and_paged_rows(kernel_server, entry, tmp_path):
+    tunekit.use_table(Table([entry]))
+    rows = ["mask,backward,softcap,page", "bool,,,", ",yes,,", ",yes,5,", ",,,16"]
+    sizes = ["batch,heads,seq,dim", *["1,2,32,64"] * 4]
+    (tmp_path / "shapes.csv").write_text("\n".join(map(",".join, zip(sizes, rows, strict=True))))
+    masked, untuned, capped, paged = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
+    assert "borrowed" in masked.reason and "borrowed" in paged.reason
+    assert untuned.backend == "torch" and "for the backward pass" in untuned.reason
+    assert capped.family.endswith("_backward")

@@ -1,0 +1,194 @@
+"""Borrowing, backward passes, and the choice as a function of the call. Nothing is compiled."""
+
+import random
+import warnings
+from dataclasses import replace
+
+import pytest
+
+from tests.support.results import H100, problem
+from tests.support.serving import entry_for
+from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.registry import BACKWARD, supporting
+from tunekit.kernels.target import for_arch
+from tunekit.select import choice, ranking
+from tunekit.select.choice import Chooser
+from tunekit.table import Choice, Table, load_table
+
+CARD = for_arch("sm_90")._replace(gpu=H100)
+A100 = for_arch("sm_80")._replace(gpu="NVIDIA A100")
+FEATURES = [
+    {"mask": "bool"},
+    {"mask": "additive", "mask_axes": "hqk"},
+    {"window_left": 700, "window_right": 700},
+    {"ragged": "padded"},
+    {"ragged": "packed"},
+    {"alibi": True},
+    {"softcap": 30},
+    {"sinks": True},
+    {"dropout": 0.1},
+    {"page": 16},
+    {"softcap": 30, "sinks": True, "mask": "bool"},
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_compiler(monkeypatch):
+    monkeypatch.setattr(choice, "build", lambda variant: Binary({}, "none"))
+
+
+def tuned(name="plain", family="triton", knobs=(("block_n", 32),), target=CARD, sdpa_us=2.0, **flags):
+    return entry_for(problem(**flags), target, family, knobs, name=name, sdpa_us=sdpa_us)
+
+
+def lost(time_us, **flags):
+    """SDPA won in 1 us."""
+    kernel = tuned(**flags, family="triton_backward" if flags.get("backward") else "triton", knobs=())
+    runner_up = Choice(family=kernel.family, config=kernel.config, time_us=time_us)
+    return replace(kernel, family="torch", config={}, sdpa_us=1.0, runners_up=(runner_up,))
+
+
+def pick(entries, target=CARD, lse=False, **flags):
+    posed = problem(**flags)
+    return Chooser(Table(entries)).choose(posed, posed.mask, lse, target)[0]
+
+
+@pytest.mark.parametrize("feature", FEATURES, ids=str)
+def test_a_feature_borrows_the_plain_entry(feature):
+    found = pick([tuned()], **feature)
+    assert (found.borrowed, found.variant.config["block_n"]) == (True, 32)
+    assert found.variant.spec == problem(**feature).spec
+    assert pick([tuned(causal=True), tuned(dtype="bf16")], **feature).entry is None
+
+
+def test_a_plain_call_borrows_nothing():
+    assert pick([tuned(softcap=30), tuned(dtype="bf16")]).variant is None
+
+
+def test_a_close_entry_with_more_of_the_features_comes_first():
+    entries = [
+        tuned("own", mask="bool", softcap=30, seq=2048),
+        tuned("own in bf16", mask="bool", softcap=30, dtype="bf16"),
+        tuned("masked", mask="bool"),
+        tuned("plain"),
+        tuned("own, of another head dim", mask="bool", softcap=30, dim=72),
+    ]
+    offered = Table(entries[::-1]).candidates(problem(mask="bool", softcap=30), H100, borrow=True)
+    assert [each.name for each in offered] == [each.name for each in entries]
+
+
+def test_a_config_that_the_rules_refuse_is_not_borrowed_and_draws_no_warning():
+    plain = tuned(family="cuda_sm80", knobs=())
+    with warnings.catch_warnings(action="error"):
+        assert pick([plain], dim=64, page=16, kv_dtype="e4m3").entry is None
+
+
+def test_a_borrowed_config_that_spills_yields_to_the_next(monkeypatch):
+    def build(variant):
+        return Binary({}, "none", flaw="spilled" if variant.config["block_n"] == 32 else None)
+
+    monkeypatch.setattr(choice, "build", build)
+    plain = tuned()
+    plain = replace(plain, runners_up=(Choice(family="triton", config=plain.config | {"block_n": 16}, time_us=1.5),))
+    assert pick([plain], softcap=30).variant.config["block_n"] == 16
+    assert pick([plain]).variant.config["block_n"] == 32
+
+
+def test_a_borrowed_entry_is_judged_against_sdpa_with_the_feature():
+    assert pick([lost(1.2)]).variant is None
+    assert pick([lost(1.2)], mask="bool").variant is not None
+    assert pick([lost(2.0)], mask="bool").variant is None
+    assert pick([lost(2.0)], softcap=30).borrowed
+    assert pick([lost(1.2, mask="bool")], mask="bool").variant is None
+    assert pick([lost(1.2, seq=1, kv_seq=4096)], seq=1, kv_seq=4096, mask="bool").variant is None
+
+
+def test_a_masked_call_with_no_entry_takes_a_family_that_has_beaten_sdpa_on_this_card():
+    far = tuned(family="cuda_sm90", knobs=(), dim=256)
+    assert pick([far], mask="bool").variant.family.name == "cuda_sm90"
+    assert pick([far]).variant is None
+    assert pick([lost(2.0, dim=256)], mask="bool").variant is None
+    assert pick([far], A100, mask="bool").variant is None
+
+
+@pytest.mark.parametrize(
+    ("entries", "call"),
+    [
+        ([{"mask": "bool", "mask_axes": axes} for axes in ("bk", "bqk")], {"mask": "bool", "mask_axes": "k"}),
+        ([{"mask": "bool", "mask_axes": axes} for axes in ("hqk", "bk")], {"mask": "bool", "mask_axes": "bhqk"}),
+        ([{"mask": "bool", "mask_hidden": share} for share in (0.9, 0.1)], {"mask": "bool", "mask_hidden": 0.8}),
+        ([{"page": page} for page in (16, 1)], {"page": 256}),
+        ([{"page": page} for page in (1, 16)], {"page": 2}),
+        ([{"batch": 4096, "seq": seq, "kv_seq": 16} for seq in (16, 1)], {"batch": 999, "seq": 8, "kv_seq": 8}),
+        ([{"batch": 4096, "seq": seq, "kv_seq": 16} for seq in (1, 16)], {"batch": 999, "seq": 1, "kv_seq": 5}),
+    ],
+    ids=str,
+)
+def test_the_first_entry_is_the_nearer(entries, call):
+    table = Table(tuned(str(number), **flags) for number, flags in reversed(list(enumerate(entries))))
+    assert next(table.candidates(problem(**call), H100)).name == "0"
+
+
+def test_who_serves_a_backward_pass():
+    plain = tuned(family="triton_backward", knobs=(), backward=True)
+    assert pick([plain], backward=True).entry is plain
+    assert pick([plain], backward=True, deterministic=True).borrowed
+    assert pick([plain], backward=True, dtype="bf16").borrowed
+    assert pick([plain], backward=True, dropout=0.1).borrowed
+    assert pick([lost(1.2, backward=True)], backward=True).variant is None
+    assert pick([lost(1.2, backward=True)], backward=True, deterministic=True).borrowed
+    assert pick([tuned()], backward=True).variant is None
+    assert pick([plain], A100, backward=True, causal=True, dropout=0.1).variant is None
+    for target in (CARD, A100):
+        first = supporting(problem(backward=True, softcap=30).spec, target)[0]
+        assert pick([], target, backward=True, softcap=30).variant.family is first and first.name in BACKWARD
+    assert pick([], A100, lse=True, backward=True).variant is not None
+
+
+def test_the_choice_does_not_depend_on_the_calls_before_it():
+    rng, table = random.Random(0), load_table("shipped")
+    llama = problem(heads=32, kv_heads=8, dim=128, dtype="bf16", causal=True, align="bottom_right", batch=1)
+    lengths = [rng.choice((128, 512, 2048)) + rng.randrange(-40, 40) for _ in range(400)]
+    calls = [replace(llama, seq=rng.choice((1, 2, keys - 1, keys)), kv_seq=keys) for keys in lengths]
+    chooser, unused = Chooser(table), Chooser(table)
+    for call in calls:
+        found, afresh = chooser.choose(call, None, False, CARD)[0], next(unused.picks(call, None, False, CARD))
+        assert found == afresh
+        assert found.entry is None or (found.entry.match == "near" or found.entry.problem == choice.simplified(call))
+
+
+def test_close_lengths_do_not_pass_for_an_exact_entry():
+    chooser = Chooser(Table([tuned(seq=1, kv_seq=keys) for keys in (511, 517)]))
+    matches = {
+        keys: chooser.choose(problem(seq=1, kv_seq=keys), None, False, CARD)[0].entry.match for keys in range(500, 530)
+    }
+    assert [keys for keys, match in matches.items() if match == "exact"] == [511, 517]
+
+
+def test_many_shapes_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr(choice, "MAX_ANSWERS", 50)
+    monkeypatch.setattr(choice, "MAX_BINARIES", 5)
+    monkeypatch.setattr(ranking, "MAX_CONFIGS", 5)
+    chooser = Chooser(load_table("shipped"))
+    for batch in range(1, 200):
+        assert chooser.choose(problem(batch=batch, dim=64 + 8 * (batch % 9)), None, False, CARD)[1]
+    members = [*vars(chooser).values(), *vars(chooser._ranking).values()]
+    caches = [member for member in members if isinstance(member, dict)]
+    assert max(map(len, caches)) <= 50
+
+
+def test_a_card_with_no_entries_is_told_once_how_to_tune_it():
+    chooser = Chooser(load_table("shipped"))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for seq in (100, 200):
+            chooser.choose(problem(seq=seq), None, False, A100)
+            chooser.choose(problem(seq=seq), None, False, CARD._replace(gpu="NVIDIA H200"))
+        Chooser(Table()).choose(problem(), None, False, A100)
+    assert len(caught) == 1 and "no entries for NVIDIA A100" in str(caught[0].message)
+    assert "tunekit run --tune" in str(caught[0].message)
+
+
+def test_an_entry_tuned_with_causality_that_hides_nothing_comes_before_a_borrowed_one():
+    decode = {"seq": 1, "kv_seq": 4096, "align": "bottom_right"}
+    entries = [tuned("plain", **decode), tuned("own", **decode, causal=True, softcap=30)]
+    assert pick(entries, **decode, causal=True, softcap=30).entry.name == "own"
