@@ -1,0 +1,53 @@
+// ---- attn_mask ------------------------------------------------------------------------------------------------------
+// Fills the tables of visits from the mask's plan: a warp for each block of queries, and a lane for each tile.
+extern "C" __global__ void __launch_bounds__(32) list_visits(const __grid_constant__ Params p) {
+  const int block = blockIdx.x % row_length(p), table = blockIdx.x / row_length(p);
+  const int batch = table / p.visit_heads, head = table % p.visit_heads;
+  await_previous_kernel();
+  const MaskPlan plan{p};
+  const Sequence sequence = Sequence::of(p, batch);
+  const int top = block * BLOCK_M, end = min(top + BLOCK_M, sequence.queries);
+
+  u32 met = 0;
+  for (int first_tile = 0; first_tile < p.key_tiles; first_tile += 32) {
+    const int tile = first_tile + lane();
+    const u32 in_reach = groups_in_reach(p, sequence, block, tile);
+    u32 active = 0, masked = 0;
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      if (!(in_reach >> group & 1)) continue;
+      const int key = tile * BLOCK_N + 64 * group;
+      const Cover cover = plan.cover(plan.slice(batch, head), top, end, key, min(key + 64, sequence.keys));
+      active |= cover.visible << group;
+      masked |= cover.masked << group;
+    }
+    const u32 meeting = __ballot_sync(ALL_LANES, active);
+    const u32 turn = met + __popc(meeting & (1u << lane()) - 1);
+    if (tile < p.key_tiles) visits_row(p, batch, head, tile)[block] = Visit::of(turn, active, masked).bits;
+    met += __popc(meeting);
+  }
+  if (lane() == 0) visits_row(p, batch, head, p.key_tiles)[block] = met;
+}
+
+// The mask at a thread's two keys, which are 8 apart, and at its queries, which are `query` + column_of(i).
+struct MaskReader {
+  const Params& p;
+  const int batch, head, query, key;
+
+  // A boolean mask: both keys' bits lie in one word of the plan.
+  template <int N>
+  DEVICE void hide(float (&s)[N]) const {
+    const MaskPlan plan{p};
+    const u32* words = plan.bits(plan.slice(batch, head), min(key, p.kv_seq - 1) / SPAN, 0) + key / 2 % 4;
+    const u32 bit = 1u << (key % SPAN / 8 * 2 + key % 2);
+    UNROLL for (int i = 0; i < N; ++i) {
+      const u32 word = __ldg(words + 4 * min(query + column_of(i), plan.rows() - 1));
+      if (!(word & bit << 2 * row_of(i))) s[i] = -INF;
+    }
+  }
+
+  // An additive one, for accumulator element i.
+  DEVICE float bias(int i) const {
+    const MaskElement* row = mask_row(p, batch, head, min(query + column_of(i), p.seq - 1));
+    return widen(__ldg(row + min(key + 8 * row_of(i), p.kv_seq - 1) * p.mask_key));
+  }
+};

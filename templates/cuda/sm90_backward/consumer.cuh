@@ -1,0 +1,291 @@
+// ---- Consumer -------------------------------------------------------------------------------------------------------
+using KeyGradient = float[DIM / 2];
+using ValueGradient = float[V_DIM / 2];
+
+// The warpgroups never meet at a barrier: they drift apart, so that one's exponentials run under another's matmuls.
+struct Consumer {
+  const Params& p;
+  Shared& shared;
+  const int warp;
+  const int group = warp / 4;
+  Matmuls matmuls{shared, group};
+  Shares shares{shared, group};
+  u32 steps = 0;
+
+  DEVICE void run() {
+    if (group == GROUPS - 1) pass_turn();
+    for (u32 tiles = 0;; ++tiles) {
+      matmuls.await_tile();
+      const Tile& tile = shared.tiles[tiles % TILES];
+      if (uniform(tile.batch) == NO_MORE_TILES) return;
+      if (SCHEDULE == Schedule::two_passes) {
+        take_pass<Pass::values>(tile);
+        take_pass<Pass::keys>(tile);
+      } else if (PIPELINED) {
+        take_pipelined(tile);
+      } else {
+        take_pass<Pass::all>(tile);
+      }
+    }
+  }
+
+ private:
+  // With PING_PONG the warpgroups issue their matmuls in rotation. Each waits at a named barrier of its own.
+  DEVICE void await_turn() {
+    if (PING_PONG) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+  }
+  DEVICE void pass_turn() {
+    const int next = group == GROUPS - 1 ? 0 : group + 1;
+    if (PING_PONG) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
+  }
+
+  DEVICE const Step& step_at(u32 count) const { return shared.steps[count % STEPS]; }
+  DEVICE Weights await_step(const Tile& tile) {
+    matmuls.await_q();
+    const Step& step = step_at(steps);
+    return {p, tile, step, shared.statistics[matmuls.q.index], uniform(step.flags), warp};
+  }
+
+  template <Pass PASS>
+  DEVICE void take_pass(const Tile& tile) {
+    KeyGradient dk = {};
+    ValueGradient dv = {};
+    bool more = uniform(tile.has_steps);
+    Flags before = {};
+    _Pragma("unroll 1") for (; more; ++steps) {
+      const Weights weights = await_step(tile);
+      more = !weights.flags.ends_tile;
+      if (is_idle(weights.flags)) skip_step<PASS>();
+      else if (PASS == Pass::values) values_step(weights, dv);
+      else if (PASS == Pass::keys) keys_step(weights, dk);
+      else whole_step(weights, dk, dv);
+      matmuls.q.advance();
+      if (PASS == Pass::values) continue;
+
+      // With DQ_LAG a step's dQ is computed a step later, when the other warpgroups' dS has long been there.
+      if (!DQ_LAG) compute_dq(tile, step_at(steps), weights.flags);
+      else if (before.active) compute_dq(tile, step_at(steps - 1), before);
+      before = weights.flags;
+    }
+    if (PASS != Pass::values && DQ_LAG && before.active) compute_dq(tile, step_at(steps - 1), before);
+    if (PASS != Pass::values) matmuls.release_tile();
+    if (PASS != Pass::keys) deliver(tile, Gradient::dv, dv);
+    if (PASS != Pass::values) deliver(tile, Gradient::dk, dk);
+  }
+
+  DEVICE void whole_step(const Weights& weights, KeyGradient& dk, ValueGradient& dv) {
+    Scores s;
+    Fragments ds;
+    matmuls.issue_s(s);
+    from_s_to_ds(weights, s, dv, ds);
+    matmuls.issue_dk(dk, ds);
+    matmuls.share_ds(ds, warp);
+    await_product<1>(dv);
+    matmuls.release_d_out();
+    await_product<0>(dk);
+    matmuls.release_q();
+  }
+
+  DEVICE void take_pipelined(const Tile& tile) {
+    KeyGradient dk = {};
+    ValueGradient dv = {};
+    bool more = uniform(tile.has_steps);
+    Flags before = {};
+    await_turn();
+    _Pragma("unroll 1") for (; more; ++steps) {
+      const Weights weights = await_step(tile);
+      const Flags due = DQ_LAG ? before : weights.flags;
+      const Step& due_step = step_at(steps - DQ_LAG);
+      more = !weights.flags.ends_tile;
+      if (is_idle(weights.flags)) {
+        await_product<0>(dk);
+        if (before.active) matmuls.release_previous_q();
+        pass_turn();
+        await_turn();
+        matmuls.await_d_out();
+        matmuls.release_d_out();
+        matmuls.share_ds({}, warp);
+        if (due.active) compute_dq(tile, due_step, due);
+      } else {
+        Scores s;
+        Fragments ds;
+        matmuls.issue_s(s);
+        await_product<1>(dk);
+        if (before.active) matmuls.release_previous_q();
+        from_s_to_ds(weights, s, dv, ds);
+        matmuls.share_ds(ds, warp);
+
+        if ((DIM + V_DIM + PIECE + BLOCK_M) / 2 > CONSUMER_REGISTERS - 24) await_product<0>(dv);
+        const int first = due.active ? first_piece(due.owner, group) : DQ_PIECES;
+        float dq[PIECE / 2];
+        if (first < DQ_PIECES) {
+          matmuls.await_ds();
+          matmuls.issue_dq(dq, first / K_PIECES, first % K_PIECES);
+          matmuls.issue_dk(dk, ds);
+          await_product<1>(dq);
+          matmuls.release_d_out();
+          if (first + GROUPS >= DQ_PIECES) matmuls.release_ds();
+          deliver_dq(tile, due_step, due, first, dq);
+          if (DQ_PIECES > GROUPS) compute_pieces(tile, due_step, due, first + GROUPS);
+        } else {
+          matmuls.issue_dk(dk, ds);
+          await_product<1>(dv);
+          matmuls.release_d_out();
+          if (due.active) matmuls.release_ds();
+        }
+      }
+      matmuls.q.advance();
+      before = weights.flags;
+    }
+    pass_turn();
+    await_product<0>(dk);
+    pin(dv);
+    if (before.active) matmuls.release_previous_q();
+    if (DQ_LAG && before.active) compute_dq(tile, step_at(steps - 1), before);
+    matmuls.release_tile();
+    deliver(tile, Gradient::dv, dv);
+    deliver(tile, Gradient::dk, dk);
+  }
+
+  // Takes a step from where S has been issued to where dV has been, and dS is in registers.
+  DEVICE void from_s_to_ds(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+    if (SCHEDULE == Schedule::batched) batched(weights, s, dv, ds);
+    else if (SCHEDULE == Schedule::overlapped) overlapped(weights, s, dv, ds);
+    else frugal(weights, s, dv, ds);
+  }
+
+  // All work on single elements comes in one stretch, in which the multiply-adds fill the exponentials' gaps.
+  DEVICE void batched(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+    Scores dp;
+    Fragments rounded;
+    matmuls.await_d_out();
+    matmuls.issue_dp(dp);
+    pass_turn();
+    await_product<1>(s);
+    weights.score(s);
+    const Weights::Keys keys = weights.keys();
+    await_product<0>(dp);
+    UNROLL for (int first = 0; first < SCORES; first += 8) {
+      weights.weigh(s, rounded, keys, first);
+      weights.differentiate(s, dp, ds, first);
+    }
+    await_turn();
+    matmuls.issue_dv(dv, rounded);
+  }
+
+  // The weights are computed under dP, and their gradients under dV.
+  DEVICE void overlapped(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+    Scores dp;
+    Fragments rounded;
+    matmuls.await_d_out();
+    matmuls.issue_dp(dp);
+    await_product<1>(s);
+    weights.score(s);
+    weights.weigh(s, rounded);
+    matmuls.issue_dv(dv, rounded);
+    await_product<1>(dp);
+    weights.differentiate(s, dp, ds);
+  }
+
+  // S and dP take turns in the same registers, and the factors of dS wait in 16 bits.
+  DEVICE void frugal(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+    Scores dp;
+    Fragments rounded, factors;
+    await_product<0>(s);
+    weights.score(s);
+    weights.weigh(s, rounded);
+    UNROLL for (int i = 0; i < FRAGMENTS; ++i) factors[i] = SOFTCAP || DROPOUT ? pack(s[2 * i], s[2 * i + 1]) : rounded[i];
+    matmuls.await_d_out();
+    matmuls.issue_dp(dp);
+    matmuls.issue_dv(dv, rounded);
+    await_product<1>(dp);
+    UNROLL for (int i = 0; i < SCORES; ++i) s[i] = i % 2 ? unpack(factors[i / 2]).y : unpack(factors[i / 2]).x;
+    weights.differentiate(s, dp, ds);
+  }
+
+  DEVICE void values_step(const Weights& weights, ValueGradient& dv) {
+    Scores s;
+    Fragments rounded;
+    matmuls.issue_s(s);
+    await_product<0>(s);
+    weights.score(s);
+    weights.weigh(s, rounded);
+    matmuls.release_q();
+    matmuls.await_d_out();
+    matmuls.issue_dv(dv, rounded);
+    await_product<0>(dv);
+    matmuls.release_d_out();
+  }
+
+  DEVICE void keys_step(const Weights& weights, KeyGradient& dk) {
+    Scores s, dp;
+    Fragments unused, ds;
+    matmuls.issue_s(s);
+    matmuls.await_d_out();
+    matmuls.issue_dp(dp);
+    await_product<1>(s);
+    weights.score(s);
+    weights.weigh(s, unused);
+    await_product<0>(dp);
+    matmuls.release_d_out();
+    weights.differentiate(s, dp, ds);
+    matmuls.issue_dk(dk, ds);
+    matmuls.share_ds(ds, warp);
+    await_product<0>(dk);
+    matmuls.release_q();
+  }
+
+  // Whether the block sees none of this warpgroup's keys, as in half of a tile on the diagonal.
+  DEVICE bool is_idle(Flags flags) const {
+    return GROUPS > 1 && (CAUSAL || WINDOW || RAGGED || MASK) && !(flags.active >> group & 1);
+  }
+
+  template <Pass PASS>
+  DEVICE void skip_step() {
+    matmuls.release_q();
+    matmuls.await_d_out();
+    matmuls.release_d_out();
+    if (PASS != Pass::values) matmuls.share_ds({}, warp);
+  }
+
+  DEVICE void compute_dq(const Tile& tile, const Step& step, Flags flags) {
+    const int first = first_piece(flags.owner, group);
+    if (first < DQ_PIECES) matmuls.await_ds();
+    else matmuls.release_ds();
+    compute_pieces(tile, step, flags, first);
+  }
+
+  DEVICE void compute_pieces(const Tile& tile, const Step& step, Flags flags, int first) {
+    _Pragma("unroll 1") for (int i = first; i < DQ_PIECES; i += GROUPS) {
+      float dq[PIECE / 2];
+      matmuls.issue_dq(dq, i / K_PIECES, i % K_PIECES);
+      await_product<0>(dq);
+      if (i + GROUPS >= DQ_PIECES) matmuls.release_ds();
+      deliver_dq(tile, step, flags, i, dq);
+      if (DQ_PIECES <= GROUPS) break;
+    }
+  }
+
+  DEVICE void deliver_dq(const Tile& tile, const Step& step, Flags flags, int i, float (&dq)[PIECE / 2]) {
+    const int slab = i / K_PIECES, piece = i % K_PIECES;
+    Sum sum = sum_of(p, Gradient::dq, step.number * (BLOCK_M / 64) + slab, piece);
+    if (DIM % PIECE == 0) sum.columns = PIECE;
+    shares.add(Action(flags.action), sum, dq, piece * PIECE, [&] {
+      return dq_rows(p, tile.sequence, tile.batch, step.head, step.block * BLOCK_M + 64 * slab);
+    });
+  }
+
+  template <int N>
+  DEVICE void deliver(const Tile& tile, Gradient gradient, float (&values)[N]) {
+    const Link link = tile.link(p, gradient);
+    const Action action = Action(uniform(int(link.action)));
+    const int key = tile.first_key() + 64 * group;
+    UNROLL for (int piece = 0; piece * PIECE < 2 * N; ++piece) {
+      const Sum sum = sum_of(p, gradient, link.number * GROUPS + group, piece);
+      shares.add(action, sum, values + piece * PIECE / 2, piece * PIECE, [&] {
+        return gradient == Gradient::dk ? dk_rows(p, tile.sequence, tile.batch, tile.kv_head, key)
+                                        : dv_rows(p, tile.sequence, tile.batch, tile.kv_head, key);
+      });
+    }
+  }
+};

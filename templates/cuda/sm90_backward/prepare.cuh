@@ -1,0 +1,118 @@
+// ---- Prepare --------------------------------------------------------------------------------------------------------
+// `prepare` and `finish` have a thread block for each head and block of queries, the heads varying fastest.
+struct QueryBlock {
+  int batch, head, index;
+  Sequence sequence;
+
+  // The last go first, so that what the main kernel needs first is left in L2.
+  static DEVICE QueryBlock of(const Params& p) {
+    const u32 item = gridDim.x - 1 - blockIdx.x, rest = item / p.heads;
+    const int head = item % p.heads;
+    if (!PACKED) {
+      const int batch = rest / p.query_blocks;
+      return {batch, head, int(rest % p.query_blocks), Sequence::of(p, batch)};
+    }
+    auto first_of = [&](int batch) { return first_block(batch, Sequence::of(p, batch).q_start, BLOCK_M); };
+    int batch = 0;
+    for (int end = p.batch; batch + 1 < end;) {
+      const int middle = (batch + end) / 2;
+      if (first_of(middle) <= rest) batch = middle;
+      else end = middle;
+    }
+    return {batch, head, int(rest - first_of(batch)), Sequence::of(p, batch)};
+  }
+
+  DEVICE int top() const { return index * BLOCK_M; }
+  DEVICE bool exists() const { return !PACKED || (index >= 0 && top() < sequence.queries); }
+  DEVICE u32 number(const Params& p) const { return query_block_number(p, sequence, batch, head, index); }
+  DEVICE int shares(const Params& p) const { return tiles_met(p, sequence, batch, head, index); }
+};
+
+DEVICE float dot(uint4 a, uint4 b) {
+  auto pair = [](u32 x, u32 y) { return fmaf(unpack(x).x, unpack(y).x, unpack(x).y * unpack(y).y); };
+  return (pair(a.x, b.x) + pair(a.y, b.y)) + (pair(a.z, b.z) + pair(a.w, b.w));
+}
+
+// Eight threads share a row, and all loads are issued before the first is used.
+DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
+  constexpr int ROWS_AT_ONCE = ROW_THREADS / 8, ROUNDS = BLOCK_M / ROWS_AT_ONCE;
+  const Sequence& sequence = block.sequence;
+  const i64 lse_head = ((PACKED ? 0 : i64(block.batch) * p.heads) + block.head) * p.q_rows;
+  uint4 out[ROUNDS][V_CHUNKS] = {}, d_out[ROUNDS][V_CHUNKS] = {};
+  float lse[ROUNDS], d_lse[ROUNDS];
+  UNROLL for (int round = 0; round < ROUNDS; ++round) {
+    const int query = block.top() + round * ROWS_AT_ONCE + threadIdx.x / 8, row = sequence.q_start + query;
+    const bool exists = query < sequence.queries;
+    const unsigned short* out_row = p.saved_out + block.batch * p.out_batch + block.head * p.out_head + row * p.out_row;
+    const unsigned short* do_row = p.d_out + block.batch * p.d_out_batch + block.head * p.d_out_head + row * p.d_out_row;
+    UNROLL for (int chunk = 0; chunk < V_CHUNKS; ++chunk) {
+      const int column = 64 * chunk + threadIdx.x % 8 * 8;
+      if (!exists || column >= V_DIM) continue;
+      out[round][chunk] = __ldcs(reinterpret_cast<const uint4*>(out_row + column));
+      d_out[round][chunk] = *reinterpret_cast<const uint4*>(do_row + column);
+    }
+    lse[round] = exists ? LOG2_E * p.saved_lse[lse_head + row] : -INF;
+    d_lse[round] = exists && p.d_lse ? p.d_lse[lse_head + row] : 0.f;
+  }
+
+  Statistics& statistics = *statistics_of(p, block.number(p));
+  UNROLL for (int round = 0; round < ROUNDS; ++round) {
+    float delta = 0;
+    UNROLL for (int chunk = 0; chunk < V_CHUNKS; ++chunk) delta += dot(out[round][chunk], d_out[round][chunk]);
+    UNROLL for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(ALL_LANES, delta, bit);
+    if (threadIdx.x % 8) continue;
+    const int query = round * ROWS_AT_ONCE + threadIdx.x / 8, place = Statistics::place_of(query);
+    const bool takes_part = lse[round] != -INF;
+    statistics.lse[place] = takes_part ? lse[round] : INF;
+    statistics.delta[place] = takes_part ? (delta - d_lse[round]) * (DROPOUT ? 1 - p.dropout : 1.f) : 0.f;
+    if (DROPOUT) statistics.dropout_words[place] = Dropout::of(p.dropout_seed, block.batch, block.head).row_word(block.top() + query);
+  }
+}
+
+// Zeros `count` rows of each of `heads` heads. The caller is thread number `thread` of `threads`.
+template <int COLUMNS>
+DEVICE void zero_rows(unsigned short* first, i64 row_stride, int count, i64 head_stride, int heads, i64 thread, i64 threads) {
+  for (i64 i = thread; i < i64(count) * heads * (COLUMNS / 8); i += threads) {
+    const i64 line = i / (COLUMNS / 8);
+    unsigned short* row = first + line / heads * row_stride + line % heads * head_stride;
+    reinterpret_cast<uint4*>(row)[i % (COLUMNS / 8)] = {0, 0, 0, 0};
+  }
+}
+
+// The rows of a packed tensor that lie before the first sequence or after the last.
+template <int COLUMNS>
+DEVICE void zero_unused_rows(const Params& p, unsigned short* tensor, i64 row_stride, int rows, i64 head_stride, int heads,
+                             const int* offsets) {
+  const i64 thread = i64(blockIdx.x) * ROW_THREADS + threadIdx.x, threads = i64(gridDim.x) * ROW_THREADS;
+  const int first = clamp(offsets[0], 0, rows), end = clamp(offsets[p.batch], first, rows);
+  zero_rows<COLUMNS>(tensor, row_stride, first, head_stride, heads, thread, threads);
+  zero_rows<COLUMNS>(tensor + end * row_stride, row_stride, rows - end, head_stride, heads, thread, threads);
+}
+
+// Works out each query's statistics, and zeros the counters and the gradients that the main kernel does not write.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) prepare(const __grid_constant__ Params p) {
+  await_previous_kernel();
+  const QueryBlock block = QueryBlock::of(p);
+  if (block.exists()) {
+    const int shares = block.shares(p);
+    if (shares > 0) {
+      write_statistics(p, block);
+    } else {
+      const Rows rows = dq_rows(p, block.sequence, block.batch, block.head, block.top());
+      zero_rows<DIM>(rows.first, rows.stride, min(rows.count, BLOCK_M), 0, 1, threadIdx.x, ROW_THREADS);
+    }
+    if (!ORDERED && shares > 1) {
+      float4* sums = sum_of(p, Gradient::dq, block.number(p) * (BLOCK_M / 64), 0).values;
+      for (int i = threadIdx.x; i < BLOCK_M * DIM / 4; i += ROW_THREADS) sums[i] = {0, 0, 0, 0};
+    }
+  }
+
+  // The ticket and the counters are all that lies before the statistics.
+  for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < 64 * i64(p.statistics_at); i += i64(gridDim.x) * ROW_THREADS)
+    tickets(p)[i] = 0;
+  if (PACKED) {
+    zero_unused_rows<DIM>(p, p.dq, p.dq_row, p.q_rows, p.dq_head, p.heads, p.q_lengths);
+    zero_unused_rows<DIM>(p, p.dk, p.dk_row, p.kv_rows, p.dk_head, p.kv_heads, p.kv_lengths);
+    zero_unused_rows<V_DIM>(p, p.dv, p.dv_row, p.kv_rows, p.dv_head, p.kv_heads, p.kv_lengths);
+  }
+}
