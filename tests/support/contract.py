@@ -20,7 +20,7 @@ gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
 
 # All that a family may refuse. A test of any other feature fails if the family drops it.
 LACKING = {
-    "cuda_sm90": {"paged", "kv_dtype"},
+    "cuda_sm90": set(),
     "cuda_sm80": {"mask", "qk_dtype", "dropout", "paged", "kv_dtype"},
 }
 

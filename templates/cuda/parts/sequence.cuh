@@ -5,6 +5,11 @@ struct Sequence {
 
   // The host never reads lengths or offsets, so they are kept within the tensors here.
   static DEVICE Sequence of(const Params& p, int batch) {
+{% if paged %}
+    const int q_start = clamp(p.q_lengths ? p.q_lengths[batch] : batch * p.seq, 0, p.q_rows);
+    const int q_end = clamp(p.q_lengths ? p.q_lengths[batch + 1] : q_start + p.seq, q_start, p.q_rows);
+    return {q_end - q_start, clamp(p.kv_lengths[batch], 0, p.kv_seq), q_start, 0};
+{% else %}
     if (PACKED) {
       const int q_start = clamp(p.q_lengths[batch], 0, p.q_rows);
       const int q_end = clamp(p.q_lengths[batch + 1], q_start, p.q_rows);
@@ -15,6 +20,7 @@ struct Sequence {
     const int queries = PADDED && p.q_lengths ? clamp(p.q_lengths[batch], 0, p.seq) : p.seq;
     const int keys = PADDED && p.kv_lengths ? clamp(p.kv_lengths[batch], 0, p.kv_seq) : p.kv_seq;
     return {queries, keys, 0, 0};
+{% endif %}
   }
 
   // Where a query stands among the keys.

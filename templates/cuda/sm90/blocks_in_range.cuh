@@ -1,4 +1,5 @@
 // With no mask, a position is the block's own number, and the producer has nothing to tell the consumers.
+{% if not paged %}
 using TileScheduler = Scheduler;
 
 struct BlockSender {
@@ -8,6 +9,7 @@ struct BlockSender {
   DEVICE void load_bias(const Params&, Shared&, const Tile&) {}
 };
 
+{% endif %}
 struct BlockReceiver {
   DEVICE KeyBlock receive(const Params&, Shared&, u32, int position, int) const { return {position}; }
   DEVICE void await_bias(Shared&, const KeyBlock&) const {}

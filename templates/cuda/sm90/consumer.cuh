@@ -173,6 +173,10 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
   if (GROUPS > 1 && WINDOW) for (int end = own.first; end > all.first; --end) matmuls.skip_block(end - 1);
 
   const RowState state[2] = {attention.row_state(0), attention.row_state(1)};
+{% if kv_dtype %}
+  const float v_scale = p.v_scale ? p.v_scale[tile.kv_head * p.v_scale_stride] : 1.f;
+  UNROLL for (int i = 0; i < V_TILE / 2; ++i) attention.o[i] *= v_scale;
+{% endif %}
   if (TMA_STORE && !tile.is_share()) send_slab(p, out_map, matmuls.shared, tile, slab, attention.o, state);
   else store_slab(p, tile, slab, attention.o, state);
 }

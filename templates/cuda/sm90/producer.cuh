@@ -1,6 +1,4 @@
 // ---- Producer -------------------------------------------------------------------------------------------------------
-using QueryMaps = MatrixMaps<BLOCK_M, QK_LOADED, QK_ELEMENT>;
-
 // One thread picks the thread block's tiles and keeps the rings full.
 struct Producer {
   const Params& p;

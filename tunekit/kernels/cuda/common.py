@@ -99,7 +99,7 @@ def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dic
         "shared_bytes": shared_bytes,
         "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
         "qk_element": spec.qk_bytes,
-        "v_element": spec.v_bytes,
+        "v_element": 2,
         "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap or additive),
         "additive": additive,
         "params": _MASK_DECLARATIONS if spec.mask else _DECLARATIONS,

@@ -9,7 +9,7 @@ struct Scale {
     UNROLL for (int r = 0; r < 2; ++r) {
       factor[r] = p.scale;
       if (QK_8BIT && p.q_scale) factor[r] *= p.q_scale[rows.head[r] * p.q_scale_stride];
-      if (QK_8BIT && p.k_scale) factor[r] *= p.k_scale[tile.kv_head * p.k_scale_stride];
+      if ((QK_8BIT || KV_8BIT) && p.k_scale) factor[r] *= p.k_scale[tile.kv_head * p.k_scale_stride];
       unit[r] = LOG2_E * (NATURAL_UNITS ? 1.f : SOFTCAP ? p.softcap : can_be_unit(factor[r]) ? factor[r] : 1.f);
       // Scores with MAGIC in them are whole numbers, which a sign can multiply, but not a fraction.
       if (USES_MAGIC && can_be_unit(-factor[r])) {

@@ -7,7 +7,7 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda import common, masks
 from tunekit.kernels.cuda.common import Work
-from tunekit.kernels.cuda.sm90 import advice
+from tunekit.kernels.cuda.sm90 import advice, paged, paged_advice
 from tunekit.kernels.cuda.sm90.layout import (
     REGISTERS,
     bias_box_bytes,
@@ -40,6 +40,7 @@ class CudaSm90(Family):
     space = SEARCH_SPACES / "cuda_sm90.yaml"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
+        | {"paged", "kv_dtype"}
     )
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
@@ -59,12 +60,14 @@ class CudaSm90(Family):
         *common.SHARED_KNOBS,
         Knob("bias_stages", range(5), "buffers for an additive mask; with none, each thread loads its own", absent=0),
         masks.PLAN_BIAS,
+        paged.KNOB,
     )
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.arch != "sm_90":
             yield "cuda_sm90 needs a Hopper GPU (sm_90)"
         yield from common.unsupported(spec)
+        yield from paged.unsupported(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         columns = v_tile(spec, config)
@@ -91,18 +94,20 @@ class CudaSm90(Family):
             yield "the accumulators do not fit in a thread's registers"
         if target.blocks_that_fit(shared_bytes(spec, config)) < int(config["blocks_per_sm"]):
             yield "the buffers do not fit in shared memory"
+        if spec.paged:
+            yield from paged.violations(spec, config, target)
 
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
         yield from common.redundancies(problem, config)
         yield from masks.redundancies(problem, config)
-        yield from advice.redundancies(problem, config, target)
+        yield from (paged_advice if problem.paged else advice).redundancies(problem, config, target)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        choices = advice.preferred(problem, target)
+        choices = paged_advice.preferred(problem) if problem.paged else advice.preferred(problem, target)
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        return advice.adapted(spec, config)
+        return paged_advice.adapted(config) if spec.paged else advice.adapted(spec, config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]
@@ -113,9 +118,12 @@ class CudaSm90(Family):
             "bias_stages": bias_stages(spec, config),
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
+            **(paged.constants(spec, config, target) if spec.paged else {}),
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
+        if variant.spec.paged:
+            return paged.launch(variant, call)
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, common.divide(call, config, slots), slots)

@@ -40,7 +40,7 @@ def v_tile(spec: Spec, config: Config) -> int:
 
 def loaded(spec: Spec, config: Config) -> dict[str, int]:
     """The bytes that are loaded of each row, and whether some row's last chunk needs a map of its own."""
-    qk, v = spec.dim * spec.qk_bytes, spec.v_bytes * v_tile(spec, config)
+    qk, v = spec.dim * spec.qk_bytes, 2 * v_tile(spec, config)
     if config["share_kv"]:  # V overwrites the zeros behind K, so each load must bring them again
         qk += qk % 32
     return {"qk_loaded": qk, "v_loaded": v, "edge_maps": any(size > ROW and size % ROW > 0 for size in (qk, v))}
@@ -65,7 +65,7 @@ def shared_bytes(spec: Spec, config: Config) -> int:
 def _shared_bytes(spec: Spec, config: Config, bias_buffers: int) -> int:
     block_m, block_n, stages, q_stages = (int(config[name]) for name in ("block_m", "block_n", "stages", "q_stages"))
     qk_chunks = ceil_div(spec.dim * spec.qk_bytes, ROW)
-    v_chunks = ceil_div(spec.v_bytes * v_tile(spec, config) + 16 * int(config["sum_in_matmul"]), ROW)
+    v_chunks = ceil_div(2 * v_tile(spec, config) + 16 * int(config["sum_in_matmul"]), ROW)
     kv_chunks = max(qk_chunks, v_chunks) if config["share_kv"] else qk_chunks + v_chunks
     rows = block_m * (q_stages * qk_chunks + int(config["tma_store"])) + block_n * stages * kv_chunks
     size = rows * ROW + (q_stages + 2 * stages) * _SLOT_BYTES + _TILES_BYTES

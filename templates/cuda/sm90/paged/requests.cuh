@@ -1,0 +1,123 @@
+// ---- Requests -------------------------------------------------------------------------------------------------------
+// Only the GPU knows the lengths, so each thread block works out its own tiles from them. A request is of one kind:
+//     streamed  Its rows fit in one tile, as when decoding. The key blocks of all such tiles are laid end to end, and
+//               that line is cut into equal parts.
+//     split     It has several tiles, and so many keys that one of them would take a large part of a block's time.
+//               All of its tiles are split alike, so that those which run together find K and V in L2.
+//     whole     Any other.
+enum class Kind { streamed, split, whole };
+
+DEVICE int strips(const Params& p) { return p.packs * V_SPLITS; }  // tiles of a request that have the same rows
+
+struct Request {
+  int row_tiles, blocks;  // the key blocks of its last tile
+
+  static DEVICE Request of(const Params& p, int batch) {
+    const Sequence sequence = Sequence::of(p, min(batch, p.batch - 1));
+    const int queries = batch < p.batch ? min(sequence.queries, p.seq) : 0;
+    const int first = first_key(p, sequence.keys - min(queries, BLOCK_M >> pack_shift(p)));
+    return {ceil_div(queries << pack_shift(p), BLOCK_M), ceil_div(sequence.keys, BLOCK_N) - int(u32(first) / BLOCK_N)};
+  }
+
+  // A tile's length on the line of streamed tiles. Starting and storing it counts as one more block.
+  DEVICE u32 cost(const Params& p) const { return (blocks >> p.cost_shift) + 1; }
+  DEVICE u32 shares(u32 share_blocks) const { return SPLIT_KEYS ? max(blocks / share_blocks, 1) : 1; }
+
+  // What it adds to the requests of a kind: its length on the line, or its work items.
+  DEVICE u32 size(const Params& p, Kind kind, u32 share_blocks) const {
+    const bool is_streamed = SPLIT_KEYS && row_tiles == 1;
+    if (kind == Kind::streamed) return is_streamed ? cost(p) * p.team_tiles : 0;
+    if (is_streamed || (shares(share_blocks) > 1) != (kind == Kind::split)) return 0;
+    return row_tiles * strips(p) * shares(share_blocks);
+  }
+};
+
+// A warp's walk along the requests of one kind, 32 at a time.
+struct Walk {
+  int first = 0;   // of the 32
+  u32 before = 0;  // the size of all before that
+
+  struct Found { int batch; u32 offset; };
+
+  // The request in which `position` lies, or p.batch if it lies beyond them all. Positions must not decrease.
+  DEVICE Found find(const Params& p, Kind kind, u32 share_blocks, u32 position) {
+    _Pragma("unroll 1") for (; first < p.batch; first += 32) {
+      const u32 size = Request::of(p, first + lane()).size(p, kind, share_blocks);
+      const u32 total = __reduce_add_sync(ALL_LANES, size);
+      if (position - before < total) return among(size, position - before);
+      before += total;
+    }
+    return {p.batch, 0};
+  }
+
+ private:
+  DEVICE Found among(u32 size, u32 position) const {
+    u32 end = size;
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+      const u32 earlier = __shfl_up_sync(ALL_LANES, end, step);
+      if (lane() >= step) end += earlier;
+    }
+    const int holder = __popc(__ballot_sync(ALL_LANES, end <= position));
+    return {first + holder, position - __shfl_sync(ALL_LANES, end - size, holder)};
+  }
+};
+
+struct Item {
+  Kind kind;
+  u32 index;  // among those of its kind
+};
+
+// The sizes of the whole batch, which every thread block adds up alike.
+struct Totals {
+  u32 line = 0, stretch = 1, parts = 0;  // each team of `parts` covers a stretch of the line
+  u32 share_blocks = 1, shares = 0;      // the fewest blocks in a share of a split tile, and all such shares
+  u32 dealt = 0;                         // those and the whole tiles
+
+  DEVICE explicit Totals(const Params& p) {
+    constexpr u32 SHORTEST_STRETCH = (128 + BLOCK_N - 1) / BLOCK_N + 1;
+    if (!SPLIT_KEYS) return;
+    line = sum(p, Kind::streamed);
+    stretch = max(ceil_div(line, p.teams), SHORTEST_STRETCH);
+    parts = ceil_div(line, stretch) * p.team_size;
+    if (p.row_tiles == 1) return;
+    share_blocks = blocks_in_a_share(p);
+    shares = sum(p, Kind::split);
+    dealt = shares + sum(p, Kind::whole);
+  }
+
+  // Parts of the line wait for memory and the other items for the tensor cores, so the parts are spread among them.
+  // A wave of tiles comes last to even out the end, or first if there are no more than that.
+  DEVICE Item item(u32 number) const {
+    u32 index = number;
+    const u32 first_part = dealt <= gridDim.x ? dealt : 0;
+    if (parts && number >= first_part) {
+      const u32 spacing = dealt <= gridDim.x ? 1 : 1 + (dealt - gridDim.x) / parts;
+      const u32 part = (number - first_part) / spacing;
+      if (part < parts && (number - first_part) % spacing == 0) return {Kind::streamed, part};
+      index -= min(part + 1, parts);
+    }
+    return index < shares ? Item{Kind::split, index} : Item{Kind::whole, index - shares};
+  }
+
+ private:
+  DEVICE u32 sum(const Params& p, Kind kind) const {
+    u32 size = 0;
+    _Pragma("unroll 4") for (int first = 0; first < p.batch; first += 32)
+      size += Request::of(p, first + lane()).size(p, kind, share_blocks);
+    return __reduce_add_sync(ALL_LANES, size);
+  }
+
+  // So many that the shares fill at most p.split_waves waves, for which the workspace has room.
+  static DEVICE u32 blocks_in_a_share(const Params& p) {
+    constexpr u32 FEWEST = (1024 + BLOCK_N - 1) / BLOCK_N;  // a smaller share costs more to merge than it saves
+    constexpr float BEYOND_ROUNDING = 1.01f;
+    float blocks = 0;
+    _Pragma("unroll 1") for (int first = 0; first < p.batch; first += 32) {
+      const Request request = Request::of(p, first + lane());
+      if (request.row_tiles > 1) blocks += float(request.row_tiles) * request.blocks;
+    }
+    UNROLL for (int step = 1; step < 32; step *= 2) blocks += __shfl_xor_sync(ALL_LANES, blocks, step);
+    const float each = __fdividef(blocks * strips(p) * BEYOND_ROUNDING, p.split_waves * gridDim.x);
+    return max(u32(ceilf(each)), FEWEST);
+  }
+};

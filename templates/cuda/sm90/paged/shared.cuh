@@ -1,0 +1,67 @@
+// ---- Shared memory of a paged call ----------------------------------------------------------------------------------
+// A ring of buffers for blocks of K or V, and one warp's place in it.
+template <int SLOTS, int STRIDE>
+struct Ring {
+  char* buffers;
+  Slot* slots;
+  Cursor<SLOTS> cursor;
+
+  DEVICE char* buffer() const { return buffers + cursor.index * STRIDE; }
+  DEVICE Slot& slot() const { return slots[cursor.index]; }
+  DEVICE Barrier& claim() const { return slot().claim(cursor.phase); }
+  DEVICE void await() const { slot().full.wait(cursor.phase); }
+  DEVICE void release() const {
+    __syncwarp();
+    slot().release();
+  }
+  DEVICE void advance() { cursor.advance(); }
+};
+
+// An 8-bit cache arrives in rings of its own, from which it is widened into those that the matmuls read.
+constexpr int K_ROW_BYTES = DIM * CACHE_ELEMENT, V_ROW_BYTES = V_TILE * CACHE_ELEMENT;
+constexpr int K_NARROW = (K_ROW_BYTES + ROW - 1) / ROW * KV_CHUNK, V_NARROW = (V_ROW_BYTES + ROW - 1) / ROW * KV_CHUNK;
+constexpr int NARROW_BYTES = NARROW_STAGES * (K_NARROW + V_NARROW);
+constexpr int WIDENING_WARPS = KV_8BIT ? 4 : 0;
+
+// The narrow buffers come first in shared memory, and then this.
+struct PagedShared {
+  Shared common;
+  Slot slots[TILES + 2 * NARROW_STAGES];  // of `common.tiles`, then of the narrow rings
+  Barrier loads_near_end;                 // of the latest tile
+  Totals totals;                          // the scheduler's own, which is short of registers
+
+  DEVICE Ring<STAGES, K_STRIDE> keys() { return {common.k(0), &common.k_slot(0)}; }
+  DEVICE Ring<STAGES, V_STRIDE> values() { return {common.v(0), &common.v_slot(0)}; }
+  DEVICE Ring<NARROW_STAGES, K_NARROW> narrow_keys() { return {narrow(), slots + TILES}; }
+  DEVICE Ring<NARROW_STAGES, V_NARROW> narrow_values() {
+    return {narrow() + NARROW_STAGES * K_NARROW, slots + TILES + NARROW_STAGES};
+  }
+
+  DEVICE void init_barriers() {
+    for (Slot& slot : common.q_slots) slot.init(4 * GROUPS);
+    for (Slot& slot : common.kv_slots) {
+      slot.full.init(KV_8BIT ? WIDENING_WARPS : 1);
+      slot.free.init(4 * GROUPS);
+    }
+    loads_near_end.init(1);
+    for (int i = 0; i < TILES; ++i) slots[i].init(2 + WIDENING_WARPS);
+    for (int i = 0; i < 2 * NARROW_STAGES; ++i) slots[TILES + i].init(WIDENING_WARPS);
+  }
+
+  // For the warps that load or widen: calls `work` on each of the block's tiles that has any keys.
+  template <class Work>
+  DEVICE void for_each_tile(Work work) {
+    for (Cursor<TILES> cursor;; cursor.advance()) {
+      slots[cursor.index].full.wait(cursor.phase);
+      const Tile& tile = common.tiles[cursor.index];
+      if (tile.batch == NO_MORE_TILES) return;
+      if (!tile.blocks.empty()) work(tile);
+      __syncwarp();
+      slots[cursor.index].release();
+    }
+  }
+
+ private:
+  DEVICE char* narrow() { return reinterpret_cast<char*>(this) - NARROW_BYTES; }
+};
+static_assert(NARROW_BYTES + sizeof(PagedShared) == SHARED_BYTES, "the launcher's size does not match this layout");
