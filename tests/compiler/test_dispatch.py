@@ -197,3 +197,20 @@ def test_warmup_knows_masked_backward_and_paged_rows(kernel_server, entry, tmp_p
     assert "borrowed" in masked.reason and "borrowed" in paged.reason
     assert untuned.backend == "torch" and "for the backward pass" in untuned.reason
     assert capped.family.endswith("_backward")
+
+
+def test_a_call_at_new_lengths_is_not_checked_again_unless_more_has_changed(kernel_server, monkeypatch):
+    q, k, v = kernel_server.qkv(2, 2, 9, 16, keys=12)
+    attend_and_check(q[:, :, :5], k[:, :, :7], v[:, :, :7])
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "accepted", None)
+        attend_and_check(q[:, :, :1], k, v)
+        attend_and_check(*(tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (q, k, v)))
+
+    odd_rows, odd_start = kernel_server.tensors((2, 2, 10, 17), (2 * 2 * 10 * 16 + 1,))
+    attend_and_check(q, odd_rows[..., :16], v[:, :, :10])
+    attend_and_check(q, k[:, :, :10], odd_start[1:].view(2, 2, 10, 16))
+    assert not tunekit.attention(q, k[:, :, :0], v[:, :, :0]).any()
+    assert tunekit.attention(q[:, :, :3].requires_grad_(), k, v).requires_grad
+    with pytest.raises(tunekit.TunekitError, match="one length"):
+        tunekit.attention(q, k, v[:, :, :11])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.runtime import routes
+from tunekit.runtime import new_lengths, routes
 from tunekit.runtime.autograd import Gradients, Training
 from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_pytorch, why_too_large
 from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
@@ -49,7 +49,7 @@ def serve(given: Operands, settings: Settings, out: Tensor | None = None) -> Res
 
 def route_of(given: Operands, settings: Settings) -> tuple[Route, Operands]:
     """What serves the call, and the operands to give it. The caller counts the call, and runs it."""
-    if (route := routes.known(given, settings)) and not in_forward_ad():
+    if not in_forward_ad() and (route := routes.known(given, settings) or _at_new_lengths(given, settings)):
         return route, given
     given, settings = accepted(given, settings)
     if reason := pytorchs_own(given):
@@ -86,12 +86,26 @@ def _in_pytorch(settings: Settings, *tensors: Any) -> Result:
     return in_pytorch(Operands(*tensors), settings)
 
 
+def _at_new_lengths(given: Operands, settings: Settings) -> Route | None:
+    if (options := new_lengths.options_of(given, settings)) is None:
+        return None
+    policy = current_policy()
+    explanation, plan = planned(chooser_for(policy, settings.table), describe(given, options), given.q.device)
+    return None if plan is None else _kept(given, settings, policy, tally_of(explanation), plan)
+
+
 def _new_route(given: Operands, settings: Settings) -> Route:
     policy = current_policy()
     explanation, run = _decide(given, settings, policy)
     tally = tally_of(explanation)
     if not tally.by_kernel and needs_gradients(given):
         run = partial(_counting_the_backward_pass, run, tally)
+    if isinstance(run, Plan):
+        new_lengths.remember(given, settings)
+    return _kept(given, settings, policy, tally, run)
+
+
+def _kept(given: Operands, settings: Settings, policy: Policy, tally: Tally, run: Run) -> Route:
     route = routes.guard(given), tally, run
     with routes.LOCK:
         for observer in OBSERVERS if given.d_out is None else ():

@@ -59,13 +59,13 @@ def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]
     return (*key, *[place for place, tensor in enumerate(tensors) if tensor is not None])
 
 
-def guard(given: Operands) -> Guard:
+def guard(given: Operands, resizable: int = 0) -> Guard:
     """`tensor_guard`, also for one tensor given twice, and for what it does not see of autograd and autocast."""
     tensors = [tensor for tensor in given if tensor is not None]
     if len(set(map(id, tensors))) == len(tensors):
-        alike = tensor_guard(*tensors)
+        alike = tensor_guard(*tensors, resizable=resizable)
     else:
-        each = [tensor_guard(tensor) for tensor in tensors]
+        each = [tensor_guard(tensor, resizable=place < resizable) for place, tensor in enumerate(tensors)]
 
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)

@@ -14,7 +14,7 @@ from torch.utils import _pytree
 Guard = Callable[..., bool]
 
 _core: Any = torch._C
-_guards = getattr(getattr(_core, "_dynamo", None), "guards", None)
+_guards: Any = getattr(getattr(_core, "_dynamo", None), "guards", None)
 
 sdpa: Callable[..., Tensor] = _core._nn.scaled_dot_product_attention  # the public name may have been patched
 
@@ -68,17 +68,26 @@ def write_count(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0 if tensor.is_inference() else tensor._version)
 
 
-def tensor_guard(*tensors: Tensor) -> Guard:
+def tensor_guard(*tensors: Tensor, resizable: int = 0) -> Guard:
     """A test that other tensors are like these in all but their addresses and values, and meet the same modes.
 
     torch.compile's own guard does it in one C call, several times faster than reading the attributes from Python. It
     compares type, dtype, device, sizes, strides, `requires_grad` and the dispatch keys in force, which cover autocast,
     vmap, tracing and dispatch modes. It fails where one tensor is given twice.
+
+    The first `resizable` tensors, each (batch, heads, rows, dim), may have any rows, and any strides but the last.
     """
     if not hasattr(_guards, "TensorGuards"):
         then = _described(tensors)
         return lambda *others: _described(others) == then
-    check: Guard = _core._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes: list[list[int | None]] | None = None
+    strides: list[list[int | None]] | None = None
+    if resizable:
+        sizes, strides = [[*tensor.shape] for tensor in tensors], [[*tensor.stride()] for tensor in tensors]
+        for place in range(resizable):
+            sizes[place][2] = None
+            strides[place][:3] = None, None, None
+    check: Guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
 
 

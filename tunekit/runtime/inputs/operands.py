@@ -159,6 +159,8 @@ def _dense_like(tensor: Tensor, columns: int) -> Strides:
     if len(shape) == 3:
         return 0, columns, shape[1] * columns
     strides = _strides(tensor)
+    if strides[0] >= strides[1] >= strides[2]:
+        return shape[1] * shape[2] * columns, shape[2] * columns, columns
     outermost_first = iter(sorted([axis for axis in range(3) if strides[axis] > 0], key=lambda axis: -strides[axis]))
     order = [next(outermost_first) if strides[axis] > 0 else axis for axis in range(3)]
     dense, step = [0, 0, 0], columns
