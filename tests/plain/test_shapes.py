@@ -24,6 +24,7 @@ SAVED = {
     "Windows-1252": CLEAN.encode("cp1252"),
     "old Mac": CLEAN.replace("\n", "\r").encode(),
     "typed": ("# a remark\n" + CLEAN.replace(",", " , ").replace("1 ,", "yes ,") + "# c,1,1\n").encode(),
+    "full-width digits": CLEAN.replace("30.5", "\uff13\uff10\uff0e\uff15").encode(),
     "thousands": CLEAN.replace("1024", '"1,024"').encode(),
     "joined": CLEAN.replace("\nb,", "\n" + CLEAN.splitlines()[0] + "\nb,").encode(),
     "short last row": CLEAN.removesuffix(",\n").encode(),

@@ -1,6 +1,7 @@
 """Internal: a problem flag's value as people type it, in a cell or on a command line."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -15,7 +16,7 @@ _UNITS = {"k": 2**10, "m": 2**20}
 
 def parse_value(name: str, text: str, flag: Flag | None = None) -> Any:
     """The checked value of a problem flag, or of `calls`. None means the default. `flag` checks any other name."""
-    word = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    word = unicodedata.normalize("NFKC", text).strip().lower().replace("\N{MINUS SIGN}", "-")
     if word in _ABSENT:
         return None
     if name == "calls":
