@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.planted import HIDDEN, STRAYING, plant, planted
-from tests.support.planted_cuda import FAULTS, plant_cuda
+from tests.support.planted_templates import BACKWARD_FAULTS, CUDA_FAULTS, plant_in
 from tunekit.kernels.build.render import render
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
@@ -41,10 +41,10 @@ def test_a_read_beside_a_tensor_is_found_though_it_changes_no_result(family, dev
     assert outcome.reason.endswith(" inputs)")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", CUDA_FAULTS)
 @pytest.mark.parametrize("name", CUDA)
 def test_each_fault_changes_the_real_cuda_source(tmp_path, name, fault):
-    target, families = for_arch("sm_90"), [built_in(name), resolve_family(plant_cuda(tmp_path, name, fault))]
+    target, families = for_arch("sm_90"), [built_in(name), resolve_family(plant_in(tmp_path, name, fault))]
     config = families[0].default(CAUSAL, target)
     real, faulty = (render(Variant(family, CAUSAL.spec, config, target)) for family in families)
     assert real != faulty
@@ -57,7 +57,17 @@ def test_each_fault_in_the_real_cuda_templates_is_wrong(tmp_path, name):
         if worker.target.arch != "sm_90":
             pytest.skip("needs a Hopper GPU")
         config = built_in(name).default(CAUSAL, worker.target) | {"pack_heads": False}
-        sources = {"none": name} | {fault: plant_cuda(tmp_path, name, fault) for fault in FAULTS}
+        sources = {"none": name} | {fault: plant_in(tmp_path, name, fault) for fault in CUDA_FAULTS}
         outcomes = worker.check(CAUSAL, [Candidate(source, config) for source in sources.values()])
     statuses = {fault: outcome.status for fault, outcome in zip(sources, outcomes, strict=True)}
-    assert statuses == {"none": "ok"} | dict.fromkeys(FAULTS, "wrong"), [outcome.reason for outcome in outcomes]
+    assert statuses == {"none": "ok"} | dict.fromkeys(CUDA_FAULTS, "wrong"), [outcome.reason for outcome in outcomes]
+
+
+def test_each_fault_in_the_real_backward_template_is_wrong(tmp_path):
+    problem, name = Problem.of(batch=1, heads=1, seq=20, dim=16, backward=True), "triton_backward"
+    sources = {"none": name} | {fault: plant_in(tmp_path, name, fault) for fault in BACKWARD_FAULTS}
+    with Worker("cpu") as worker:
+        config = built_in(name).default(problem, worker.target)
+        outcomes = worker.check(problem, [Candidate(source, config) for source in sources.values()])
+    statuses = {fault: outcome.status for fault, outcome in zip(sources, outcomes, strict=True)}
+    assert statuses == {"none": "ok"} | dict.fromkeys(BACKWARD_FAULTS, "wrong"), [each.reason for each in outcomes]

@@ -1,18 +1,24 @@
-"""A built-in CUDA family with one fault planted in a copy of its real templates."""
+"""A built-in family with one fault planted in a copy of its real templates."""
 
 import re
 import shutil
 
+from tunekit.kernels.registry import built_in
 from tunekit.paths import TEMPLATES
 
 # Each fault rewrites every match of a pattern, in whichever file it is. A test fails when a pattern finds nothing.
-FAULTS = {
+CUDA_FAULTS = {
     "ignores_scale": (r"\bp\.scale\b", "rsqrtf(float(DIM))"),
     "ignores_bottom_right": (r"\bp\.bottom_right\b", "false"),
     "maps_groups_wrongly": (r"(\S+) / p\.packs_per_kv_head\b", r"\1 % (p.packs / p.packs_per_kv_head)"),
     "no_empty_row_guard": (r"\bsum == 0(\.f)?\b", "false"),
     "no_huge_score_branch": (r"> (4096\.f|HUGE\w*)", "> INF"),
     "does_not_wait": (r"griddepcontrol\.wait;", ""),
+}
+BACKWARD_FAULTS = {  # of triton_backward
+    "ignores_the_lse_gradient": (r"\bpresent\(call\.d_lse\)", "False"),
+    "ignores_d_out_strides": (r"\bcall\.d_out_strides\b", "call.out_strides"),
+    "scales_gradients_by_default": (r"(state\[0\]|dq) \* call\.scale\b", r"\1 * DIM**-0.5"),
 }
 _MODULE = """
 from tunekit.kernels.registry import built_in
@@ -23,19 +29,20 @@ REAL = built_in("{family}")
 class Planted(type(REAL)):
     api_version = 1
     name = "{fault}"
-    template = "cuda/" + REAL.template.name
+    template = REAL.language + "/" + REAL.template.name
 
 
 FAMILY = Planted()
 """
 
 
-def plant_cuda(folder, family, fault):
+def plant_in(folder, family, fault):
     """Write the family into a new folder within `folder`, and return its path."""
     folder = folder / f"{family}-{fault}"
-    pattern, replacement = FAULTS[fault]
+    pattern, replacement = (CUDA_FAULTS | BACKWARD_FAULTS)[fault]
+    language = built_in(family).language
     planted = 0
-    for file in shutil.copytree(TEMPLATES / "cuda", folder / "cuda").rglob("*.cu*"):
+    for file in shutil.copytree(TEMPLATES / language, folder / language).rglob("*.*"):
         source, count = re.subn(pattern, replacement, file.read_text())
         file.write_text(source)
         planted += count
