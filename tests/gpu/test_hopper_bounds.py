@@ -55,10 +55,12 @@ def check_at_both_edges(variant, operands, options):
         assert_right(results, operands, options)
 
 
-@pytest.mark.parametrize("ragged", [None, "padded", "packed"])
+@pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
 @pytest.mark.parametrize("dim", range(8, 513, 8))
 def test_every_head_dim_and_split_of_its_columns(target, dim, ragged):
-    problem = Problem.of(batch=4, heads=2, kv_heads=1, seq=19, kv_seq=70, dim=dim, ragged=ragged)
+    # The two ragged kinds map K and V alike. They take turns, so that each meets every width of a row's last box.
+    kind = ("packed", "padded")[(dim // 8 + dim // 64) % 2] if ragged else None
+    problem = Problem.of(batch=4, heads=2, kv_heads=1, seq=19, kv_seq=70, dim=dim, ragged=kind)
     variants = [variant_of(problem, target, **SMALL, v_splits=splits) for splits in range(1, 9)]
     variants = [variant for variant in variants if not FAMILY.why_not(problem.spec, variant.config, target)]
     assert variants
