@@ -7,7 +7,7 @@ import pytest
 from tests.support.contract import Kernel, named
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.cache import build
-from tunekit.kernels.build.cubin import _section, check_layout
+from tunekit.kernels.build.cubin import _sections, check_layout
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.sm80.family import FAMILY
 from tunekit.kernels.family import Variant
@@ -46,7 +46,7 @@ def variant_of(knobs, target=A10, **flags):
 def machine_code(knobs):
     """Only the instructions: whole cubins differ whenever their sources do."""
     cubin = build(variant_of(SMALL | knobs, causal=True)).cubins["attention"]
-    return _section(cubin, ".text.attention")
+    return _sections(cubin)[".text.attention"]
 
 
 @pytest.mark.parametrize("name", [knob.name for knob in FAMILY.knobs])

@@ -26,7 +26,8 @@ def plan_in_torch(mask: Tensor) -> Tensor:
 
 def _spans(scores: Tensor) -> Tensor:
     """As (batches, heads, spans, rows, SPAN)."""
-    return pad(scores, (0, -scores.shape[3] % SPAN)).unflatten(3, (-1, SPAN)).transpose(2, 3)
+    spans: Tensor = pad(scores, (0, -scores.shape[3] % SPAN)).unflatten(3, (-1, SPAN))
+    return spans.transpose(2, 3)
 
 
 def _cell_flags(scores: Tensor) -> Tensor:
