@@ -8,6 +8,9 @@ A plan covers each batch entry and query head along which the mask varies. A spa
            bit 8 + c: it has a masked score, one that is false or not 0
     bits   uint32 [batches][heads][spans][rows][4], for a boolean mask only
            key k of the span is bit k / 8 * 2 + k % 2 of word k / 2 % 4, as a matmul's accumulator holds it
+    or else, for an additive mask, a second set like `cells`. A score is ordinary if the mask is not FAINT or below
+           bit c: the cell has an ordinary score
+           bit 8 + c: each of its rows has one
 
 Keys and rows beyond the last set no flag and no bit.
 """
@@ -18,6 +21,7 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.problem import Spec
 
 CELL, SPAN = 16, 128
+FAINT = -1e30  # below it lie the lowest finite bf16 and fp32, with which many masks hide a key
 _ALIGNMENT = 256
 
 
@@ -44,4 +48,5 @@ class PlanLayout(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return self.bits_offset + (16 * self.batches * self.heads * self.spans * self.rows if self.boolean else 0)
+        bits = 16 * self.batches * self.heads * self.spans * self.rows
+        return self.bits_offset + (bits if self.boolean else self.bits_offset)

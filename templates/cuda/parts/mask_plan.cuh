@@ -8,6 +8,12 @@ struct Cover {
   bool masked = false;   // some score is false, or not 0
 };
 
+// A second set of flags tells where an additive mask is above FAINT: see `faint_scores_count`.
+struct OrdinaryScores {
+  bool any = false;
+  bool in_every_row = false;  // of some cell
+};
+
 struct MaskPlan {
   const Params& p;
 
@@ -21,21 +27,33 @@ struct MaskPlan {
   DEVICE int slice(int batch, int head) const { return (p.mask_batch ? batch * heads() : 0) + (p.mask_head ? head : 0); }
   DEVICE int row(int query) const { return clamp(query, 0, rows() - 1); }
 
-  DEVICE const unsigned short* flags(int slice, int span, int row_cell) const {
-    return reinterpret_cast<const unsigned short*>(p.mask_plan) + (i64(slice) * spans() + span) * row_cells() + row_cell;
+  // What one set of flags takes. Behind the first lie a boolean mask's bits, or an additive one's second set.
+  DEVICE i64 set_bytes() const { return 2 * i64(batches() * heads()) * spans() * row_cells() + 255 & ~255ll; }
+
+  DEVICE const unsigned short* flags(int slice, int span, int row_cell, int set = 0) const {
+    const unsigned short* first = reinterpret_cast<const unsigned short*>(p.mask_plan + set * set_bytes());
+    return first + (i64(slice) * spans() + span) * row_cells() + row_cell;
   }
 
   // The four words of a query's bits for a span. Those of the next span lie `span_words` further on.
   DEVICE const u32* bits(int slice, int span, int query) const {
-    const i64 flag_bytes = 2 * i64(batches() * heads()) * spans() * row_cells();
-    const u32* first = reinterpret_cast<const u32*>(p.mask_plan + (flag_bytes + 255 & ~255ll));
+    const u32* first = reinterpret_cast<const u32*>(p.mask_plan + set_bytes());
     return first + 4 * ((i64(slice) * spans() + span) * rows() + row(query));
   }
   DEVICE i64 span_words() const { return 4ll * rows(); }
 
   // Of the cells that the queries and keys [first, end) touch. What lies beyond the mask counts as neither.
   DEVICE Cover cover(int slice, int first_query, int end_query, int first_key, int end_key) const {
-    if (end_query <= 0 || first_query >= p.seq) return {};
+    const u32 found = union_of_flags(0, slice, first_query, end_query, first_key, end_key);
+    return {(found & 0xff) != 0, found > 0xff};
+  }
+  DEVICE OrdinaryScores ordinary(int slice, int first_query, int end_query, int first_key, int end_key) const {
+    const u32 found = union_of_flags(1, slice, first_query, end_query, first_key, end_key);
+    return {(found & 0xff) != 0, found > 0xff};
+  }
+
+  DEVICE u32 union_of_flags(int set, int slice, int first_query, int end_query, int first_key, int end_key) const {
+    if (end_query <= 0 || first_query >= p.seq) return 0;
     const int first_cell = u32(first_key) / CELL;
     const int end_cell = ceil_div(min(end_key, p.kv_seq), CELL);
     u32 found = 0;
@@ -43,8 +61,8 @@ struct MaskPlan {
       const u32 from_first = 0xff << max(first_cell - 8 * span, 0);
       const u32 before_end = (1 << min(end_cell - 8 * span, 8)) - 1;
       for (int row_cell = row(first_query) / CELL; row_cell <= row(end_query - 1) / CELL; ++row_cell)
-        found |= *flags(slice, span, row_cell) & (from_first & before_end) * 0x101;
+        found |= *flags(slice, span, row_cell, set) & (from_first & before_end) * 0x101;
     }
-    return {(found & 0xff) != 0, found > 0xff};
+    return found;
   }
 };

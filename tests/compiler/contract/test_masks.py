@@ -78,6 +78,30 @@ def test_wholly_hidden_blocks_are_never_multiplied(kernel, dtype, split_keys):
     assert torch.equal(kernel.run(operands, options, split_keys=split_keys)[0], clean)
 
 
+@gpu_only
+@pytest.mark.parametrize("planned", [False, True])
+def test_the_lowest_finite_number_hides_blocks_from_rows_that_see_another_key(kernel, planned):
+    if kernel.family.language != "cuda":
+        pytest.skip("the family multiplies such blocks")
+    operands, options = kernel.inputs(seq=200, kv_seq=800, dtype="bf16")
+    visible = torch.ones(1, 1, 200, 800, dtype=torch.bool).tril()
+    mask = as_mask(kernel, visible, torch.bfloat16, torch.finfo(torch.bfloat16).min)
+    operands = operands._replace(mask=mask, mask_plan=plan_in_torch(mask) if planned else None)
+    clean, _ = kernel.check(operands, options)
+    operands.v[:, :, 512:] = math.nan
+    assert torch.equal(kernel.run(operands, options)[0], clean)
+
+
+@pytest.mark.parametrize("flags", [{}, {"causal": True}, {"window_left": 40}, {"ragged": "padded"}], ids=named)
+def test_a_row_whose_ordinary_keys_are_out_of_its_sight_gets_the_mean_of_the_others(kernel, flags):
+    operands, options = kernel.inputs(seq=260, dtype="bf16", **flags)
+    visible = torch.zeros(1, 1, 260, 260, dtype=torch.bool)
+    visible[..., 3 if "window_left" in flags else 259] = True
+    visible[:, :, 20] = False
+    mask = as_mask(kernel, visible, torch.bfloat16, torch.finfo(torch.bfloat16).min)
+    kernel.check(operands._replace(mask=mask), options)
+
+
 def test_a_mask_that_is_edited_in_place_counts_at_the_next_call(kernel):
     operands, options = kernel.inputs(seq=20, kv_seq=200)
     operands = operands._replace(mask=kernel.tensor(torch.arange(200) < 30, torch.bool).view(1, 1, 1, -1))

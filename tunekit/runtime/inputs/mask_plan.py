@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tunekit.kernels.call import ceil_div
-from tunekit.kernels.mask_plan import CELL, SPAN, PlanLayout
+from tunekit.kernels.mask_plan import CELL, FAINT, SPAN, PlanLayout
 
 
 def plan_in_torch(mask: Tensor) -> Tensor:
@@ -15,13 +15,13 @@ def plan_in_torch(mask: Tensor) -> Tensor:
     batches, heads, rows, keys = mask.shape
     layout = PlanLayout(batches, heads, rows, ceil_div(keys, SPAN), mask.dtype == torch.bool)
     visible, masked = (mask, ~mask) if layout.boolean else (mask != -math.inf, mask != 0)
-    flags = torch.stack([_cell_flags(visible), _cell_flags(masked)], -1).flatten()
-    parts = [pad(flags, (0, layout.bits_offset - len(flags)))]
-    if layout.boolean:
-        # A key's place in its span is (byte of the word, pair of bits in the byte, word, bit of the pair).
-        by_word = _spans(visible).unflatten(-1, (4, 4, 4, 2)).movedim(-2, -4)
-        parts.append(_bytes(by_word.flatten(-2)).flatten())
-    return torch.cat(parts)
+    first = _flags(layout, _in_any_row(visible), _in_any_row(masked))
+    if not layout.boolean:
+        ordinary = ~(mask.float() <= FAINT)
+        return torch.cat([first, _flags(layout, _in_any_row(ordinary), _cells(ordinary, missing_row=True).all(-2))])
+    # A key's place in its span is (byte of the word, pair of bits in the byte, word, bit of the pair).
+    by_word = _spans(visible).unflatten(-1, (4, 4, 4, 2)).movedim(-2, -4)
+    return torch.cat([first, _bytes(by_word.flatten(-2)).flatten()])
 
 
 def _spans(scores: Tensor) -> Tensor:
@@ -30,10 +30,19 @@ def _spans(scores: Tensor) -> Tensor:
     return spans.transpose(2, 3)
 
 
-def _cell_flags(scores: Tensor) -> Tensor:
-    whole_cells = pad(scores, (0, 0, 0, -scores.shape[2] % CELL))
-    cells = _spans(whole_cells).unflatten(4, (-1, CELL)).unflatten(3, (-1, CELL))
-    return _bytes(cells.any(-1).any(-2))
+def _cells(scores: Tensor, missing_row: bool) -> Tensor:
+    """Whether each row of a cell has any: (batches, heads, spans, row cells, row in the cell, cell of the span)."""
+    rows = _spans(scores).unflatten(4, (-1, CELL)).any(-1)
+    return pad(rows, (0, 0, 0, -scores.shape[2] % CELL), value=missing_row).unflatten(3, (-1, CELL))
+
+
+def _in_any_row(scores: Tensor) -> Tensor:
+    return _cells(scores, missing_row=False).any(-2)
+
+
+def _flags(layout: PlanLayout, low: Tensor, high: Tensor) -> Tensor:
+    flags = _bytes(torch.stack([low, high], -2)).flatten()
+    return pad(flags, (0, layout.bits_offset - len(flags)))
 
 
 def _bytes(bits: Tensor) -> Tensor:
