@@ -21,7 +21,7 @@ gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
 # All that a family may refuse. A test of any other feature fails if the family drops it.
 LACKING = {
     "cuda_sm90": set(),
-    "cuda_sm80": {"mask", "qk_dtype", "dropout", "paged", "kv_dtype"},
+    "cuda_sm80": {"qk_dtype", "paged", "kv_dtype"},
 }
 
 # Smaller than the interpreter's default, so that short sequences still span several tiles.

@@ -4,23 +4,20 @@
 // CUT: the last part of a split V has fewer than COLUMNS columns.
 template <int COLUMNS, bool CUT = false>
 struct Reader : Copy<BLOCK_N, COLUMNS> {
-  const unsigned short* next;
+  KeyRows rows;
   i64 stride;
-  int rows_left, columns;
+  int columns;
 
-  DEVICE Reader(const Tile& tile, const unsigned short* head, i64 stride, int columns)
-      : stride(stride), columns(columns) {
-    const int first = tile.blocks.first * BLOCK_N;
-    next = head + (tile.sequence.kv_start + first + this->row()) * stride + this->column();
-    rows_left = min(tile.sequence.keys, tile.blocks.last * BLOCK_N) - first;
-  }
+  DEVICE Reader(const Params& p, const Tile& tile, const unsigned short* head, i64 stride, int columns)
+      : rows(p, tile, head + this->column(), this->row(), stride), stride(stride), columns(columns) {}
 
   DEVICE void read_block(SharedTile<BLOCK_N, COLUMNS> to) {
+    rows.enter_block(stride);
     auto exists = [&](int down, int right) {
-      return this->row() < rows_left - down && (!CUT || this->column() < columns - right);
+      return this->row() < rows.rows_left - down && (!CUT || this->column() < columns - right);
     };
-    this->start(to, [&](int down) { return next + down * stride; }, exists);
-    next += BLOCK_N * stride, rows_left -= BLOCK_N;
+    this->start(to, [&](int down) { return rows.next + down * stride; }, exists);
+    rows.leave_block(stride);
   }
 };
 
@@ -47,9 +44,12 @@ class Pipeline {
   u32 current = 0;  // where load 0 goes
 
  public:
+  // At least so many groups of copies are committed between the start of a block and the end of its first matmul.
+  static constexpr int GROUPS_BEFORE_SCORES = ASYNC_COPY && PREFETCH ? 2 : 0;
+
   DEVICE Pipeline(const Params& p, const Tile& tile)
-      : k(tile, p.k + tile.batch * p.k_batch + tile.kv_head * p.k_head, p.k_row, DIM),
-        v(tile, p.v + tile.batch * p.v_batch + tile.kv_head * p.v_head + tile.first_column, p.v_row,
+      : k(p, tile, p.k + tile.batch * p.k_batch + tile.kv_head * p.k_head, p.k_row, DIM),
+        v(p, tile, p.v + tile.batch * p.v_batch + tile.kv_head * p.v_head + tile.first_column, p.v_row,
           V_DIM - tile.first_column) {
     UNROLL for (int load = 0; load < AHEAD; ++load) {
       start(load, load + 1);

@@ -89,12 +89,13 @@ using KTile = SharedTile<BLOCK_N, DIM>;
 using VTile = SharedTile<BLOCK_N, V_TILE>;
 using OutTile = SharedTile<BLOCK_M, V_TILE>;
 
-// First comes the ring of K and V buffers, then Q. A Q that moves on to registers borrows the ring's last buffer,
-// and the output leaves through memory that all of them have finished with.
+// First comes the ring of K and V buffers, then Q, then any bias. A Q that moves on to registers borrows the ring's last
+// buffer, and the output leaves through memory that all of them have finished with.
 DEVICE constexpr int larger(int a, int b) { return a > b ? a : b; }
 constexpr int BUFFERS = SHARE_KV ? STAGES : 2 * STAGES;
 constexpr int K_BUFFER = SHARE_KV ? larger(KTile::BYTES, VTile::BYTES) : KTile::BYTES;
 constexpr int V_BUFFER = SHARE_KV ? K_BUFFER : VTile::BYTES;
 constexpr int RING_BYTES = STAGES * (SHARE_KV ? K_BUFFER : K_BUFFER + V_BUFFER);
 constexpr int Q_START = RING_BYTES - (Q_IN_REGISTERS ? V_BUFFER : 0);
-static_assert(SHARED_BYTES == larger(larger(RING_BYTES, Q_START + QTile::BYTES), OutTile::BYTES));
+constexpr int BIAS_START = larger(RING_BYTES, Q_START + QTile::BYTES);
+static_assert(SHARED_BYTES == larger(BIAS_START + BIAS_BYTES, OutTile::BYTES));

@@ -81,6 +81,11 @@ def is_additive(spec: Spec) -> bool:
     return spec.mask not in (None, "bool")
 
 
+def mask_bytes(spec: Spec) -> int:
+    """The size of an additive mask's element."""
+    return 4 if spec.mask == "additive_fp32" else 2
+
+
 def redundancies(problem: Problem, config: Config) -> Iterator[str]:
     if config["pack_heads"] and problem.heads == problem.kv_heads:
         yield "no heads share K and V, so there are none to pack"

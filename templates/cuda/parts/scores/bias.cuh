@@ -16,8 +16,9 @@ struct StagedBias {
 // score += mask. This step also multiplies the scale in: see NATURAL_UNITS.
 struct Bias {
   float factor[2];
+  BiasRows own_rows;
 
-  DEVICE Bias(const Params& p, const Scale& scale) {
+  DEVICE Bias(const Params& p, const Tile& tile, const ThreadRows& rows, const Scale& scale) : own_rows(p, tile, rows) {
     UNROLL for (int r = 0; r < 2; ++r) factor[r] = SOFTCAP ? p.softcap : scale.factor[r];
   }
 
@@ -30,14 +31,26 @@ struct Bias {
   DEVICE void add_staged(float (&s)[N], const char* staged, int slab) const {
     if constexpr (sizeof(MaskElement) == 2) {
       UNROLL for (int i = 0; i < N; i += 8) {
-        u32 pairs[4];
-        load_matrices(pairs, shared_address(staged) + StagedBias::offset(slab + lane() % 16, column_of(i) + lane() / 16 * 8));
-        UNROLL for (int pair = 0; pair < 4; ++pair) add_pair(s, i + 2 * pair, unpack(pairs[pair]));
+        const u32 offset = StagedBias::offset(slab + lane() % 16, column_of(i) + lane() / 16 * 8);
+        add_matrices(s, i, shared_address(staged) + offset);
       }
     } else {
       UNROLL for (int i = 0; i < N; i += 2) {
         const u32 offset = StagedBias::offset(slab + slab_row(row_of(i)), column_of(i) + lane_column());
         add_pair(s, i, *reinterpret_cast<const float2*>(staged + offset));
+      }
+    }
+  }
+
+  template <int N>
+  DEVICE void add_copied(const Params& p, float (&s)[N], const char* buffer) const {
+    if (sizeof(MaskElement) == 2 && BiasRows::are_aligned(p)) {
+      const u32 row_address = shared_address(buffer) + lane() % 16 * BiasRows::PITCH + lane() / 16 * 16;
+      UNROLL for (int i = 0; i < N; i += 8) add_matrices(s, i, row_address + 2 * column_of(i));
+    } else {
+      UNROLL for (int i = 0; i < N; i += 2) {
+        const MaskElement* pair = own_rows.copied(buffer, row_of(i)) + column_of(i);
+        add_pair(s, i, {widen(pair[0]), widen(pair[1])});
       }
     }
   }
@@ -57,6 +70,14 @@ struct Bias {
   }
 
  private:
+  // 16 keys of a 16-bit mask.
+  template <int N>
+  DEVICE void add_matrices(float (&s)[N], int i, u32 row_address) const {
+    u32 pairs[4];
+    load_matrices(pairs, row_address);
+    UNROLL for (int pair = 0; pair < 4; ++pair) add_pair(s, i + 2 * pair, unpack(pairs[pair]));
+  }
+
   template <int N>
   DEVICE void add_pair(float (&s)[N], int i, float2 pair) const {
     s[i] = fmaf(s[i], factor[row_of(i)], pair.x);

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda import common
+from tunekit.kernels.cuda import common, masks
 from tunekit.kernels.cuda.sm80 import budget
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
 from tunekit.kernels.launch import Launch, Step
@@ -35,11 +35,11 @@ class CudaSm80(Family):
     language = "cuda"
     template = TEMPLATES / "cuda" / "cuda_sm80.cu.j2"
     space = SEARCH_SPACES / "cuda_sm80.yaml"
-    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "sinks"})
+    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "sinks", "dropout"})
     knobs = (
-        Knob("block_m", range(32, 513, 16), "query rows in a tile"),
+        Knob("block_m", range(16, 513, 16), "query rows in a tile"),
         Knob("block_n", range(16, 257, 16), "keys in a block"),
-        Knob("warps", range(2, 9), "warps that share a tile's rows"),
+        Knob("warps", range(1, 9), "warps that share a tile's rows"),
         Knob("stages", range(1, 5), "K/V buffers in shared memory"),
         Knob("share_kv", _SWITCH, "K and V take turns in the same buffers, which halves their shared memory"),
         Knob("prefetch", _SWITCH, "start loads as soon as a buffer is free, or only after the softmax"),
@@ -50,6 +50,8 @@ class CudaSm80(Family):
         Knob("mask_edges_only", _SWITCH, "causal: mask only the blocks that the diagonal crosses"),
         Knob("longest_first", _SWITCH, "causal: start the tiles with the most keys first"),
         *common.SHARED_KNOBS,
+        Knob("bias_stages", range(2), "buffers for an additive mask; with none, each thread loads its own", absent=0),
+        masks.PLAN_BIAS,
     )
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
@@ -62,14 +64,19 @@ class CudaSm80(Family):
             yield "block_m must be a multiple of 16 rows for each warp"
         elif (int(config["v_splits"]) - 1) * budget.v_tile(spec, config) >= spec.v_dim:
             yield "v_splits leaves a part with no columns"
+        elif config["warps"] == 1 and max(spec.dim, budget.v_tile(spec, config)) > _WIDEST_TILE:
+            yield f"one warp copies rows of at most {_WIDEST_TILE} columns"
         elif (needed := budget.registers(spec, config)) > _HOPELESS_REGISTERS:
             yield f"a thread would need about {needed} registers, and has {budget.MAX_REGISTERS}"
-        elif (needed := budget.shared_bytes(spec, config)) > target.shared_per_block:
+        elif (needed := budget.shared_bytes(spec, config, target)) > target.shared_per_block:
             yield f"needs {ceil_div(needed, KB)} KB of shared memory; a block has {target.shared_per_block // KB} KB"
 
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
         spec = problem.spec
         yield from common.redundancies(problem, config)
+        yield from masks.redundancies(problem, config)
+        if config["bias_stages"] and not common.is_additive(spec):
+            yield "there is no additive mask to stage"
         for name in _CAUSAL_KNOBS:
             if not _matters(name, spec) and not config[name]:
                 yield f"{name} has no effect on this problem"
@@ -104,12 +111,19 @@ class CudaSm80(Family):
         config["split_keys"] = int(long_enough and _tiles(problem, config) < target.sms)
         return config
 
+    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+        if common.is_additive(spec):
+            yield {**config, "bias_stages": 1}
+        yield config
+
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
+        shared_bytes = budget.shared_bytes(spec, config, target)
         return {
-            **common.constants(spec, config, budget.v_tile(spec, config), budget.shared_bytes(spec, config)),
+            **common.constants(spec, config, budget.v_tile(spec, config), shared_bytes),
             **{name: config[name] for name in _TEMPLATE_KNOBS},
             **{name: config[name] or not _matters(name, spec) for name in _CAUSAL_KNOBS},
             "blocks_per_sm": budget.blocks_per_sm(spec, config, target),
+            "bias_stages": budget.bias_stages(spec, config, target),
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
@@ -117,18 +131,20 @@ class CudaSm80(Family):
         work = common.divide(call, variant.config, target.sms * constants["blocks_per_sm"])
         if variant.spec.causal and constants["longest_first"]:
             work = work._replace(section=common.strips_in_l2(variant, call, work))
-        grid, arguments = (work.items, 1, 1), [common.params(call, work)]
+        planning = masks.planning(variant, call, work) if variant.spec.mask else None
+        grid, arguments = (work.items, 1, 1), [planning.params if planning else common.params(call, work)]
         early = target.capability >= 90
         step = Step("attention", grid, 32 * constants["warps"], constants["shared_bytes"], arguments, early=early)
-        return common.with_merge(variant, step, work)
+        launch = common.with_merge(variant, step, work)
+        return planning.before(launch) if planning else launch
 
 
 FAMILY = CudaSm80()
 
 
 def _matters(causal_knob: str, spec: Spec) -> bool:
-    """A window's hidden blocks are never loaded, so it always stops at the diagonal."""
-    return spec.causal and not (spec.window and causal_knob == "stop_at_diagonal")
+    """The blocks that a window or a mask hides are never loaded, so these always stop at the diagonal."""
+    return spec.causal and not ((spec.window or spec.mask) and causal_knob == "stop_at_diagonal")
 
 
 def _tiles(problem: Problem, config: Config) -> int:
@@ -155,6 +171,7 @@ def _best_fit(spec: Spec, target: Target, most_rows: int, v_splits: int) -> dict
     """The first choice that keeps enough warps on an SM, or else the one that keeps most."""
     usual: dict[str, Value] = dict.fromkeys(("prefetch", "async_copy", *_CAUSAL_KNOBS), True)
     usual |= {"k_fragments": "two", "rescale": "lazy", "pack_heads": False, "split_keys": 0, "v_splits": v_splits}
+    usual |= {"bias_stages": int(common.is_additive(spec)), "plan_bias": "shared"}
     names = ("block_m", "block_n", "warps", "stages", "share_kv", "q_in_registers")
     choices = (
         usual | dict(zip(names, (*tile, *ring, q_in_registers), strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda import common, masks
-from tunekit.kernels.cuda.common import Work
+from tunekit.kernels.cuda.common import Work, mask_bytes
 from tunekit.kernels.cuda.sm90 import advice, paged, paged_advice
 from tunekit.kernels.cuda.sm90.layout import (
     REGISTERS,
@@ -14,7 +14,6 @@ from tunekit.kernels.cuda.sm90.layout import (
     bias_stages,
     live_registers,
     loaded,
-    mask_bytes,
     shared_bytes,
     v_tile,
 )

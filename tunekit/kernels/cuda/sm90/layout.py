@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tunekit.kernels.call import ceil_div
-from tunekit.kernels.cuda.common import is_additive
+from tunekit.kernels.cuda.common import is_additive, mask_bytes
 from tunekit.kernels.family import Config
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Spec
@@ -83,11 +83,6 @@ def bias_stages(spec: Spec, config: Config) -> int:
         while stages and _HOPPER.blocks_that_fit(_shared_bytes(spec, config, stages)) < int(config["blocks_per_sm"]):
             stages -= 1
     return stages
-
-
-def mask_bytes(spec: Spec) -> int:
-    """The size of an additive mask's element."""
-    return 4 if spec.mask == "additive_fp32" else 2
 
 
 def bias_box_bytes(spec: Spec, config: Config) -> int:

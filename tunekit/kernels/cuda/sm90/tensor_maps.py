@@ -1,8 +1,8 @@
 """Internal: the tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
 
 from tunekit.kernels.call import ALIGNMENT, Call, Strides
-from tunekit.kernels.cuda.common import Work
-from tunekit.kernels.cuda.sm90.layout import ROW, bias_box_bytes, mask_bytes
+from tunekit.kernels.cuda.common import Work, mask_bytes
+from tunekit.kernels.cuda.sm90.layout import ROW, bias_box_bytes
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import TensorMap
 
