@@ -20,14 +20,13 @@ from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import (
     operators,  # noqa: F401 (registers what compiled graphs call)
     routes,
-    sdpa_operator,
 )
 from tunekit.runtime.dispatch import count_backward_pass, route_of
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, accepted
 from tunekit.runtime.routes import ROUTES
-from tunekit.runtime.torch_private import in_forward_ad
+from tunekit.runtime.torch_private import in_forward_ad, sdpa_operator
 
 Listener = Callable[[Operands, Settings], None]
 

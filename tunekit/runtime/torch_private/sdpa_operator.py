@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.attention import SDPBackend
 
+from tunekit.runtime.torch_private import in_function_transform
+
 _OPERATOR = "aten::scaled_dot_product_attention"
 _ANY_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # one kernel serves all devices, and ignores its keys
 
@@ -77,8 +79,9 @@ def is_being_compiled(tensor: Tensor) -> bool:
     """Whether torch.compile is writing the graph that it will run, and no cache will hand that to another process."""
     if not isinstance(tensor, FunctionalTensor) or torch.compiler.is_exporting():
         return False
-    transformed = torch._C._are_functorch_transforms_active()
-    return CompileContext.try_get() is not None and not transformed and not autograd_config.enable_autograd_cache
+    if in_function_transform():
+        return False
+    return CompileContext.try_get() is not None and not autograd_config.enable_autograd_cache
 
 
 def outside_the_graph() -> contextlib.AbstractContextManager[Any]:
