@@ -7,6 +7,7 @@ import torch
 
 import tunekit
 from tests.support.serving import servers, serving
+from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.integrations import huggingface, huggingface_masks
 
 transformers = pytest.importorskip("transformers")
@@ -190,6 +191,29 @@ def test_a_model_compiles_to_one_graph_with_no_full_mask(seen, kind):
     out = torch.compile(ours, fullgraph=True, backend="eager")(tokens, mask)[0]
     torch.testing.assert_close(out[mask.bool()], eager(tokens, mask)[0][mask.bool()], atol=1e-4, rtol=0)
     assert [tensors_in(arguments) for arguments in seen] == [{"attn_mask": (2, 1, 1, 12)}] * 2
+
+
+def test_a_compiled_model_plans_a_full_mask_once_for_all_layers(server):
+    exact = server == ("cpu", None)
+    eager, ours = twins("llama", server.device, torch.float32 if exact else torch.float16)
+    tokens, graphs = prompts("none", server.device, 40)[0], []
+    positions = torch.stack([torch.arange(40) % 17, torch.arange(40) % 33]).to(server.device)
+
+    def backend(graph, inputs):
+        graphs.append(graph.graph)
+        return graph
+
+    torch.compiler.reset()
+    results = []
+    for model in (eager, torch.compile(ours, fullgraph=True, backend=backend)):
+        logits = model(tokens, position_ids=positions, use_cache=False).logits
+        results.append((logits, torch.autograd.grad(logits.square().mean(), model.get_input_embeddings().weight)))
+    torch.testing.assert_close(results[1], results[0], atol=1e-4 if exact else 3e-2, rtol=0)
+    if server.family:
+        server.assert_served()
+        calls = [node for node in graphs[0].nodes if "tunekit.attention" in str(node.target)]
+        first, second = (call.args[Operands._fields.index("mask_plan")] for call in calls)
+        assert first is second is not None
 
 
 @torch.no_grad()

@@ -71,7 +71,7 @@ def attention(
                 tally.calls += 1
                 return run(query, key, value)
     tensors = (query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
-    return _traced_or_served(tensors, settings)
+    return traced_or_served(tensors, settings)
 
 
 def attention_varlen(
@@ -108,7 +108,7 @@ def attention_varlen(
     settings = Settings(
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table, deterministic
     )
-    return _traced_or_served(given, settings)
+    return traced_or_served(given, settings)
 
 
 def attention_paged(
@@ -151,7 +151,7 @@ def attention_paged(
     if out is not None:
         _check_out(out, q, v_cache)
     in_place = out is not None and out.is_contiguous() and not is_dynamo_compiling()
-    result: Any = serve(given, settings, out.flatten(0, -3)) if in_place else _traced_or_served(given, settings)  # type: ignore[union-attr]
+    result: Any = serve(given, settings, out.flatten(0, -3)) if in_place else traced_or_served(given, settings)  # type: ignore[union-attr]
 
     output, lse = result if return_lse else (result, None)
     if rows is not q:
@@ -219,7 +219,7 @@ _FIELDS = {declared.argument: name for name, declared in INPUTS.items() if decla
 _FIELDS |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths", "k_cache": "k", "v_cache": "v"}
 
 
-def _traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+def traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
     """The first fields of `Operands`, and those of `Settings`: a repeated call is spared making those two."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced

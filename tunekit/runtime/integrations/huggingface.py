@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.runtime.attention import attention, attention_varlen
+from tunekit.runtime.attention import attention, attention_varlen, traced_or_served
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.integrations.huggingface_batching import attend_batched, is_batched, keep_for_batching
 from tunekit.runtime.integrations.huggingface_masks import Arguments, arguments_of, as_tensor, make_mask
 
@@ -96,9 +98,9 @@ def attention_forward(
     common: Arguments = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
     if sinks is not None and not by_row:
         common["sinks"] = sinks.reshape(-1)
-    packable = position_bias is None and not by_row
+    plain_scores = position_bias is None and not by_row
     if is_batched(others):
-        if not packable:
+        if not plain_scores:
             raise TunekitError('continuous batching on tunekit takes no position bias or sinks by token: use "eager"')
         return attend_batched(module, query, key, value, others, **common), None
 
@@ -106,9 +108,11 @@ def attention_forward(
         arguments = _without_mask(module, is_causal, query.shape[2], key.shape[2])
     else:
         arguments = arguments_of(attention_mask, query, key)
-        if "offsets" in arguments and packable:
+        if "offsets" in arguments and plain_scores:
             return _packed(query, key, value, **arguments, **common), None
-        if "offsets" in arguments:
+        if "mask_plan" in arguments and plain_scores:
+            return _planned(query, key, value, **arguments, **common).transpose(1, 2).contiguous(), None
+        if "offsets" in arguments or "mask_plan" in arguments:
             arguments = {"attn_mask": as_tensor(attention_mask)}
     arguments = arguments | common
     mask = _with_bias(arguments.get("attn_mask"), position_bias)
@@ -148,6 +152,19 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     out: Tensor = attention_varlen(q, k, v, offsets, offsets, longest, longest, **arguments)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[1:]).contiguous()
+
+
+def _planned(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    mask_plan: Tensor,
+    sinks: Tensor | None = None,
+    **settings: Any,
+) -> Tensor:
+    operands = Operands(query, key, value, attn_mask, sinks=sinks, mask_plan=mask_plan)
+    return traced_or_served(operands, Settings(enable_gqa=True, **settings))  # type: ignore[no-any-return]
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

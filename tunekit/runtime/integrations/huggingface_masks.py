@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from tunekit.runtime import torch_private
+from tunekit.runtime.inputs.mask_plan import plan_in_torch
 
-Arguments = dict[str, Any]  # of `attention`; with "offsets" and "longest", of `attention_varlen` on the joined batch
+# Those of `attention`, with "mask_plan" beside a full mask; or with "offsets" and "longest", of `attention_varlen`.
+Arguments = dict[str, Any]
 aten = torch.ops.aten
 torch.compiler.allow_in_graph(torch_private.write_count)
 
@@ -79,7 +81,8 @@ def make_mask(**request: Any) -> Tensor | None:
         return masks.eager_mask(**request)  # type: ignore[no-any-return]
     rule = _rule(request, masks)
     arguments = None if rule is None else _arguments(rule, request)
-    if arguments == {} and request.get("allow_is_bidirectional_skip") and request.get("attention_mask") is None:
+    hides_nothing = arguments is not None and not arguments
+    if hides_nothing and request.get("allow_is_bidirectional_skip") and request.get("attention_mask") is None:
         return None
 
     shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
@@ -89,7 +92,7 @@ def make_mask(**request: Any) -> Tensor | None:
         unskipped["q_offset"] = offset.clone()
     if arguments is None:
         visible = masks.sdpa_mask(**unskipped)
-        arguments, write = {"attn_mask": visible}, partial(_additive, visible, dtype)
+        arguments, write = _full_mask(visible), partial(_additive, visible, dtype)
     else:
         write = partial(masks.eager_mask, **unskipped)
     if not torch.compiler.is_compiling():
@@ -103,6 +106,20 @@ def make_mask(**request: Any) -> Tensor | None:
 def _needs_boolean_mask(config_name: str) -> bool:
     """Gemma 4's audio encoder reads eager's mask inverted, in the releases in which it claims to support "sdpa"."""
     return config_name == "Gemma4AudioConfig" and bool(sys.modules["transformers"].Gemma4AudioModel._supports_sdpa)
+
+
+def _full_mask(visible: Tensor) -> Arguments:
+    """In a compiled graph, with its plan: there that is one fused pass, which spares each layer its own."""
+    if not torch.compiler.is_dynamo_compiling() or _is_exporting():
+        return {"attn_mask": visible}
+    visible = visible.contiguous()  # a plan covers the axes whose strides are not 0
+    return {"attn_mask": visible, "mask_plan": plan_in_torch(visible)}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Asked outside the trace: within it, torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -225,14 +242,19 @@ def _arguments(rule: Rule, request: dict[str, Any]) -> Arguments | None:
         real = torch.nn.functional.pad(real, (0, keys - real.shape[1]))
     # Tokenizers pass a mask even where nothing is padded. Look at it where transformers' "sdpa" does.
     if may_read and (request.get("allow_is_causal_skip", True) or request.get("allow_is_bidirectional_skip")):
-        position, lengths = torch.arange(keys, device=real.device), real.sum(1, dtype=torch.int32)
-        facts = (real | (position >= in_use)).all(), (real == (position < lengths[:, None])).all()
-        unpadded, right_padded = torch.stack(facts).tolist()
-        if unpadded:
+        if _all_real(real, in_use):
             return arguments
-        if right_padded and "align" not in arguments and "kv_lengths" not in arguments:
-            return arguments | {"kv_lengths": lengths}
+        if self_attention or not rule.causal:
+            padded_on_the_right = (real[:, 1:] <= real[:, :-1]).all()
+            if padded_on_the_right:
+                return arguments | {"kv_lengths": real.sum(1, dtype=torch.int32)}
     return arguments | {"attn_mask": real[:, None, None, :]}
+
+
+def _all_real(real: Tensor, in_use: Tensor | int) -> bool:
+    if isinstance(in_use, Tensor) or in_use < real.shape[1]:
+        real = real | (torch.arange(real.shape[1], device=real.device) >= in_use)
+    return bool(real.all())
 
 
 def _may_read_on_host(device: Any) -> bool:
