@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.planted import HIDDEN, STRAYING, plant, planted
-from tests.support.planted_templates import BACKWARD_FAULTS, CUDA_FAULTS, plant_in
+from tests.support.planted_templates import BACKWARD_FAULTS, CUDA_FAULTS, HOPPER_BACKWARD_FAULTS, plant_in
 from tunekit.kernels.build.render import render
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
@@ -13,8 +13,11 @@ from tunekit.problem import Problem
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
-CUDA = ["cuda_sm90", "cuda_sm80"]
-CAUSAL = Problem.of(seq=1024, dim=64, causal=True)
+CUDA = {"cuda_sm90": CUDA_FAULTS, "cuda_sm80": CUDA_FAULTS, "cuda_sm90_backward": HOPPER_BACKWARD_FAULTS}
+
+
+def causal_problem(name):
+    return Problem.of(seq=1024, dim=64, causal=True, backward=built_in(name).operation == "backward")
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +44,12 @@ def test_a_read_beside_a_tensor_is_found_though_it_changes_no_result(family, dev
     assert outcome.reason.endswith(" inputs)")
 
 
-@pytest.mark.parametrize("fault", CUDA_FAULTS)
-@pytest.mark.parametrize("name", CUDA)
+@pytest.mark.parametrize(("name", "fault"), [(name, fault) for name, faults in CUDA.items() for fault in faults])
 def test_each_fault_changes_the_real_cuda_source(tmp_path, name, fault):
     target, families = for_arch("sm_90"), [built_in(name), resolve_family(plant_in(tmp_path, name, fault))]
-    config = families[0].default(CAUSAL, target)
-    real, faulty = (render(Variant(family, CAUSAL.spec, config, target)) for family in families)
+    problem = causal_problem(name)
+    config = families[0].default(problem, target)
+    real, faulty = (render(Variant(family, problem.spec, config, target)) for family in families)
     assert real != faulty
 
 
@@ -56,11 +59,12 @@ def test_each_fault_in_the_real_cuda_templates_is_wrong(tmp_path, name):
     with Worker(0, compilers=7) as worker:
         if worker.target.arch != "sm_90":
             pytest.skip("needs a Hopper GPU")
-        config = built_in(name).default(CAUSAL, worker.target) | {"pack_heads": False}
-        sources = {"none": name} | {fault: plant_in(tmp_path, name, fault) for fault in CUDA_FAULTS}
-        outcomes = worker.check(CAUSAL, [Candidate(source, config) for source in sources.values()])
+        problem = causal_problem(name)
+        config = built_in(name).default(problem, worker.target) | ({} if problem.backward else {"pack_heads": False})
+        sources = {"none": name} | {fault: plant_in(tmp_path, name, fault) for fault in CUDA[name]}
+        outcomes = worker.check(problem, [Candidate(source, config) for source in sources.values()])
     statuses = {fault: outcome.status for fault, outcome in zip(sources, outcomes, strict=True)}
-    assert statuses == {"none": "ok"} | dict.fromkeys(CUDA_FAULTS, "wrong"), [outcome.reason for outcome in outcomes]
+    assert statuses == {"none": "ok"} | dict.fromkeys(CUDA[name], "wrong"), [outcome.reason for outcome in outcomes]
 
 
 def test_each_fault_in_the_real_backward_template_is_wrong(tmp_path):

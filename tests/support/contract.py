@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tunekit.kernels.family import Variant
-from tunekit.kernels.registry import FORWARD, built_in
+from tunekit.kernels.registry import BACKWARD, FORWARD, built_in
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.driver import target_of
@@ -17,6 +17,8 @@ from tunekit.tuning.check.isolated import SIDES
 ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in FORWARD]
 EVERYWHERE = [pytest.param(("triton", "cpu"), id="interpreter"), *ON_A_GPU]
 gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
+BACKWARD_ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in BACKWARD]
+BACKWARD_EVERYWHERE = [pytest.param(("triton_backward", "cpu"), id="triton_backward-interpreter"), *BACKWARD_ON_A_GPU]
 
 # All that a family may refuse. A test of any other feature fails if the family drops it.
 LACKING = {
@@ -37,9 +39,10 @@ class Kernel:
         self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
         self.target = target_of(self.device)
 
-    def inputs(self, kind="normal", **flags):
+    def inputs(self, kind="normal", variations=(), **flags):
         """Operands and options: one head of 64 columns unless the flags say more. The LSE is asked for."""
-        operands, options = make_inputs(Problem.of(**{"batch": 1, "heads": 1, "dim": 64} | flags), self.device, kind)
+        usual = {"batch": 1, "heads": 1, "dim": 64, "backward": self.family.operation == "backward"}
+        operands, options = make_inputs(Problem.of(**usual | flags), self.device, kind, variations=variations)
         return operands, options._replace(return_lse=True)
 
     def tensor(self, values, dtype=torch.int32):

@@ -20,6 +20,13 @@ BACKWARD_FAULTS = {  # of triton_backward
     "ignores_d_out_strides": (r"\bcall\.d_out_strides\b", "call.out_strides"),
     "scales_gradients_by_default": (r"(state\[0\]|dq) \* call\.scale\b", r"\1 * DIM**-0.5"),
 }
+HOPPER_BACKWARD_FAULTS = {
+    **{name: CUDA_FAULTS[name] for name in ("ignores_scale", "ignores_bottom_right", "does_not_wait")},
+    "drops_the_lse_gradient": (r"\(delta - d_lse\[round\]\)", "delta"),
+    "loses_the_earlier_shares": (r"earlier = !has_earlier \?", "earlier = true ?"),
+    "leaves_unseen_rows_unwritten": (r"min\(rows\.count, BLOCK_M\)", "0"),
+    "sees_keys_beyond_the_end": (r"key\(r\) < sequence\.keys \?", "true ?"),
+}
 _MODULE = """
 from tunekit.kernels.registry import built_in
 
@@ -39,7 +46,7 @@ FAMILY = Planted()
 def plant_in(folder, family, fault):
     """Write the family into a new folder within `folder`, and return its path."""
     folder = folder / f"{family}-{fault}"
-    pattern, replacement = (CUDA_FAULTS | BACKWARD_FAULTS)[fault]
+    pattern, replacement = (CUDA_FAULTS | BACKWARD_FAULTS | HOPPER_BACKWARD_FAULTS)[fault]
     language = built_in(family).language
     planted = 0
     for file in shutil.copytree(TEMPLATES / language, folder / language).rglob("*.*"):

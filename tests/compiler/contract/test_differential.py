@@ -5,11 +5,10 @@ import random
 
 import pytest
 
-from tests.support.contract import EVERYWHERE
+from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE
 from tunekit import TunekitError
 from tunekit.kernels.build.binary import RejectedError
 from tunekit.kernels.family import Variant
-from tunekit.kernels.registry import BACKWARD, built_in
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.planner import make_plan
@@ -21,15 +20,7 @@ from tunekit.tuning.check.variations import VARIATIONS
 from tunekit.tuning.search.settings import SearchSettings
 
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", "8")))
-KERNELS = [
-    *EVERYWHERE,
-    *(pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in BACKWARD),
-    *(
-        pytest.param((name, "cpu"), id=f"{name}-interpreter")
-        for name in BACKWARD
-        if built_in(name).language == "triton"
-    ),
-]
+KERNELS = [*EVERYWHERE, *BACKWARD_EVERYWHERE]
 
 
 def random_features(rng, kernel):
