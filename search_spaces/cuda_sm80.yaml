@@ -3,9 +3,9 @@
 version: 1
 family: cuda_sm80
 knobs:
-  block_m: [32, 64, 128, 256]
-  block_n: [32, 64, 128]
-  warps: [2, 4, 8]
+  block_m: [16, 32, 64, 128, 256]
+  block_n: [16, 32, 64, 128]
+  warps: [1, 2, 4, 8]
   stages: [1, 2, 3, 4]
   share_kv: [false, true]
   prefetch: [false, true]
@@ -19,3 +19,5 @@ knobs:
   pack_heads: [false, true]
   split_keys: [0, 1, 2]
   v_splits: [1, 2, 4]
+  bias_stages: [0, 1]
+  plan_bias: [shared, always, never]

@@ -18,6 +18,7 @@ from tunekit.tuning.search.space import load_space
 
 A10, H100 = ARCHITECTURES["sm_86"], ARCHITECTURES["sm_90"]
 SMALL = {"block_m": 64, "block_n": 32, "warps": 4, "stages": 2}
+OF_A_BIAS = {"bias_stages", "plan_bias"}
 OTHER_VALUES = {
     "block_m": 128,
     "block_n": 64,
@@ -43,15 +44,19 @@ def variant_of(knobs, target=A10, **flags):
     return Variant(FAMILY, problem.spec, {**FAMILY.default(problem, target), **knobs}, target)
 
 
-def machine_code(knobs):
+def machine_code(knobs, **flags):
     """Only the instructions: whole cubins differ whenever their sources do."""
-    cubin = build(variant_of(SMALL | knobs, causal=True)).cubins["attention"]
+    cubin = build(variant_of(SMALL | knobs, causal=True, **flags)).cubins["attention"]
     return _sections(cubin)[".text.attention"]
 
 
-@pytest.mark.parametrize("name", [knob.name for knob in FAMILY.knobs])
+@pytest.mark.parametrize("name", [knob.name for knob in FAMILY.knobs if knob.name not in OF_A_BIAS])
 def test_each_knob_changes_the_machine_code(name):
     assert machine_code({name: OTHER_VALUES[name]}) != machine_code({})
+
+
+def test_a_buffer_for_the_bias_changes_the_machine_code():
+    assert machine_code({"bias_stages": 0}, mask="additive") != machine_code({"bias_stages": 1}, mask="additive")
 
 
 def test_even_shared_stages_are_the_same_code_as_half_as_many_unshared():
@@ -85,8 +90,7 @@ def test_a_shared_size_that_is_not_the_kernels_does_not_compile():
         ({"v_dim": 16}, {"v_splits": 3}, "no columns"),
         ({"dim": 256}, {"block_m": 256, "warps": 4}, "registers"),
         ({}, {"block_n": 128, "stages": 4}, "needs 128 KB of shared memory; a block has 99 KB"),
-        ({"mask": "bool"}, {}, "attn_mask"),
-        ({"qk_dtype": "int8"}, {}, "8-bit"),
+        ({"qk_dtype": "int8"}, {}, "does not support qk_dtype"),
     ],
 )
 def test_what_cannot_work_has_a_reason(flags, knobs, reason):
@@ -132,7 +136,8 @@ def test_the_search_tries_every_value_that_can_matter_and_stays_small():
     configs = list(Candidates(space, Problem.of(seq=1024, dim=64, causal=True), H100))
     assert len(configs) < 600
     assert {(32, 128), (64, 64), (128, 128), (256, 64)} <= {(each["block_m"], each["block_n"]) for each in configs}
-    for name in space.values.keys() - {"pack_heads", "split_keys", "v_splits"}:
+    configs += Candidates(space, Problem.of(seq=32, dim=64), H100)
+    for name in space.values.keys() - {"pack_heads", "split_keys", "v_splits", *OF_A_BIAS}:
         assert {config[name] for config in configs} == set(space.values[name])
 
 

@@ -19,6 +19,7 @@ _SWITCH = (False, True)
 _CAUSAL_KNOBS = ("stop_at_diagonal", "mask_edges_only", "longest_first")
 _TEMPLATE_KNOBS = ("warps", "stages", "share_kv", "prefetch", "async_copy", "q_in_registers", "k_fragments")
 _WIDEST_TILE = 256
+_TINY = 64  # keys of a sequence that one block can hold
 
 # Bounds on `budget.registers`, which is an estimate.
 _SAFE_REGISTERS, _SPILLING_REGISTERS, _HOPELESS_REGISTERS = 232, 260, 384
@@ -86,7 +87,13 @@ class CudaSm80(Family):
             yield "share_kv with an even number of stages equals half as many stages without it"
         if not config["async_copy"] and budget.buffers(config) > 4:
             yield "copies through registers run only one block ahead, so further stages stay idle"
-        if int(config["warps"]) < 4 and int(config["block_m"]) % 64 == 0:
+        if problem.kv_seq > _TINY and config["block_n"] == 16 and max(spec.dim, spec.v_dim) <= _WIDEST_TILE // 2:
+            yield "blocks of 16 keys pay only for tiny sequences and wide heads"
+        if problem.kv_seq > _TINY and config["warps"] == 1:
+            yield "one warp alone copies K and V too slowly, unless the sequences are tiny"
+        if int(config["block_n"]) >= max(2 * problem.kv_seq, 32):
+            yield "half of a block would hold all the keys"
+        if int(config["warps"]) < 4 and int(config["block_m"]) % 64 == 0 and problem.kv_seq > _TINY:
             yield "four warps serve this tile with fewer registers each"
         if budget.registers(spec, config) > _SPILLING_REGISTERS:
             yield "it would spill registers"
@@ -107,6 +114,8 @@ class CudaSm80(Family):
         fills_card = _tiles(problem, work | {"block_m": 128}) >= target.sms
         most_rows = 32 if rows <= 32 else 128 if rows > 64 and fills_card else 64
         config = _best_fit(problem.spec, target, most_rows, work["v_splits"]) | work
+        if problem.kv_seq <= _TINY and max(problem.dim, problem.v_dim) <= _WIDEST_TILE // 2:
+            config |= _one_block(rows, problem.kv_seq)
         long_enough = problem.kv_seq >= 2 * common.MIN_SHARE_KEYS
         config["split_keys"] = int(long_enough and _tiles(problem, config) < target.sms)
         return config
@@ -145,6 +154,12 @@ FAMILY = CudaSm80()
 def _matters(causal_knob: str, spec: Spec) -> bool:
     """The blocks that a window or a mask hides are never loaded, so these always stop at the diagonal."""
     return spec.causal and not ((spec.window or spec.mask) and causal_knob == "stop_at_diagonal")
+
+
+def _one_block(rows: int, keys: int) -> dict[str, Value]:
+    """Tiny sequences are bound by memory. The smallest tile that holds one lets the most of them share an SM."""
+    block_m, block_n = (min(max(16, 1 << (size - 1).bit_length()), _TINY) for size in (rows, keys))
+    return {"block_m": block_m, "block_n": block_n, "warps": block_m // 16, "stages": 1, "share_kv": False}
 
 
 def _tiles(problem: Problem, config: Config) -> int:
