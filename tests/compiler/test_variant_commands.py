@@ -35,7 +35,7 @@ def test_build_writes_what_render_prints_and_its_cubin(tmp_path, capsys, family,
 def test_an_entry_is_stale_once_its_template_compiler_or_knobs_have_changed():
     fresh = entry(**default("triton"))
     assert staleness(fresh) is None
-    assert staleness(replace(fresh, source_hash="0" * 24)) == "the template has changed"
+    assert staleness(replace(fresh, source_hash="0" * 24)) == "the kernel has changed"
     assert "built by triton 1.0" in staleness(replace(fresh, compiler="triton 1.0"))
     assert "no longer valid" in staleness(replace(fresh, config={**fresh.config, "gone": 1}))
 

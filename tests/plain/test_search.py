@@ -52,7 +52,7 @@ def test_trials_move_to_a_family_that_turns_out_faster(card):
 
 
 def test_a_problem_starts_from_its_neighbours_winner_and_compiles_ahead(card):
-    tunekit.search(seq=[1024, 2048], dim=64, trials=16)
+    tunekit.search(seq=[1024, 2048], dim=64, trials=16, set={"l2_hints": False})  # only the shorter one tries those
     second = [candidate for problem, candidate in card.measured if problem.seq == 2048]
     assert entry().config in [candidate.config for candidate in second[:8]]
     assert {when for problem, when, _ in card.precompiled if problem.seq == 2048} == {0}

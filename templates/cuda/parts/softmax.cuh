@@ -96,10 +96,11 @@ struct Softmax {
   static DEVICE void shrink_output(float (&o)[COLUMNS], const float (&shrink)[2], Await await) {
     await();
     UNROLL for (int i = 0; i < COLUMNS; ++i) o[i] *= shrink[row_of(i)];
-    if (SUMS) return;
-    UNROLL for (int i = COLUMNS - 4; i < COLUMNS; i += 2) {
-      o[i + 1] += o[i];
-      o[i] -= o[i];  // given a plain 0, ptxas serialises the matmuls
+    if constexpr (!SUMS) {
+      UNROLL for (int i = COLUMNS - 4; i < COLUMNS; i += 2) {
+        o[i + 1] += o[i];
+        o[i] -= o[i];  // given a plain 0, ptxas serialises the matmuls
+      }
     }
   }
 

@@ -33,7 +33,8 @@ def _spans(scores: Tensor) -> Tensor:
 def _cells(scores: Tensor, missing_row: bool) -> Tensor:
     """Whether each row of a cell has any: (batches, heads, spans, row cells, row in the cell, cell of the span)."""
     rows = _spans(scores).unflatten(4, (-1, CELL)).any(-1)
-    return pad(rows, (0, 0, 0, -scores.shape[2] % CELL), value=missing_row).unflatten(3, (-1, CELL))
+    cells: Tensor = pad(rows, (0, 0, 0, -scores.shape[2] % CELL), value=missing_row).unflatten(3, (-1, CELL))
+    return cells
 
 
 def _in_any_row(scores: Tensor) -> Tensor:

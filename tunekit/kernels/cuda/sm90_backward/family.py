@@ -94,7 +94,7 @@ class CudaSm90Backward(Family):
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_n"])]
         return {
-            **{name: getattr(spec, name) for name in ("dim", "v_dim", "dtype", "ragged", "mask")},
+            **{name: getattr(spec, name) for name in ("dim", "v_dim", "dtype", "ragged", "mask", "paged")},
             **{name: name in spec.features for name in ("causal", "window", "alibi", "softcap", "dropout")},
             **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
             **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
@@ -125,7 +125,7 @@ class CudaSm90Backward(Family):
         batches = 1 if spec.ragged == "packed" else call.batch
         query_blocks = (batches * call.heads * work.query_blocks, 1, 1)
         grid = (min(sms, batches * call.kv_heads * work.parts * work.key_tiles), 1, 1)
-        arguments = (*_tensor_maps(variant, call, batches), params)
+        arguments: list[TensorMap | Struct] = [*_tensor_maps(variant, call, batches), params]
         steps = [plan_step(variant, call, params)] if needs_plan else []
         if spec.mask:
             steps.append(Step("list_visits", (work.visit_columns, 1, 1), 32, 0, (params,), early=True))
