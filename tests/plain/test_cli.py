@@ -121,5 +121,5 @@ def test_doctor_goes_on_past_what_is_broken(capsys, monkeypatch):
     monkeypatch.setenv("TUNEKIT_TABLE", "gone.json")
     status, out, _ = run(capsys, "doctor")
     assert (status, out.count("FAILED")) == (0, 1)
-    for part in ("gone.json", "nvrtc 1", "binaries", "triton     runs on"):
-        assert part in out
+    for part in ("gone.json", "nvrtc 1", "binaries", "triton runs on", "triton_backward runs on"):
+        assert part in " ".join(out.split())

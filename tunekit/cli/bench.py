@@ -19,17 +19,17 @@ def bench(
         str | None,
         typer.Option(
             metavar="NAME[,NAME]|all",
-            help="sdpa, cudnn, flash, efficient, unfused, flex, varlen. Default: the row's peer, else the usual one.",
+            help="sdpa, cudnn, flash, efficient, unfused, flex, varlen. Default: the one that suits the problem.",
         ),
     ] = None,
-    family: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Your own family in the table.")] = None,
+    family: Annotated[list[str] | None, typer.Option(metavar="PATH", help="A family of your own that won.")] = None,
     host: Annotated[bool, typer.Option("--host", help="Also time the host's part of a call, against SDPA's.")] = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each problem and peer.")] = None,
     shipped: Annotated[bool, typer.Option(help="The shipped table serves what --table has no entry for.")] = True,
 ) -> None:
-    """Race tunekit against its peers. A ratio is the peer's time over ours; a wrong result exits with 1.
+    """Time tunekit against PyTorch's functions, its peers. A ratio above 1 means that tunekit is faster.
 
-    With --backward, both passes are timed together.
+    With --backward, both passes are timed together. The exit status is 1 if a result is wrong.
     """
     loaded = serving_table(table, shipped=shipped)
 

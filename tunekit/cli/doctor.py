@@ -29,13 +29,14 @@ def doctor() -> None:
         "table": _table,
         **{name: partial(_family, name) for name in BUILT_IN},
     }
+    width = max(map(len, probes)) + 2
     for label, probe in probes.items():
         lines: list[str] = []
         try:
             lines += probe()
         except Exception as error:  # a broken installation is what this command is for
             lines.append(f"FAILED: {type(error).__name__}: {' '.join(str(error).split())}")
-        print(f"{label:11}" + f"\n{'':11}".join(lines))
+        print(f"{label:{width}}" + f"\n{'':{width}}".join(lines))
 
 
 def _targets() -> list[Target]:

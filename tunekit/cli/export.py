@@ -37,12 +37,13 @@ def export(
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Only this GPU model's entries.")] = None,
     arch: Annotated[
         str | None,
-        typer.Option(metavar="sm_XX[,sm_XX]", help="bundle, cpp: build for problems that the table lacks, for these."),
+        typer.Option(metavar="sm_XX[,sm_XX]", help="For bundle and cpp: the GPU architectures to build for."),
     ] = None,
 ) -> None:
     """Write the winners as a table, as CSV, as a bundle with their cubins, or one of them as C++.
 
-    The problem flags narrow the entries. For a bundle, --shapes adds what its problems need instead.
+    The problem flags are filters. But with --shapes or --arch, a bundle keeps every entry, and also gets the binaries
+    that the named problems need.
     """
     if not kind and out.suffix.lower() not in ("", ".json", ".csv"):
         raise TunekitError(f"the name {out} does not tell the format: give --format {'|'.join(_FORMATS)}")

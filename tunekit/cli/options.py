@@ -20,7 +20,7 @@ TableOption = Annotated[
     typer.Option(
         "--table",
         metavar="FILE",
-        help="A table, a bundle or 'shipped'; A:B layers A over B. Default: TUNEKIT_TABLE, else shipped.",
+        help="A table, a results folder or a bundle; A:B lays A over B. Default: TUNEKIT_TABLE, if it is set.",
     ),
 ]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=V", help="Set a knob. Repeatable.")]

@@ -50,7 +50,7 @@ class Counts:
 
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
-    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its arguments.")] = None,
+    args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")] = None,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems as a shapes file.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Then tune the costliest problems for later runs.")] = False,
     table: Annotated[

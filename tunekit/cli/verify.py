@@ -24,16 +24,16 @@ from tunekit.tuning.workers.worker import Worker
 def verify(
     flags: ProblemFlags,
     every: Annotated[bool, typer.Option("--all", help="Every valid config; with --table, the runners-up too.")] = False,
-    sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="N configs at random.")] = None,
-    table: Annotated[str | None, typer.Option(metavar="FILE", help="This GPU's entries of a table.")] = None,
-    family: Annotated[list[str] | None, typer.Option(metavar="NAME|PATH", help="Default: all built in.")] = None,
-    space: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="The configs of a search space.")] = None,
+    sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Check N configs at random.")] = None,
+    table: Annotated[str | None, typer.Option(metavar="FILE", help="Check a table's entries for this GPU.")] = None,
+    family: Annotated[list[str] | None, typer.Option(metavar="NAME|PATH", help="Check only this family.")] = None,
+    space: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Check a search space's configs.")] = None,
     settings: SetOption = None,
     inputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own tensors, as safetensors.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the sample.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="The random seed of --sample.")] = 0,
     device: Annotated[str | None, typer.Option(metavar="N|cpu", help="Default: GPU 0, else the interpreter.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each variant.")] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="The errors on every set of inputs.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the errors on every set of inputs.")] = False,
 ) -> None:
     """Compare variants with the float64 reference and with each other. Exits with 1 if any is wrong.
 
