@@ -15,6 +15,7 @@ __all__ = [
     "attention_paged",
     "attention_varlen",
     "explain",
+    "flex_attention",
     "load_results",
     "load_study",
     "load_table",
@@ -32,6 +33,7 @@ _HOMES = {
     "api": ("load_results", "load_study", "search"),
     "runtime.attention": ("attention", "attention_paged", "attention_varlen", "explain"),
     "runtime.explanation": ("stats",),
+    "runtime.flex.entry": ("flex_attention",),
     "runtime.planning": ("warmup",),
     "runtime.policy": ("use_table",),
     "runtime.integrations.huggingface": ("register_transformers",),
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from tunekit.api import load_results, load_study, search
     from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
     from tunekit.runtime.explanation import stats
+    from tunekit.runtime.flex.entry import flex_attention
     from tunekit.runtime.integrations.huggingface import register_transformers
     from tunekit.runtime.integrations.patch import patch_sdpa
     from tunekit.runtime.integrations.record import record

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,18 +39,25 @@ def search(
     results: StrPath = "results",
     devices: "Devices" = None,
     scheduler: str | None = None,
+    score_mod: Callable[..., Any] | str | None = None,
+    block_mask: Any = None,
     **problem: Any,
 ) -> "pd.DataFrame":
     """Tune, update `results`/best.json, and return these problems' trials, those kept from earlier runs included.
 
     The arguments are the flags of `tunekit search`, as in `search(seq=[512, 1024], dim=64, set={"stages": [2, 3]})`.
-    `sampler` is "gp" (the default), "tpe", "random" or any Optuna sampler.
+    `sampler` is "gp" (the default), "tpe", "random" or any Optuna sampler. `score_mod` and `block_mask` are those of
+    `flex_attention`, whose lengths are then the mask's.
     A problem that cannot be tuned draws a warning; if none can, the error is raised.
     """
     from tunekit.reports.frames import trials_frame
     from tunekit.tuning.search.search import Observer
     from tunekit.tuning.search.settings import SearchSettings
 
+    if score_mod is not None or block_mask is not None:
+        from tunekit.tuning.check.captured import flags_of
+
+        problem = flags_of(score_mod, block_mask) | problem
     chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
     problems = [shape.problem for shape in chosen]

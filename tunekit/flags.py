@@ -9,6 +9,7 @@ from tunekit.errors import TunekitError, unknown
 
 MAX_SIZE = 2**31 - 1
 MAX_REQUEST_GROUPS = 4096
+DIGEST_LENGTH = 16  # hexadecimal digits that name a traced function
 MASK_AXES = "bhqk"  # batch, head, query, key
 NO_AXES = "one"  # a mask of one value
 _ALIASES = {"float16": "fp16", "half": "fp16", "f16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3"}
@@ -22,7 +23,8 @@ _REQUEST_GROUP = re.compile(r"(?:(\d{1,10})x)?(\d{1,10})/(\d{1,10})")
 # switch    true or false                      choice  one of the flag's `choices`
 # positive  a number; 0 is off                 share   a number from 0 to 1; 0 is off
 # axes      some letters of `MASK_AXES`        requests  groups such as "2x1024/4096 62x1/2048"
-Kind = Literal["size", "side", "switch", "choice", "positive", "share", "axes", "requests"]
+# digest    names a traced function
+Kind = Literal["size", "side", "switch", "choice", "positive", "share", "axes", "requests", "digest"]
 
 
 class Requests(NamedTuple):
@@ -63,6 +65,8 @@ class Flag(NamedTuple):
                 return _axes(name, value)
             case "requests":
                 return " ".join(map(str, parse_requests(str(value))))
+            case "digest":
+                return _digest(name, value)
 
 
 def parse_requests(text: str) -> list[Requests]:
@@ -108,6 +112,12 @@ def _number(name: str, value: Any, most: float, wanted: str) -> float:
     if not (is_number and 0 <= value <= min(most, 1e300)):
         raise TunekitError(f"{name} must be {wanted}, not {value!r:.40}")
     return float(value)
+
+
+def _digest(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", value)):
+        raise TunekitError(f"{name} must be the digest of a function, as `explain` gives it, not {value!r:.40}")
+    return value
 
 
 def _axes(name: str, value: Any) -> str:

@@ -39,6 +39,7 @@ class Spec(NamedTuple):
     kv_dtype: str | None = None
     backward: bool = False
     deterministic: bool = False
+    score_mod: str | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -101,6 +102,7 @@ class Problem:
     requests: Annotated[str | None, Flag("requests", "Each request's queries/keys, as in '2x1024/4096 62x1/2048'.")] = (
         None
     )
+    score_mod: Annotated[str | None, Flag("digest", "A score_mod of flex_attention, by its digest.")] = None
 
     @classmethod
     def of(cls, **flags: Any) -> "Problem":
@@ -217,6 +219,7 @@ _IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
 # A flag that is on, and the one that it has no meaning without.
 _NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask", "kv_dtype": "page"}
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
+_EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
 
 
 def _fill_in_sizes(values: dict[str, Any]) -> None:
@@ -252,6 +255,8 @@ def _reconcile_features(values: dict[str, Any]) -> None:
         for other in others:
             if values.get(name) and values.get(other):
                 raise TunekitError(f"{name} does not combine with {other}")
+    if values.get("score_mod") and values.get("mask") == "additive":
+        raise TunekitError("score_mod does not combine with an additive mask: let the function add it")
     if values.get("causal"):
         values["window_right"] = None
     if values.get("mask_axes") == "bqk":

@@ -25,7 +25,15 @@ TableOption = Annotated[
 ]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=V", help="Set a knob. Repeatable.")]
 
-_METAVARS = {"size": "N[,N]", "side": "N[,N]", "positive": "X", "share": "X", "axes": "AXES", "requests": "GROUPS"}
+_METAVARS = {
+    "digest": "DIGEST",
+    "size": "N[,N]",
+    "side": "N[,N]",
+    "positive": "X",
+    "share": "X",
+    "axes": "AXES",
+    "requests": "GROUPS",
+}
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,8 @@ def _show_final(result: _Result) -> None:
 
 
 def _function(problem: Problem) -> str:
+    if problem.score_mod:
+        return "flex_attention"
     return "attention_paged" if problem.paged else "attention_varlen" if problem.ragged == "packed" else "attention"
 
 
@@ -180,6 +182,9 @@ def _arguments(problem: Problem) -> list[str]:
     packed = problem.ragged == "packed"
     window = tuple(-1 if side is None else side for side in (problem.window_left, problem.window_right))
     tensors = ["q", "k", "v"]
+    if problem.score_mod:
+        grouped = problem.kv_heads != problem.heads
+        return [*tensors, "score_mod", *["block_mask"] * bool(problem.mask), *["enable_gqa=True"] * grouped]
     if problem.paged:
         tensors = ["q", "k_cache", "v_cache", "page_table", "kv_lengths"]
     elif packed:

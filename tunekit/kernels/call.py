@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
+from tunekit.kernels.functions.program import number_codes
 from tunekit.problem import Problem
 
 Strides = tuple[int, int, int]  # batch, head, row; in elements. Columns are contiguous.
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     dq_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     dk_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     dv_strides: Annotated[Strides, "backward"] = (0, 0, 0)
+    numbers: Annotated[tuple[float, ...], "score_mod"] = ()  # those that it captures, and the sizes of its tensors
 
     @property
     def group(self) -> int:
@@ -76,6 +78,7 @@ class Call(NamedTuple):
             softcap=p.softcap or 0.0,
             mask_strides=_typical_mask_strides(p),
             dropout=p.dropout or 0.0,
+            numbers=(1,) * len(number_codes(p.score_mod)),
         )
         if p.page:
             width = ceil_div(p.kv_seq, p.page)

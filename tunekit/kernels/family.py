@@ -13,6 +13,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.build import identity
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
+from tunekit.kernels.functions.program import why_unknown
 from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import Target
 from tunekit.paths import TEMPLATES
@@ -111,7 +112,7 @@ class Family(ABC):
             return f"{self.name} computes the {self.operation} pass"
         if missing := spec.features - self.features - {"backward"}:
             return f"{self.name} does not support {', '.join(sorted(missing))}"
-        return next(self.unsupported(spec, target), None)
+        return why_unknown(spec.score_mod) or next(self.unsupported(spec, target), None)
 
     def why_not(self, spec: Spec, config: Config, target: Target) -> str | None:
         """The first reason why this config cannot serve this spec on this card, if there is one."""

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple, get_args
 
 from tunekit.kernels.call import Call
+from tunekit.kernels.functions.program import number_codes
 from tunekit.kernels.launch import Pointer
 from tunekit.kernels.tensors import INPUTS, RESULTS, WORKSPACE
 
@@ -28,7 +29,7 @@ class NumberParameter(NamedTuple):
 class Parameters:
     """Pointers, then 64-bit strides, then 32-bit numbers: in this order a C struct needs no padding between them."""
 
-    def __init__(self, features: frozenset[str]) -> None:
+    def __init__(self, features: frozenset[str], score_mod: str | None) -> None:
         def is_used(readers: Sequence[str]) -> bool:
             return not readers or not features.isdisjoint(readers)
 
@@ -43,7 +44,7 @@ class Parameters:
         strides, scalars = {}, {}
         for name, annotation in Call.__annotations__.items():
             kind, *readers = get_args(annotation) if hasattr(annotation, "__metadata__") else (annotation,)
-            if name == "lse" or not is_used(readers):  # a null pointer says that the LSE is not wanted
+            if name in ("lse", "numbers") or not is_used(readers):  # a null pointer says that the LSE is not wanted
                 continue
             if kind in _CODES:
                 scalars[name] = _CODES[kind]
@@ -52,17 +53,18 @@ class Parameters:
         self.numbers = [
             *(NumberParameter(name.replace("strides", axis), "q") for name, axes in strides.items() for axis in axes),
             *(NumberParameter(name, code) for name, code in scalars.items()),
+            *(NumberParameter(f"number_{slot}", code) for slot, code in enumerate(number_codes(score_mod))),
         ]
         self.codes = "".join(number.code for number in self.numbers)
         self._strides, self._scalars = attrgetter(*strides), attrgetter(*scalars)
 
     def values(self, call: Call) -> tuple[float, ...]:
         """One for each of `numbers`."""
-        values: tuple[float, ...] = sum(self._strides(call), ()) + self._scalars(call)
+        values: tuple[float, ...] = sum(self._strides(call), ()) + self._scalars(call) + call.numbers
         return values
 
 
 @cache
-def parameters(features: frozenset[str]) -> Parameters:
-    """All that these features read: a spec's own, or all that a family supports."""
-    return Parameters(features)
+def parameters(features: frozenset[str], score_mod: str | None = None) -> Parameters:
+    """All that these features read: a spec's own, or all that a family supports. A score_mod brings its own."""
+    return Parameters(features | {"score_mod"} if score_mod else features, score_mod)

@@ -67,9 +67,15 @@ class Operands(NamedTuple):
     saved_lse: Annotated[Tensor | None, Declared("float32", "the forward's LSE", ("backward",))] = None
     d_out: Annotated[Tensor | None, Declared("half", "the output's gradient", ("backward",))] = None
     d_lse: Annotated[Tensor | None, Declared("float32", "the LSE's gradient; may be absent", ("backward",))] = None
+    # The contiguous tensors that a score_mod reads, of any type. Its program says which.
+    captured_0: Annotated[Tensor | None, Declared("uint8", "what the score_mod reads", ("score_mod",))] = None
+    captured_1: Annotated[Tensor | None, Declared("uint8", "", ("score_mod",))] = None
+    captured_2: Annotated[Tensor | None, Declared("uint8", "", ("score_mod",))] = None
+    captured_3: Annotated[Tensor | None, Declared("uint8", "", ("score_mod",))] = None
 
 
 INPUTS: dict[str, Declared] = {name: kind.__metadata__[0] for name, kind in Operands.__annotations__.items()}
+CAPTURED = tuple(name for name, declared in INPUTS.items() if "score_mod" in declared.features)
 RESULTS: dict[str, dict[str, Declared]] = {
     "forward": {
         "out": Declared("half", ""),

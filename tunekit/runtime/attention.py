@@ -57,7 +57,8 @@ def attention(
     table                  serves this call in place of the table of `use_table`
     """
     settings = (
-        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic,
+        None, None,
     )  # fmt: skip
     # A repeated call on three tensors, spelt out: at these sizes each Python function call shows.
     three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None
@@ -185,10 +186,16 @@ def _check_out(out: Tensor, q: Tensor, v_cache: Tensor) -> None:
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:
-    """What serves `attention` on these arguments, or `attention_varlen` or `attention_paged` on theirs, and why.
+    """What serves `attention` on these arguments, or one of its siblings on theirs, and why.
 
-    It builds and loads the kernel as the call would, since that can change the answer, but does not run it.
+    Those are `attention_varlen`, `attention_paged` and `flex_attention`. It builds and loads the kernel as the call
+    would, since that can change the answer, but does not run it.
     """
+    flex = "score_mod" in kwargs or "block_mask" in kwargs
+    if flex or any(callable(argument) or hasattr(argument, "mask_mod") for argument in args[3:5]):
+        from tunekit.runtime.flex.entry import explain_flex
+
+        return explain_flex(*args, **kwargs)
     return explanation_of(*split_arguments(args, kwargs))
 
 

@@ -31,10 +31,14 @@ torch.compiler.allow_in_graph(readable)  # Dynamo cannot ask for a storage offse
 
 
 def traced(given: Operands, settings: Settings) -> Result:
+    result = traced_by_kernel(given, settings)
+    return in_pytorch(*accepted(given, settings)) if result is None else result
+
+
+def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     given, settings = accepted(given, settings)
     subclass = any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given)
-    result = None if subclass or in_function_transform() else by_operator(given, settings)
-    return in_pytorch(given, settings) if result is None else result
+    return None if subclass or in_function_transform() else by_operator(given, settings)
 
 
 def by_operator(given: Operands, settings: Settings) -> Result | None:

@@ -32,6 +32,8 @@ _SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No
 
 def fallback(operands: Operands, options: Options) -> Result:
     """Attention on normalised operands of any dtype, layout and device, empty ones included."""
+    if options.numbers is not None:  # its mask is a stand-in, and its function is known only to kernels
+        raise TunekitError("no kernel serves this call of flex_attention, though one was expected when it was traced")
     if options.max_seqlens is not None:
         return as_padded_batch(fallback, operands, options)
     options = _simplified(operands, options)
@@ -46,7 +48,7 @@ def fallback(operands: Operands, options: Options) -> Result:
 def bare_sdpa(operands: Operands, options: Options) -> Callable[..., Tensor] | None:
     """All that `fallback` does for operands like these at aligned addresses, if that is one call of SDPA."""
     q, k, v, mask = operands[:4]
-    if options.max_seqlens is not None or not options.scale > 0:
+    if options.max_seqlens is not None or options.numbers is not None or not options.scale > 0:
         return None
     options = _simplified(operands, options)
     fused = _sdpa_has_the_scores(operands, options) and _sdpa_has_the_keys(operands, options)

@@ -19,6 +19,8 @@ _SCHEMA_TYPES: dict[object, str] = {
     bool | None: "bool?",
     str: "str",
     tuple[int, int] | None: "SymInt[]?",
+    tuple[float, ...] | None: "Scalar[]?",
+    str | None: "str?",
     Any: "str?",  # a table goes by its name
 }
 _TABLES: dict[str, Table] = {}  # those that graphs name

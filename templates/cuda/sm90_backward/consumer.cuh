@@ -194,7 +194,7 @@ struct Consumer {
     await_product<0>(s);
     weights.score(s);
     weights.weigh(s, rounded);
-    UNROLL for (int i = 0; i < FRAGMENTS; ++i) factors[i] = SOFTCAP || DROPOUT ? pack(s[2 * i], s[2 * i + 1]) : rounded[i];
+    UNROLL for (int i = 0; i < FRAGMENTS; ++i) factors[i] = {{ "true" if score_mod and score_mod.has_slope else "SOFTCAP || DROPOUT" }} ? pack(s[2 * i], s[2 * i + 1]) : rounded[i];
     matmuls.await_d_out();
     matmuls.issue_dp(dp);
     matmuls.issue_dv(dv, rounded);

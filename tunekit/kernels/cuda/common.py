@@ -1,11 +1,13 @@
 """Internal: what the CUDA families share: their parts' constants and `Params`, and the division of work."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import Config, Knob, Variant
+from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Step, Struct
 from tunekit.kernels.parameters import Parameters, parameters
 from tunekit.kernels.target import Target
@@ -26,7 +28,8 @@ SHARED_KNOBS = (
 )
 
 # `Params` is the same for every variant, so a part can name a field whether or not its feature is on.
-PARAMETERS = parameters(frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}))
+_FEATURES = frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"})
+PARAMETERS = parameters(_FEATURES)
 Declaration = tuple[str, str, str]  # of fields of `Params`: C type, names, meaning
 _ELEMENT_TYPES = {"float32": "float", "int32": "int", "int64": "i64", "uint8": "unsigned char", "mask": "void"}
 _NUMBER_TYPES = {"q": "i64", "f": "float", "i": "int"}
@@ -65,9 +68,12 @@ def declarations(given: Parameters, own: tuple[str, ...], own_pointers: tuple[st
     return fields
 
 
-_DECLARATIONS = declarations(PARAMETERS, Work._fields)
-_MASK_DECLARATIONS = declarations(PARAMETERS, (*Work._fields, "plan_with_lists", "bias_has_map"), ("block_lists",))
-_CODES = PARAMETERS.codes + "i" * len(Work._fields)
+@cache
+def _declarations(has_mask: bool, score_mod: str | None) -> list[Declaration]:
+    given = parameters(_FEATURES, score_mod)
+    if has_mask:
+        return declarations(given, (*Work._fields, "plan_with_lists", "bias_has_map"), ("block_lists",))
+    return declarations(given, Work._fields)
 
 
 def unsupported(spec: Spec) -> Iterator[str]:
@@ -107,7 +113,8 @@ def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dic
         "v_element": 2,
         "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap or additive),
         "additive": additive,
-        "params": _MASK_DECLARATIONS if spec.mask else _DECLARATIONS,
+        "params": _declarations(bool(spec.mask), spec.score_mod),
+        "score_mod": score_constants(spec.score_mod, "cuda"),
         "plan_warps": PLAN_WARPS,
         "merge_warps": MERGE_WARPS,
     }
@@ -175,8 +182,9 @@ def _heads_in_l2(spec: Spec, call: Call, target: Target) -> int:
     return max(1, target.l2_bytes // 3 // head_bytes)
 
 
-def params(call: Call, work: Work) -> Struct:
-    return Struct(PARAMETERS.pointers, _CODES, PARAMETERS.values(call) + work)
+def params(call: Call, work: Work, score_mod: str | None = None) -> Struct:
+    given = parameters(_FEATURES, score_mod)
+    return Struct(given.pointers, given.codes + "i" * len(work), given.values(call) + work)
 
 
 def partial_bytes(variant: Variant, work: Work) -> int:

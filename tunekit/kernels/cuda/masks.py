@@ -70,7 +70,8 @@ def plan_step(variant: Variant, call: Call, params: Struct) -> Step:
 
 def planning(variant: Variant, call: Call, work: Work, bias_has_map: bool = False) -> Planning:
     """For a forward kernel: see parts/block_list.cuh."""
-    spec, plain, used = variant.spec, common.params(call, work), common.partial_bytes(variant, work)
+    spec, used = variant.spec, common.partial_bytes(variant, work)
+    plain = common.params(call, work, spec.score_mod)
 
     def params(pointers: Sequence[Pointer], lists: Pointer, plan_with_lists: bool) -> Struct:
         return Struct((*pointers, lists), plain.codes + "ii", (*plain.values, plan_with_lists, bias_has_map))

@@ -38,7 +38,7 @@ class TritonBackwardFamily(Family):
     language = "triton"
     operation = "backward"
     features = frozenset(
-        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic"}
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
     )
     template = TEMPLATES / "triton" / "backward.py.j2"
     space = SEARCH_SPACES / "triton_backward.yaml"
@@ -187,7 +187,7 @@ def _default_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
     columns = sum(_widths(problem.spec))
     for kept, streamed, stages in _DEFAULT_TILES:
         buffers = stages if 90 <= target.capability < 120 else max(1, stages - 1)  # an asynchronous matmul holds one
-        stage = streamed * (2 * columns + kept * common.MASK_BYTES[problem.spec.mask])
+        stage = streamed * (2 * columns + kept * common.staged_bytes(problem.spec))
         shared = 2 * kept * columns + buffers * stage + 4 * kept * streamed + 4096
         spills = kept * columns > common.REGISTERS_PER_SM // 2 or (streamed > 32 and columns > 128)
         if not spills and shared <= target.shared_per_block:

@@ -6,6 +6,8 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.functions.program import ELEMENTS, program_of
+from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Pointer, Scalar
 from tunekit.kernels.mask_plan import PlanLayout
 from tunekit.kernels.parameters import parameters
@@ -35,6 +37,13 @@ def unsupported(spec: Spec, target: Target) -> Iterator[str]:
         yield f"dim and v_dim must be at most {_MAX_DIM}"
 
 
+def staged_bytes(spec: Spec) -> int:
+    """What a score takes in each stage of shared memory: its bias, or what the score_mod loads for it."""
+    steps = program_of(spec.score_mod) if spec.score_mod else ()
+    loads = [step for step in steps if step.operation in ELEMENTS and {"query", "key"} <= step.arguments]
+    return MASK_BYTES[spec.mask] + sum(8 if step.kind == "long" else 4 for step in loads)
+
+
 def widens(dtype: str | None, target: Target) -> bool:
     """Whether a tensor is loaded as bytes and made fp16, for want of e4m3 on the card."""
     return dtype == "e4m3" and target.capability < 89
@@ -58,6 +67,7 @@ def problem_constants(spec: Spec, target: Target, own: OwnFields) -> dict[str, A
         "paged": spec.paged,
         "ragged": spec.ragged or "",
         "mask": (spec.mask or "").removesuffix("_fp32"),
+        "score_mod": score_constants(spec.score_mod, "triton"),
         "plan_cells": _PLAN_CELLS,
         "fields": list(_fields(spec, target, own)),
         "aligned_fields": [*aligned, "workspace", *(name for name, (_, element) in own.items() if element)],
@@ -77,7 +87,7 @@ def _fields(spec: Spec, target: Target, own: OwnFields) -> Iterator[tuple[str, s
         "half": stored_as(None),
         "mask": {"bool": "uint8", "additive_fp32": "float32"}.get(spec.mask or "", stored_as(None)),
     }
-    shared = parameters(spec.features)
+    shared = parameters(spec.features, spec.score_mod)
     for tensor in shared.tensors:
         yield tensor.name, f"tl.pointer_type(tl.{elements.get(tensor.element, tensor.element)})", ""
     strides = [number.name for number in shared.numbers if number.code == "q"]
@@ -111,7 +121,7 @@ def kernel_calls(
             spans = layout.batches * layout.heads * layout.spans
             programs = {"plan_mask": spans * ceil_div(layout.row_cells, _PLAN_CELLS), **programs}
         values = {**values, "cells": plan, "bits": plan._replace(offset=plan.offset + layout.bits_offset)}
-    shared = parameters(spec.features)
+    shared = parameters(spec.features, spec.score_mod)
     arguments: list[Scalar | Pointer] = [*shared.pointers, *map(Scalar, shared.codes, shared.values(call))]
     for name in _with_plan(spec, own):
         value = values[name]

@@ -46,7 +46,7 @@ class TritonFamily(Family):
     api_version = API_VERSION
     name = "triton"
     language = "triton"
-    features = FIRST_FEATURES | {"sinks", "dropout", "paged", "kv_dtype"}
+    features = FIRST_FEATURES | {"sinks", "dropout", "paged", "kv_dtype", "score_mod"}
     template = TEMPLATES / "triton" / "attention.py.j2"
     space = SEARCH_SPACES / "triton.yaml"
     knobs = (
@@ -175,7 +175,7 @@ def _most_shared_bytes(spec: Spec, config: Config, target: Target) -> int:
     """An upper bound on what Triton allocates: Q, the stages, and room to move a tile from one layout to another."""
     tiles, stages = _Tiles.of(spec, config), int(config["stages"])
     buffers = stages if 90 <= target.capability < 120 else max(1, stages - 1)  # an asynchronous matmul holds one more
-    stage = tiles.kv_bytes(spec) + tiles.m * tiles.n * common.MASK_BYTES[spec.mask]
+    stage = tiles.kv_bytes(spec) + tiles.m * tiles.n * common.staged_bytes(spec)
     operands = (tiles.m + tiles.n) * tiles.d * 2 if widens(spec.qk_dtype, target) else tiles.m * tiles.d * spec.qk_bytes
     if spec.kv_dtype:
         operands += 2 * tiles.kv_bytes(spec)  # widened

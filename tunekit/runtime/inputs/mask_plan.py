@@ -14,14 +14,23 @@ def plan_in_torch(mask: Tensor) -> Tensor:
     """`mask` is (batches, heads, rows, keys), of size 1 on those of the first three along which it is broadcast."""
     batches, heads, rows, keys = mask.shape
     layout = PlanLayout(batches, heads, rows, ceil_div(keys, SPAN), mask.dtype == torch.bool)
-    visible, masked = (mask, ~mask) if layout.boolean else (mask != -math.inf, mask != 0)
-    first = _flags(layout, _in_any_row(visible), _in_any_row(masked))
-    if not layout.boolean:
-        ordinary = ~(mask.float() <= FAINT)
-        return torch.cat([first, _flags(layout, _in_any_row(ordinary), _cells(ordinary, missing_row=True).all(-2))])
+    if layout.boolean:
+        return joined(layout, *boolean_parts(mask, ~mask))
+    ordinary = ~(mask.float() <= FAINT)
+    first = _flags(_in_any_row(mask != -math.inf), _in_any_row(mask != 0))
+    second = _flags(_in_any_row(ordinary), _cells(ordinary, missing_row=True).all(-2))
+    return joined(layout, first, pad(second.flatten(), (0, layout.bits_offset - second.numel())))
+
+
+def boolean_parts(visible: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
+    """In bytes: the cells (batches, heads, spans, row cells, 2), and the bits (batches, heads, spans, rows, 16)."""
     # A key's place in its span is (byte of the word, pair of bits in the byte, word, bit of the pair).
     by_word = _spans(visible).unflatten(-1, (4, 4, 4, 2)).movedim(-2, -4)
-    return torch.cat([first, _bytes(by_word.flatten(-2)).flatten()])
+    return _flags(_in_any_row(visible), _in_any_row(masked)), _bytes(by_word.flatten(-2)).flatten(-2)
+
+
+def joined(layout: PlanLayout, cells: Tensor, rest: Tensor) -> Tensor:
+    return torch.cat([pad(cells.flatten(), (0, layout.bits_offset - cells.numel())), rest.flatten()])
 
 
 def _spans(scores: Tensor) -> Tensor:
@@ -41,9 +50,8 @@ def _in_any_row(scores: Tensor) -> Tensor:
     return _cells(scores, missing_row=False).any(-2)
 
 
-def _flags(layout: PlanLayout, low: Tensor, high: Tensor) -> Tensor:
-    flags = _bytes(torch.stack([low, high], -2)).flatten()
-    return pad(flags, (0, layout.bits_offset - len(flags)))
+def _flags(low: Tensor, high: Tensor) -> Tensor:
+    return _bytes(torch.stack([low, high], -2))
 
 
 def _bytes(bits: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
         max_seqlens=longest,
         dropout=settings.dropout_p,
         deterministic=bool(settings.deterministic),
+        score_mod=settings.score_mod,
+        numbers=settings.numbers,
     )
     return given._replace(**changed) if changed else given, options, axes
 

@@ -25,6 +25,8 @@ class Options(NamedTuple):
     max_seqlens: tuple[int, int] | None = None  # of queries and keys; given only for a packed or paged batch
     dropout: float = 0.0
     deterministic: bool = False
+    score_mod: str | None = None  # these two as in `Settings`
+    numbers: tuple[float, ...] | None = None
 
 
 class Description(NamedTuple):
@@ -57,6 +59,7 @@ def describe(operands: Operands, options: Options) -> Description:
         "softcap": options.softcap or 0.0,
         "dropout": options.dropout,
         "lse": options.return_lse,
+        "numbers": options.numbers or (),
     }
     if operands.alibi_slopes is not None:
         call["slope_stride"] = heads if operands.alibi_slopes.numel() > heads else 0
@@ -100,6 +103,7 @@ def feature_flags(operands: Operands, options: Options) -> dict[str, Any]:
         "mask": None if operands.mask is None else "bool" if operands.mask.dtype == torch.bool else "additive",
         "dropout": options.dropout if options.dropout > 0 else None,
         "sinks": operands.sinks is not None,
+        "score_mod": options.score_mod,
     }
 
 

@@ -36,6 +36,8 @@ class Settings(NamedTuple):
     max_seqlens: tuple[int, int] | None = None  # a paged call's second is 0: its page table says
     table: Any = None
     deterministic: bool | None = None
+    score_mod: str | None = None  # a digest
+    numbers: tuple[float, ...] | None = None  # as in `Call`. Given for every call of `flex_attention`, and for no other
 
 
 def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
@@ -105,7 +107,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain(settings: Settings) -> Settings:
-    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic = settings
+    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic = settings[:-2]
     dropout_p = _number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise TunekitError(f"dropout_p must be between 0 and 1, not {dropout_p}")
@@ -125,7 +127,8 @@ def _plain(settings: Settings) -> Settings:
     check_table(table)
     causal, grouped, lse = bool(causal), bool(grouped), bool(lse)
     deterministic = None if deterministic is None else bool(deterministic)
-    return Settings(dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic)
+    plain = (dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic)
+    return Settings(*plain, settings.score_mod, settings.numbers)
 
 
 def _number(name: str, value: Any) -> float:

@@ -135,7 +135,8 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
         if sizes is None or (recipe.after_a_kernel and target.capability < 90):  # older cards start none early
             continue
         variations = ["fp32_mask"] * (spec.mask == "additive_fp32") + recipe.variations.split()
-        if spec.backward:  # an LSE in the billions has too few bits left to give the weights back
+        # An LSE in the billions has too few bits left to give the weights back, and a score_mod may add to scores.
+        if spec.backward or spec.score_mod:
             variations = ["low_scores" if name == "huge_scores" else name for name in variations]
         cases.append(
             Case(
@@ -169,7 +170,7 @@ def _of_masks() -> list[_Recipe]:
 
 
 def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
-    shared = ("dim", "v_dim", "dtype", "causal", "alibi", "ragged", "qk_dtype", "sinks", "kv_dtype")
+    shared = ("dim", "v_dim", "dtype", "causal", "alibi", "ragged", "qk_dtype", "sinks", "kv_dtype", "score_mod")
     flags: dict[str, Any] = {name: getattr(spec, name) for name in (*shared, "backward", "deterministic")}
     flags |= dict(zip(_SIZE_NAMES, sizes, strict=True)) | {"align": recipe.align, "layout": recipe.layout}
     if spec.window:

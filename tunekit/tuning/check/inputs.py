@@ -12,6 +12,7 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.call import ceil_div
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import DTYPES, Operands, Options
+from tunekit.tuning.check.captured import with_captured
 from tunekit.tuning.check.masks import draw_mask
 from tunekit.tuning.check.reference import reference
 from tunekit.tuning.check.variations import VARIATIONS
@@ -57,6 +58,8 @@ def make_inputs(
     )
     if p.ragged == "packed":
         options = options._replace(max_seqlens=(p.seq, ceil_div(p.kv_seq, p.page or 1) * (p.page or 1)))
+    if p.score_mod:
+        operands, options = with_captured(operands, options, p.score_mod)
     for name in variations:
         operands, options = VARIATIONS[name](operands, options)
     return with_saved_results(operands, options) if p.backward else operands, options

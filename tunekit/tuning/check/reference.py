@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tunekit.runtime.inputs.operands import Operands, Options, out_dtype
+from tunekit.tuning.check.captured import function_of
 from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.rows import Rows, Sequences, gather
 
@@ -35,7 +36,8 @@ class Formula(Sequences):
 
     def __init__(self, operands: Operands, options: Options, functions: Functions | None = None) -> None:
         super().__init__(operands)
-        self.options, self.functions, self.dtype = options, functions or Functions(), out_dtype(operands)
+        self.options, self.dtype = options, out_dtype(operands)
+        self.functions = functions or Functions(function_of(operands, options))
         self.key = torch.arange(self.kv_seq, device=self.device)
 
     @property

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tunekit.errors import TunekitError
 from tunekit.problem import Problem
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
 from tunekit.runtime.autograd import with_dropout_seed
@@ -138,6 +139,8 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
 def _public_call(problem: Problem, table: Table, operands: Operands) -> partial[Tensor]:
     """With only the arguments that a user would spell out."""
     p, x = problem, operands
+    if p.score_mod:
+        raise TunekitError("bench cannot call a score_mod by its digest: time tunekit.flex_attention with the function")
     keywords: dict[str, Any] = {name: getattr(x, name) for name in _SMALL_TENSORS}
     keywords |= {"table": table, "is_causal": p.causal or None, "softcap": p.softcap}
     keywords |= {"dropout_p": p.dropout, "deterministic": p.deterministic or None}

@@ -15,8 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from tunekit.problem import SDPA_FEATURES, Problem
-from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.operands import Operands, Options
 from tunekit.runtime.torch_private import sdpa
+from tunekit.tuning.check.captured import function_of, with_captured
 from tunekit.tuning.check.rows import gather
 from tunekit.tuning.measure.contestant import Contestant
 from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
@@ -147,7 +148,7 @@ def _flex(problem: Problem, operands: Operands) -> Contestant:
     from torch.nn.attention.flex_attention import create_block_mask
 
     p, slopes, visibility = problem, operands.alibi_slopes, Visibility(problem, operands)
-    _require(p, _BY_A_MASK - {"dropout"} | {"softcap"})
+    _require(p, _BY_A_MASK - {"dropout"} | {"softcap", "score_mod"})
     bias = visibility.mask if p.mask == "additive" else None
 
     def score_mod(score: Tensor, entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
@@ -161,6 +162,8 @@ def _flex(problem: Problem, operands: Operands) -> Contestant:
     arguments: dict[str, Any] = {"enable_gqa": p.heads != p.kv_heads}
     if p.softcap or p.alibi or bias is not None:
         arguments["score_mod"] = score_mod
+    if p.score_mod:
+        arguments["score_mod"] = function_of(*with_captured(operands, Options(scale=1.0), p.score_mod))
     if visibility.hides:
         axes = (p.mask_axes or "bqk") if p.mask == "bool" else ""
         entries, heads = p.batch if p.ragged or "b" in axes else None, p.heads if "h" in axes else None

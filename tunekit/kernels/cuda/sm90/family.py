@@ -39,7 +39,7 @@ class CudaSm90(Family):
     space = SEARCH_SPACES / "cuda_sm90.yaml"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
-        | {"paged", "kv_dtype"}
+        | {"paged", "kv_dtype", "score_mod"}
     )
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
@@ -127,12 +127,13 @@ class CudaSm90(Family):
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, common.divide(call, config, slots), slots)
         planning = masks.planning(variant, call, work, bias_has_map(variant, call)) if variant.spec.mask else None
+        params = planning.params if planning else common.params(call, work, variant.spec.score_mod)
         attention = Step(
             "attention",
             grid=(min(slots, work.items), 1, 1),
             threads=2 * int(config["block_m"]) + 128,
             shared_bytes=binary.shared_bytes,
-            arguments=(*tensor_maps(variant, call, work), planning.params if planning else common.params(call, work)),
+            arguments=(*tensor_maps(variant, call, work), params),
             early=bool(config["early_launch"]),
         )
         launch = common.with_merge(variant, attention, work)

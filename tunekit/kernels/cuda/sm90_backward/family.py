@@ -13,6 +13,7 @@ from tunekit.kernels.cuda.sm90_backward import advice
 from tunekit.kernels.cuda.sm90_backward.layout import REGISTERS, live_registers, piece, shared_bytes
 from tunekit.kernels.cuda.sm90_backward.work import UNIT, Work, Workspace, divide, workspace
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
+from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Step, Struct, TensorMap
 from tunekit.kernels.parameters import parameters
 from tunekit.kernels.target import Target
@@ -23,7 +24,7 @@ MAX_DIM = 256
 _ROW_THREADS = 256  # of `prepare`
 _SWITCH = (False, True)
 _FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic"})
-_PARAMETERS = parameters(_FEATURES | {"backward"})
+_READERS = _FEATURES | {"backward"}  # of the fields that every variant's `Params` has
 _OWN_FIELDS = (*Work._fields, *Workspace._fields)
 
 
@@ -32,7 +33,7 @@ class CudaSm90Backward(Family):
     name = "cuda_sm90_backward"
     language = "cuda"
     operation = "backward"
-    features = _FEATURES
+    features = _FEATURES | {"score_mod"}
     template = TEMPLATES / "cuda" / "cuda_sm90_backward.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90_backward.yaml"
     knobs = (
@@ -103,7 +104,8 @@ class CudaSm90Backward(Family):
             "piece": piece(spec, config),
             "edge_maps": any(2 * dim > ROW and 2 * dim % ROW > 0 for dim in (spec.dim, spec.v_dim)),
             "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
-            "params": declarations(_PARAMETERS, _OWN_FIELDS),
+            "params": declarations(parameters(_READERS, spec.score_mod), _OWN_FIELDS),
+            "score_mod": score_constants(spec.score_mod, "cuda"),
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
             "plan_warps": PLAN_WARPS,
@@ -115,12 +117,11 @@ class CudaSm90Backward(Family):
         spec, config, sms = variant.spec, variant.config, variant.target.sms
         work = divide(spec, call, config, sms)
         space = workspace(spec, call, config, work)
-        values = (*_PARAMETERS.values(call), *work, *space)
+        given = parameters(_READERS, spec.score_mod)
+        values = (*given.values(call), *work, *space)
         needs_plan = bool(spec.mask) and not call.mask_planned
-        pointers = (
-            with_own_plan(_PARAMETERS.pointers, UNIT * space.mask_plan_at) if needs_plan else _PARAMETERS.pointers
-        )
-        params = Struct(pointers, _PARAMETERS.codes + "i" * len(_OWN_FIELDS), values)
+        pointers = with_own_plan(given.pointers, UNIT * space.mask_plan_at) if needs_plan else given.pointers
+        params = Struct(pointers, given.codes + "i" * len(_OWN_FIELDS), values)
 
         batches = 1 if spec.ragged == "packed" else call.batch
         query_blocks = (batches * call.heads * work.query_blocks, 1, 1)

@@ -27,7 +27,7 @@ def live_registers(spec: Spec, config: Config) -> int:
     else:
         gradients, step = (
             (spec.dim + spec.v_dim) // 2,
-            scores + scores // 2 * (2 if spec.softcap or spec.dropout else 1),
+            scores + scores // 2 * (2 if spec.softcap or spec.dropout or spec.score_mod else 1),
         )
     return gradients + max(step, piece(spec, config) // 2) + _ADDRESS_REGISTERS
 

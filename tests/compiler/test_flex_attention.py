@@ -1,0 +1,235 @@
+"""`flex_attention` on kernels, judged by the user's own functions in float64."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+import tunekit
+from tests.support.serving import servers, serving
+from tunekit.runtime.flex import plan_cache
+from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.tuning.check.check import assert_right
+from tunekit.tuning.check.reference import Functions
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile"),
+    pytest.mark.filterwarnings("ignore:return_lse is deprecated"),
+]
+FACTOR = 1
+
+
+@pytest.fixture(params=servers(("cpu", "triton"), ("cuda", "triton"), ("cuda", "cuda_sm90")))
+def server(request, monkeypatch):
+    yield from serving(*request.param, monkeypatch)
+
+
+def causal(b, h, i, j):
+    return j <= i
+
+
+def blocks(server, mask_mod, seq, kv_seq=None, batch=None, heads=None, **options):
+    return create_block_mask(mask_mod, batch, heads, seq, kv_seq or seq, server.device, **options)
+
+
+def check(server, qkv, score_mod=None, block_mask=None, *, means=None, train=False, attend=None):
+    """`means` is the dense mask's function, where that is not the block mask's own."""
+    q, k, v = (tensor.detach().requires_grad_(train) for tensor in qkv)
+    out, lse = (attend or tunekit.flex_attention)(q, k, v, score_mod, block_mask, None, True, True)
+    functions = Functions(score_mod, means or (block_mask and block_mask.mask_mod))
+    operands, options = Operands(q.detach(), k.detach(), v.detach()), Options(q.shape[-1] ** -0.5)
+    assert_right((out, lse), operands, options, functions)
+    if train:
+        (d_out,) = server.tensors(out.shape, seed=1)
+        operands = operands._replace(d_out=d_out, saved_out=out.detach(), saved_lse=lse.detach())
+        assert_right(torch.autograd.grad(out, (q, k, v), d_out), operands, options, functions)
+    server.assert_served()
+    return out
+
+
+def test_documents_at_a_length_that_fills_no_block(server):
+    document = torch.arange(130, device=server.device) // 50
+    mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 130)
+    check(server, server.qkv(1, 2, 130, 64), None, mask, train=True)
+
+
+def test_a_band_whose_score_reads_a_table_no_wider_than_the_band(server):
+    fenced = torch.full((1024,), torch.nan, device=server.device)
+    table = fenced[512:520].copy_(torch.arange(8) / 4)
+    mask = blocks(server, lambda b, h, i, j: (j <= i) & (i - j < 8), 130)
+
+    def attend(q, k, v, _, *rest):
+        return tunekit.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[i - j], *rest)
+
+    def within_the_table(s, b, h, i, j):
+        return s + table[(i - j).clamp(0, 7)]
+
+    check(server, server.qkv(1, 2, 130, 64), within_the_table, mask, train=True, attend=attend)
+
+
+def test_a_full_block_ends_with_the_keys_and_a_row_of_no_blocks_gives_zeros(server):
+    def numbers(*values):
+        return torch.tensor(values, dtype=torch.int32, device=server.device).view(1, 1, 2)
+
+    first = numbers(0, 0)[..., None]
+    mask = BlockMask.from_kv_blocks(numbers(0, 0), first, numbers(1, 0), first, 128, causal, (200, 70))
+    out = check(server, server.qkv(1, 2, 200, 64, keys=70), None, mask, means=lambda b, h, i, j: i < 128, train=True)
+    assert not out[:, :, 128:].any()
+
+
+@pytest.mark.parametrize("size", [32, 64, 256, (48, 200)], ids=str)
+def test_blocks_of_any_size(server, size):
+    mask = blocks(server, lambda b, h, i, j: (j <= i + 9 * b) & (i - j < 270), 390, batch=2, BLOCK_SIZE=size)
+    check(server, server.qkv(2, 1, 390, 64), None, mask)
+
+
+def test_a_mask_of_other_lengths_is_an_error(server):
+    with pytest.raises(Exception, match="block_mask was created for"):
+        tunekit.flex_attention(*server.qkv(1, 1, 600, 64), block_mask=blocks(server, causal, 512))
+
+
+def test_one_row_of_a_mask_as_a_decode_step(server):
+    q, k, v = server.qkv(1, 2, 256, 64)
+    row = blocks(server, causal, 256)[:, :, 200 // 128]
+    row.mask_mod, row.seq_lengths = lambda b, h, i, j: causal(b, h, i + 200, j), (1, 256)
+    check(server, (q[:, :, 200:201], k, v), None, row)
+
+
+@pytest.mark.parametrize("heads", [8, None])
+def test_functions_count_query_heads(server, heads):
+    q, k, v = server.tensors((1, 8, 20, 64), (1, 2, 20, 64), (1, 2, 20, 64))
+    wanted = torch.stack([v[0, head // 4, head] for head in range(8)])[None, :, None].expand(1, 8, 20, 64)
+    mask = blocks(server, lambda b, h, i, j: j == h, 20, heads=heads)
+    assert torch.equal(check(server, (q, k, v), None, mask), wanted)
+    assert torch.equal(check(server, (q, k, v), lambda s, b, h, i, j: torch.where(j == h, s, -torch.inf)), wanted)
+
+
+def test_a_new_captured_number_gives_a_new_result_from_the_same_kernel(server, monkeypatch):
+    def with_default(s, b, h, i, j, factor=1):
+        return s * factor
+
+    def with_closure(s, b, h, i, j):
+        return s * factor
+
+    qkv, reasons = server.qkv(1, 1, 40, 64), set()
+    for factor in (1, 2, 0.5):
+        with_default.__defaults__ = (factor,)
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        for function in (with_default, with_closure, lambda s, b, h, i, j: s * FACTOR):
+            check(server, qkv, function)
+            reasons.add(str(tunekit.explain(*qkv, function)))
+    assert len(reasons) == 1
+
+
+def test_hidden_keys_stay_hidden_whatever_the_score_mod_gives(server):
+    q, k, v = server.qkv(1, 1, 140, 64)
+    v[:, :, 70:] = 1e4
+    out = check(server, (q, k, v), lambda s, b, h, i, j: torch.tanh(s), blocks(server, causal, 140))
+    assert out[:, :, :70].abs().max() < 10
+
+
+SCORE_MODS = {
+    "negative floor division": lambda s, b, h, i, j: s + (j - i) // 7 / 8 + (j - i) % 5 - (i - j) % -3,
+    "truncation": lambda s, b, h, i, j: s + torch.div(j - i, 9, rounding_mode="trunc") / 4 + torch.fmod(j - i, 3),
+    "softcap": lambda s, b, h, i, j: 3 * torch.tanh(s / 3),
+    "alibi": lambda s, b, h, i, j: s - torch.exp2(-(h + 1) * 2.0) * (i - j).abs(),
+    "smooth": lambda s, b, h, i, j: s.sigmoid() + s.sin() * (s * s + 1).sqrt() - (s.exp() + 2).log() + s.erf(),
+    "powers": lambda s, b, h, i, j: s**2 / 4 + (s * s + 1) ** 0.75 / 4 + 2 ** (-s * s) + (s * s + 2).rsqrt().cos(),
+    "choices": lambda s, b, h, i, j: torch.where((i > j) ^ (b == 1), s.clamp(-9, 9), torch.maximum(s, s - 1) / 2),
+    "bits": lambda s, b, h, i, j: s + ((i & 3) | (j >> 4 << 1)).float() / 4 + (~(i == j)).to(s.dtype),
+    "no score": lambda s, b, h, i, j: (j / 16).floor(),
+}
+
+
+@pytest.mark.parametrize("name", SCORE_MODS)
+def test_operations_and_their_derivatives(server, name):
+    check(server, server.qkv(2, 2, 70, 64), SCORE_MODS[name], train=True)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_captured_tensors_of_each_kind(server, dim):
+    (table,), (gate,) = server.tensors((600, 4), dtype=torch.bfloat16), server.tensors(())
+    table, bucket = table.T, torch.arange(300, device=server.device).flip(0)
+    is_special = bucket % 3 == 0
+
+    def score_mod(s, b, h, i, j):
+        return s + table[h, j - i + 300] + table[h][-1 - bucket[j]] + gate * is_special[i] * (j % 2)
+
+    qkv = server.tensors((1, 4, 300, dim), (1, 2, 300, dim), (1, 2, 300, dim))
+    check(server, qkv, score_mod, blocks(server, causal, 300), train=True)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_plan_is_made_once_for_the_values_that_its_function_captures(server, monkeypatch, inference):
+    made, make_plan = [], plan_cache.make_plan
+    monkeypatch.setattr(plan_cache, "make_plan", lambda *args, **kwargs: made.append(1) or make_plan(*args, **kwargs))
+    with torch.inference_mode(inference):
+        document, qkv = torch.arange(100, device=server.device) // 50, server.qkv(1, 1, 100, 64)
+        mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 100)
+        check(server, qkv, None, mask)
+        check(server, qkv, None, mask)
+        assert len(made) == 1
+        document[:20] = 7
+        check(server, qkv, None, mask)
+        assert len(made) == 2
+    assert len(tunekit.stats()["kernels"]) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inside_torch_compile(server, dynamic):
+    torch.compiler.reset()
+    backend = "inductor" if server.device == "cuda" else "aot_eager"
+    attend = torch.compile(tunekit.flex_attention, fullgraph=True, dynamic=dynamic, backend=backend)
+    (table,), document = server.tensors((2, 300)), torch.arange(150, device=server.device) // 100
+    mask = blocks(server, lambda b, h, i, j: (document[i] == document[j]) & (j <= i), 150)
+
+    def score_mod(s, b, h, i, j):
+        return torch.tanh(s * factor) + table[h, j - i + 150]
+
+    for factor in (0.5, 2.0):  # noqa: B007 (the score_mod captures it)
+        check(server, server.qkv(1, 2, 150, 64), score_mod, mask, train=True, attend=attend)
+        document[:10] = 5
+
+
+@pytest.mark.gpu
+def test_a_graphs_replay_sees_new_captured_values(server):
+    if server.device == "cpu":
+        pytest.skip("graphs are CUDA's")
+    document, qkv = torch.arange(100, device="cuda") // 50, server.qkv(1, 2, 100, 64)
+    mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 100)
+    before, graph = check(server, qkv, None, mask), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = tunekit.flex_attention(*qkv, block_mask=mask)
+    document[:20] = 7
+    graph.replay()
+    assert torch.equal(out, check(server, qkv, None, mask))
+    assert not torch.equal(out, before)
+
+
+def test_what_cannot_be_translated_goes_to_torch(kernel_server):
+    qkv, functions = kernel_server.qkv(1, 1, 128, 64), Functions(lambda s, b, h, i, j: torch.atan(s))
+    explanation = tunekit.explain(*qkv, score_mod=functions.score_mod)
+    assert explanation.backend == "torch" and "atan" in explanation.reason
+    assert_right(tunekit.flex_attention(*qkv, functions.score_mod), Operands(*qkv), Options(1 / 8), functions)
+    assert tunekit.stats() == {"kernels": {}, "fallbacks": {explanation.reason: 1}}
+
+
+def test_a_captured_tensor_that_needs_a_gradient_goes_to_torch(kernel_server):
+    qkv, bias = kernel_server.qkv(1, 1, 16, 64), torch.zeros(16, device=kernel_server.device, requires_grad=True)
+    assert "needs a gradient" in tunekit.explain(*qkv, lambda s, b, h, i, j: s + bias[j]).reason
+    with torch.no_grad():
+        assert tunekit.explain(*qkv, lambda s, b, h, i, j: s + bias[j]).backend == "tunekit"
+
+
+def test_a_branch_on_a_value_is_torchs_error(kernel_server):
+    with pytest.raises(Exception, match=r"(?i)data.dependent"):
+        tunekit.flex_attention(*kernel_server.qkv(1, 1, 16, 64), lambda s, b, h, i, j: s if i > j else -s)
+
+
+def test_the_example(kernel_server, capsys):
+    if kernel_server.device == "cpu":
+        tunekit.runtime.policy.KERNEL_DEVICES.discard("cpu")  # the interpreter would take minutes
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flex_patterns.py"), run_name="__main__")
+    assert len(capsys.readouterr().out.splitlines()) == 4

@@ -1,0 +1,173 @@
+"""`flex_attention`. The rest is internal: it turns the user's functions into operands of the usual dispatch."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import flex_attention as torch_flex
+
+from tunekit.kernels.functions.program import parse, register
+from tunekit.kernels.tensors import CAPTURED
+from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_of
+from tunekit.runtime.eligibility import pytorchs_own
+from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
+from tunekit.runtime.flex.block_plan import Blocks
+from tunekit.runtime.flex.plan_cache import planned, planned_op
+from tunekit.runtime.flex.trace import Traced, UntranslatableError, trace_mask_mod, trace_score_mod
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype
+from tunekit.runtime.policy import KERNEL_DEVICES
+
+_MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
+_torchs_own: Callable[..., Any] = torch_flex.flex_attention
+
+
+class Arguments(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score_mod: Callable[..., Tensor] | None = None
+    block_mask: torch_flex.BlockMask | None = None
+    scale: float | None = None
+    enable_gqa: bool = False
+    return_lse: bool = False
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: torch_flex.BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """`torch.nn.attention.flex_attention.flex_attention`, by a kernel that is generated from `score_mod`.
+
+    It needs no `torch.compile`, and works inside it. The numbers and tensors that the functions capture may change
+    from call to call, and compile nothing. What no kernel serves goes to torch's own function; `explain` says why.
+    """
+    arguments = Arguments(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
+    call = _translated(arguments)
+    if is_dynamo_compiling():
+        from tunekit.runtime.compiled import traced_by_kernel
+
+        result: Any = None if isinstance(call, str) else traced_by_kernel(*call)
+        if result is None:
+            return _torchs_own(*arguments)
+        return result if return_lse else result[0]
+
+    if isinstance(call, str):
+        tally = tally_of(by_pytorch(call))
+    else:
+        (_, tally, run), operands = route_of(*call)
+    tally.calls += 1
+    if tally.by_kernel:
+        result = run(*operands)
+        return result if return_lse else result[0]
+    on_gpu = isinstance(query, Tensor) and query.is_cuda
+    result = (_compiled_flex() if on_gpu else _torchs_own)(*arguments)
+    count_backward_pass(result[0] if return_lse else result, tally)
+    return result
+
+
+def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
+    call = _translated(Arguments(*args, **kwargs))
+    if isinstance(call, str):
+        return by_pytorch(call)
+    explanation, digest = explanation_of(*call), call[1].score_mod
+    return explanation._replace(reason=f"{explanation.reason}; the score_mod is {digest}") if digest else explanation
+
+
+def traced_for_kernel(score_mod: Callable[..., Tensor], device: torch.device | None) -> Traced:
+    traced = trace_score_mod(score_mod, device)
+    if len(traced.tensors) > len(CAPTURED):
+        raise UntranslatableError(f"more than {len(CAPTURED)} captured tensors")
+    return traced
+
+
+@cache
+def _compiled_flex() -> Callable[..., Any]:
+    """Uncompiled, it would hold every score in memory."""
+    return torch.compile(_torchs_own)
+
+
+def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
+    """The call as kernels take it, or else why it is torch's. The LSE is always asked for, which rules SDPA out."""
+    q, k, v, score_mod, block_mask, scale, enable_gqa, _ = arguments
+    if reason := _why_not_these_tensors(q, k, v, enable_gqa) or _why_not_these_blocks(block_mask, q, k):
+        return reason
+    try:
+        score = None if score_mod is None else traced_for_kernel(score_mod, q.device)
+        mask = None if block_mask is None else trace_mask_mod(block_mask.mask_mod, q.device)
+    except UntranslatableError as error:
+        return f"no kernel can be generated for {error.args[0]}"
+
+    tensors: dict[str, Any] = {}
+    settings = Settings(scale=scale, enable_gqa=enable_gqa, return_lse=True, numbers=())
+    if score is not None:
+        if torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in score.tensors]:
+            return "a tensor that the score_mod captures needs a gradient"
+        for name, tensor in zip(CAPTURED, score.tensors, strict=False):
+            tensors[name] = tensor.detach().contiguous()
+        settings = settings._replace(score_mod=_digest(score.text), numbers=score.numbers)
+    if block_mask is not None and mask is not None:
+        blocks = _blocks(block_mask, mask, q, k)
+        batches, heads, rows, keys = blocks.shape
+        if batches * heads * rows * keys > _MOST_PLANNED_SCORES:
+            return "the mask's plan would take more than 2 GB"
+        tensors["mask"], tensors["mask_plan"] = planned_op(*blocks) if is_dynamo_compiling() else planned(blocks)
+    return Operands(q, k, v, **tensors), settings
+
+
+def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | None:
+    """Where they are no valid arguments, torch raises its own error."""
+    if False in [isinstance(tensor, Tensor) and tensor.ndim == 4 for tensor in (q, k, v)]:
+        return "an input is not a tensor of four axes"
+    if not is_dynamo_compiling() and (reason := pytorchs_own(Operands(q, k, v))):
+        return reason
+    if q.device.type not in KERNEL_DEVICES:
+        return f"the tensors are on {q.device.type}"
+    if not (q.dtype == k.dtype == v.dtype and q.dtype in HALF) and autocast_dtype(q.device.type) is None:
+        return f"the tensors are {q.dtype}, {k.dtype} and {v.dtype}"
+    if q.numel() == 0 or k.numel() == 0:
+        return "an input is empty"
+    heads_fit = q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1]
+    if not heads_fit or q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
+        return "the shapes of query, key and value differ"
+    return None
+
+
+def _why_not_these_blocks(block_mask: Any, q: Tensor, k: Tensor) -> str | None:
+    if block_mask is None:
+        return None
+    counts = block_mask.kv_num_blocks
+    fits = counts.ndim == 3 and counts.shape[0] in (1, q.shape[0]) and counts.shape[1] in (1, q.shape[1])
+    if not fits or counts.device != q.device or tuple(block_mask.seq_lengths) != (q.shape[2], k.shape[2]):
+        return "the block mask was made for other sizes or another device"
+    return None
+
+
+def _blocks(block_mask: Any, mask: Traced, q: Tensor, k: Tensor) -> Blocks:
+    lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
+    if block_mask.full_kv_num_blocks is not None:
+        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+    by_batch, by_head = _varies(mask.text)  # the function gets the true batch entry and head, whatever its blocks say
+    batches, heads = q.shape[0] if by_batch else lists[0].shape[0], q.shape[1] if by_head else lists[0].shape[1]
+    shape = [batches, heads, q.shape[2], k.shape[2]]
+    return Blocks(lists, list(mask.tensors), list(mask.numbers), mask.text, list(block_mask.BLOCK_SIZE), shape)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _digest(text: str) -> str:
+    return register(text)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _varies(text: str) -> tuple[bool, bool]:
+    arguments = parse(text)[-1].arguments
+    return "batch" in arguments, "head" in arguments
