@@ -90,11 +90,12 @@ class PageLoader {
     if (!IS_V && lane() == 0 && blocks.position == min(blocks.first + AHEAD, tile.blocks.last - 1)) near_end.arrive();
   }
 
-  DEVICE int run_at(int block, int index) const { return clamp(block * p.block_runs + index, first_run, last_run); }
+  // Not `clamp`: a request with no keys has its last run before its first.
+  DEVICE int run_at(int block, int index) const { return max(first_run, min(block * p.block_runs + index, last_run)); }
   DEVICE u32 entry_of(u32 run) const { return __umulhi(4 * run, p.page_multiplier) >> p.page_shift; }  // run / p.page_runs
   DEVICE int page_of(u32 run) const { return __ldg(table + entry_of(run)); }
   DEVICE int row_in_page(u32 run) const { return (run - entry_of(run) * p.page_runs) * p.run_rows; }
-  DEVICE int within_pool(int page) const { return clamp(page, 0, p.pages - 1); }  // the host never sees page numbers
+  DEVICE int within_pool(int page) const { return max(0, min(page, p.pages - 1)); }  // the host never sees page numbers
 
   // The last part of a split V may have fewer columns than the others.
   DEVICE int first_column() const { return IS_V && V_SPLITS > 1 ? tile.first_column : 0; }
