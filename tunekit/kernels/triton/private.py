@@ -79,16 +79,20 @@ def compile_stages(
         code = source.make_ir(gpu, options, functions, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
-    if capability == 90:
+    if capability == 90 and _release(knobs.nvidia.ptxas_blackwell) > _release(knobs.nvidia.ptxas):
         # Triton carries two assemblers, and keeps the newer for Blackwell. The older one of Triton 3.6, ptxas 12.8,
         # can compute a wgmma descriptor from a register that it never set: it did where tiles of two swizzles shared
-        # an address.
+        # an address. Where TRITON_PTXAS_PATH names a still newer one, no other can read the PTX that is made for it.
         newer = make_backend(GPUTarget("cuda", 100, 32))
         stages["cubin"] = lambda ptx, metadata: newer.make_cubin(ptx, metadata, options, capability)
     metadata = {"target": gpu, **vars(options)}
     for stage in stages.values():
         code = stage(code, metadata)
         yield code, metadata
+
+
+def _release(tool: Any) -> tuple[int, ...]:
+    return tuple(map(int, tool.version.split(".")))
 
 
 # ---- The interpreter ----
