@@ -120,6 +120,8 @@ _RECIPES = (
         "several waves", (0, 12, 4, 260, 392), None, align="top_left", window=(150, 130), mask=(None, 0.7), waves=True
     ),
     _Recipe("after another kernel", (2, 4, 2, 70, 300), None, window=(290, 20), after_a_kernel=True),
+    # Only here does a causal row reach beyond the last key, where a zero-filled one would outweigh all the others.
+    _Recipe("low scores", (1, 2, 1, 150, 70), None, "low_scores", align="top_left", window=(100, 9)),
 )
 _OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), unequal=False)
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")

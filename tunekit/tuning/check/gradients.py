@@ -67,7 +67,8 @@ def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
         d_scores.mul_(slope).masked_fill_(weights == 0, 0)  # at a hidden key the slope may be anything
 
     if ideal:
-        applied, d_scores = applied.to(formula.dtype).float(), d_scores.to(formula.dtype).float()
+        gain = 1 / (1 - options.dropout)  # it comes after the rounding, which matters among subnormal numbers
+        applied, d_scores = (gain * (x / gain).to(formula.dtype).float() for x in (applied, d_scores))
     return Gradients(d_scores @ k * options.scale, d_scores.mT @ q * options.scale, applied.mT @ d_out)
 
 

@@ -68,6 +68,14 @@ def slopes_by_entry(operands: Operands, options: Options) -> Inputs:
 
 
 @_variation
+def low_scores(operands: Operands, options: Options) -> Inputs:
+    """Near -120, so that exp(0 - LSE) overflows for a zero-filled key beyond the end."""
+    if operands.k.itemsize > 1 and options.scale:
+        operands.q[..., 0], operands.k[..., 0] = 32, -120 / 32 / options.scale
+    return operands, options
+
+
+@_variation
 def huge_scores(operands: Operands, options: Options) -> Inputs:
     """In the billions. Q and K are small whole numbers and nothing is added, so rounding changes no ranking."""
     generator = torch.Generator().manual_seed(0)
@@ -79,14 +87,6 @@ def huge_scores(operands: Operands, options: Options) -> Inputs:
         operands.mask.masked_fill_(operands.mask.isfinite(), 0)
     unit = math.prod(float(scale.max()) for scale in (operands.q_scale, operands.k_scale) if scale is not None)
     return operands, options._replace(scale=1.1e9 / unit)
-
-
-@_variation
-def low_scores(operands: Operands, options: Options) -> Inputs:
-    """Near -120, so that exp(0 - LSE) overflows for a zero-filled key beyond the end."""
-    if operands.k.itemsize > 1 and options.scale:
-        operands.q[..., 0], operands.k[..., 0] = 32, -120 / 32 / options.scale
-    return operands, options
 
 
 @_variation
