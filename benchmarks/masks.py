@@ -2,6 +2,7 @@
 
 Each row of masks.csv names a pattern. Those whose peer is SDPA pass it as `attn_mask`, and ours is timed with the
 planning of that mask. The others are functions for `flex_attention`, whose block mask both sides get ready made.
+They are called eagerly, host time included, since in a CUDA graph each replay would plan the block mask again.
 """
 
 import argparse
@@ -79,7 +80,7 @@ def race_functions(pattern: str, p: Problem) -> Row:
     tiles = FLEX_OPTIONS.get(pattern)
     kernel_options = tiles and {f"fwd_{name}": value for name, value in tiles.items()}
     peer = partial(compiled_flex, **arguments, kernel_options=kernel_options)
-    return race_contestants(p, operands, ours, {"flex": peer})._replace(served_by=served_by)
+    return race_contestants(p, operands, ours, {"flex": peer}, eager=True)._replace(served_by=served_by)
 
 
 def race_row(shape: Shape) -> Row:

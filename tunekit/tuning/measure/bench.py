@@ -80,16 +80,21 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
 
 @torch.no_grad()
 def race_contestants(
-    problem: Problem, operands: Operands, ours: Contestant, peers: Mapping[str, Callable[[], Contestant]]
+    problem: Problem,
+    operands: Operands,
+    ours: Contestant,
+    peers: Mapping[str, Callable[[], Contestant]],
+    *,
+    eager: bool = False,
 ) -> Row:
     """Each peer is made by its function. One that fails has its reason in place of a time."""
     inputs = rotation(problem, operands)
-    first, entered, refused = _enter(ours, inputs), {}, {}
+    first, entered, refused = _enter(ours, inputs, eager), {}, {}
     for name, make in peers.items():
         with warnings.catch_warnings(record=True) as hints:
             warnings.simplefilter("always")
             try:
-                entered[name] = _enter(make(), inputs)
+                entered[name] = _enter(make(), inputs, eager)
             except Exception as error:
                 refused[name] = Score(reason=_why(error, [str(hint.message) for hint in hints]))
     runs, peaks = zip(first, *entered.values(), strict=True)
@@ -182,7 +187,7 @@ def fault_of(ours: Contestant, operands: Operands, options: Options, functions: 
     return fault or (None if all(result.isfinite().all() for result in (out, *gradients)) else "a result is not finite")
 
 
-def _enter(contestant: Contestant, inputs: Sequence[Operands]) -> tuple[Run, int | None]:
+def _enter(contestant: Contestant, inputs: Sequence[Operands], eager: bool) -> tuple[Run, int | None]:
     """Its run and its peak memory. Each gets a timer of its own, so that a failed capture spoils no other."""
     bind = contestant.forward if inputs[0].d_out is None else contestant.both_passes
     device, call, peak = inputs[0].q.device, bind(inputs[0]), None
@@ -192,7 +197,7 @@ def _enter(contestant: Contestant, inputs: Sequence[Operands]) -> tuple[Run, int
         before = torch.cuda.memory_allocated(device)
         call()
         peak = torch.cuda.max_memory_allocated(device) - before
-    return timer_on(device).prepare_bound(bind, inputs), peak
+    return timer_on(device, eager=eager).prepare_bound(bind, inputs), peak
 
 
 def _why(error: Exception, hints: Sequence[str]) -> str:
