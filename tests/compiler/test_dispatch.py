@@ -44,7 +44,7 @@ def test_users_cpu_tensors_go_to_pytorch_whatever_the_table_holds():
 
 def test_exact_near_and_far_calls(kernel_server, tensors, entry, tmp_path):
     (tmp_path / "best.json").write_bytes(dumps([entry]))
-    tunekit.use_table(tmp_path)
+    tunekit.use_table(tmp_path, shipped=False)
     exact = tunekit.explain(*tensors)
     assert (exact.backend, exact.family, exact.config, exact.match) == ("tunekit", "triton", entry.config, "exact")
     assert tunekit.explain(*kernel_server.qkv(1, 2, 40, 64)).match == "near"

@@ -79,7 +79,8 @@ def runs():
 @pytest.mark.parametrize(("page", "on_gpu"), list(runs()))
 def test_the_snippets_run_in_order_in_an_empty_folder(page, on_gpu, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHON": sys.executable, "HF_HUB_OFFLINE": "1"}
+    search_path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": search_path, "PYTHON": sys.executable, "HF_HUB_OFFLINE": "1"}
     if not on_gpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     for block in blocks_of(page):

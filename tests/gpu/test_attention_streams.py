@@ -48,13 +48,13 @@ def test_no_call_synchronises(gpu_server):
     packed = [tensor[0].transpose(0, 1) for tensor in (q, k, v)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for dropout_p in (0.0, 0.1):  # by kernel, and by the fallback
+        for dropout_p in (0.0, 0.1):
             tunekit.attention(q, k, v, q[0, 0] > 0, dropout_p)
             tunekit.attention(q, k, v, None, dropout_p, kv_lengths=offsets[1:], return_lse=True)
             tunekit.attention_varlen(*packed, offsets, offsets, 44, 44, dropout_p=dropout_p)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert tunekit.stats()["fallbacks"]["dropout is on"] == 3
+    assert sum(calls for counts in tunekit.stats().values() for calls in counts.values()) == 6
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

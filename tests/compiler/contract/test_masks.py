@@ -130,8 +130,9 @@ def test_a_graph_plans_the_mask_again_at_each_replay(kernel, rows):
 def test_a_plan_that_is_handed_in_gives_the_same_bits(kernel, shape, dtype):
     operands, options = kernel.inputs(batch=2, heads=2, seq=50, kv_seq=300)
     operands = operands._replace(mask=as_mask(kernel, squares(shape, 128), dtype))
-    out, _ = kernel.check(operands._replace(mask_plan=plan_in_torch(operands.mask)), options)
-    assert torch.equal(out, kernel.run(operands, options)[0])
+    knobs = {"plan_bias": "always"} if kernel.family.language == "cuda" else {}  # or a bias of each head has no plan
+    out, _ = kernel.check(operands._replace(mask_plan=plan_in_torch(operands.mask)), options, **knobs)
+    assert torch.equal(out, kernel.run(operands, options, **knobs)[0])
 
 
 @gpu_only
