@@ -162,5 +162,6 @@ def _dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
 
 def _binary(builder: Any, a: Any, b: Any, operation: Any) -> Any:
     result = _triton_binary(builder, _widened(a), _widened(b), operation)
-    is_bf16 = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
-    return _cast(builder, result, tl.bfloat16) if is_bf16 else result
+    if result.data.dtype == bool:  # the interpreter gives a comparison the type of its operands
+        return interpreter.TensorHandle(result.data, tl.int1)
+    return _cast(builder, result, tl.bfloat16) if a.dtype.scalar == tl.bfloat16 else result
