@@ -24,9 +24,9 @@ def test_models_that_compute_with_their_masks_or_have_wrong_flags_match_eager(na
 @pytest.mark.parametrize("name", ["falcon", "gpt_neo", "sam_vision_model", *SAMPLE])
 def test_an_architecture_matches_eager_or_is_refused(name):
     verdict, detail = architectures.compare(name)
-    if verdict == architectures.NOT_RUN:
+    if verdict == architectures.NOT_RUN and name in SAMPLE:
         pytest.skip(detail)
-    assert verdict not in (architectures.WRONG, architectures.CRASHES), detail
+    assert verdict not in (architectures.WRONG, architectures.CRASHES, architectures.NOT_RUN), detail
 
 
 def test_the_sweep_notices_a_lost_padding_mask(monkeypatch):

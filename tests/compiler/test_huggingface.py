@@ -275,3 +275,18 @@ def test_an_old_transformers_is_refused(monkeypatch):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
     with pytest.raises(tunekit.TunekitError, match=r"needs transformers 5\.17 or later"):
         tunekit.register_transformers()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_drops_the_same_weights_again(kernel_server, reentrant):
+    tokens, mask = prompts("right", kernel_server.device)
+    gradients = []
+    for checkpointed in (False, True):
+        model = twins("bert", kernel_server.device, torch.float16)[1].train()
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        torch.manual_seed(1)
+        model(tokens, attention_mask=mask).last_hidden_state[..., 0].sum().backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
+    assert not tunekit.stats()["fallbacks"]

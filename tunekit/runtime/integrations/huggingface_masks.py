@@ -48,7 +48,7 @@ class LazyMask(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         mask, kwargs = args[0], kwargs or {}
         if isinstance(mask, LazyMask) and mask.written is None and func in _COPIES:
-            # Models split over GPUs, and mixed-precision wrappers, copy every input of a layer.
+            # Models split over GPUs, mixed-precision wrappers and checkpoints copy every input of a layer.
             dtype, device = kwargs.get("dtype") or mask.dtype, kwargs.get("device") or mask.device
             if dtype.is_floating_point:
                 moved = torch_private.map_instances(Tensor, lambda tensor: tensor.to(device), mask.arguments)
@@ -57,7 +57,7 @@ class LazyMask(Tensor):
         return func(*args, **kwargs)
 
 
-_COPIES = (aten._to_copy.default, aten.clone.default)
+_COPIES = (aten._to_copy.default, aten.clone.default, aten.detach.default)
 
 
 class Rule(NamedTuple):
