@@ -14,6 +14,7 @@ from tunekit.runtime import planning
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.operators import attention_op
+from tunekit.table import Table
 
 
 def leaves(tensors):
@@ -64,8 +65,6 @@ def test_the_lse_has_a_gradient(server):
 
 
 def test_any_layout_of_the_outputs_gradient_gives_the_same(server):
-    if server == ("cuda", None):
-        pytest.skip("PyTorch serves the call, and its cuDNN back end fails on such gradients")
     tensors = leaves(server.qkv(1, 2, 24, 64))
     out = tunekit.attention(*tensors, deterministic=True)
     (wide,) = server.tensors((1, 2, 24, 65))
@@ -129,6 +128,12 @@ def test_autocast_gives_gradients_of_the_inputs_dtype(kernel_server):
 
     assert_gradients(function, leaves(kernel_server.qkv(1, 2, 16, 64, dtype=torch.float32)), sdpa)
     assert_kernels_trained(kernel_server)
+
+
+def test_a_deterministic_call_gets_kernels_with_no_entry(kernel_server):
+    tensors = leaves(kernel_server.qkv(1, 1, 16, 64))
+    assert tunekit.explain(*tensors, table=Table()).backend == "torch"
+    assert tunekit.explain(*tensors, table=Table(), deterministic=True).backend == "tunekit"
 
 
 def test_torchs_switch_asks_for_the_deterministic_kernel(kernel_server, monkeypatch):

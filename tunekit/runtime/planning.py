@@ -45,7 +45,7 @@ def why_pytorch_trains(
     chooser: Chooser, forward: Problem, mask: str | None, lse: bool, deterministic: bool, device: torch.device
 ) -> str | None:
     """Why PyTorch serves both passes of this call, or None if a kernel serves its backward pass."""
-    beyond_sdpa = lse or not forward.spec.features <= SDPA_FEATURES
+    beyond_sdpa = lse or deterministic or not forward.spec.features <= SDPA_FEATURES  # SDPA has only a global switch
     backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
     pick, _ = chooser.choose(backward, mask, beyond_sdpa, target_of(device))
     return None if pick.variant else f"for the backward pass, {pick.reason}"
