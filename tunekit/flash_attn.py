@@ -92,6 +92,7 @@ def flash_attn_varlen_func(
     options["return_lse"] = return_attn_probs or return_softmax_lse
     if max_seqlen_q is None:
         raise TunekitError("max_seqlen_q is required")
+    max_seqlen_q, max_seqlen_k = _on_host(max_seqlen_q), _on_host(max_seqlen_k)
     if table is None:
         if cu_seqlens_k is None or max_seqlen_k is None:
             raise TunekitError("without block_table, cu_seqlens_k and max_seqlen_k are required")
@@ -301,3 +302,8 @@ def _require_indices(batch: int, device: torch.device, axes: int = 1, **tensors:
             _require_axes(axes, **{name: tensor})
             if (tensor.dtype, tensor.shape[0], tensor.device) != (torch.int32, batch, device):
                 raise TunekitError(f"{name} must be int32 on {device}, with one row for each of the {batch} requests")
+
+
+def _on_host(length: Any) -> Any:
+    """flash-attn takes `lengths.max()` as it is, and synchronises to read it."""
+    return length.cpu() if isinstance(length, Tensor) else length
