@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, create_mask
 
 import tunekit
 from tests.support.serving import servers, serving
-from tunekit.runtime.flex import plan_cache
+from tunekit.runtime.flex import entry, plan_cache
 from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.shapes import read_shapes
+from tunekit.table import Table
 from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.reference import Functions
 
@@ -139,6 +141,7 @@ SCORE_MODS = {
     "powers": lambda s, b, h, i, j: s**2 / 4 + (s * s + 1) ** 0.75 / 4 + 2 ** (-s * s) + (s * s + 2).rsqrt().cos(),
     "choices": lambda s, b, h, i, j: torch.where((i > j) ^ (b == 1), s.clamp(-9, 9), torch.maximum(s, s - 1) / 2),
     "bits": lambda s, b, h, i, j: s + ((i & 3) | (j >> 4 << 1)).float() / 4 + (~(i == j)).to(s.dtype),
+    "a root after a relu": lambda s, b, h, i, j: s.relu() ** 1.5 + (s.relu() ** 3).sqrt() / 2,
     "no score": lambda s, b, h, i, j: (j / 16).floor(),
 }
 
@@ -233,3 +236,49 @@ def test_the_example(kernel_server, capsys):
         tunekit.runtime.policy.KERNEL_DEVICES.discard("cpu")  # the interpreter would take minutes
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flex_patterns.py"), run_name="__main__")
     assert len(capsys.readouterr().out.splitlines()) == 4
+
+
+@pytest.mark.parametrize("function", [lambda s, b, h, i, j: s + (j * 1.0) % 1.6, lambda s, b, h, i, j: s + j // 0.1])
+def test_whole_division_of_floats_goes_to_torch(kernel_server, function):
+    assert "of floats" in tunekit.explain(*kernel_server.qkv(1, 1, 16, 64), function).reason
+
+
+def test_torchs_newer_arguments(kernel_server):
+    qkv = kernel_server.qkv(1, 1, 16, 64)
+    out, aux = tunekit.flex_attention(*qkv, kernel_options={"BLOCK_M": 64}, return_aux=AuxRequest(lse=True))
+    assert_right((out, aux.lse), Operands(*qkv), Options(1 / 8))
+    kernel_server.assert_served()
+
+
+def test_a_mask_that_indexes_in_two_steps_is_planned_once(kernel_server, monkeypatch):
+    plans, make_plan = [], plan_cache.make_plan
+    monkeypatch.setattr(plan_cache, "make_plan", lambda *args, **named: plans.append(1) or make_plan(*args, **named))
+    document, qkv = torch.arange(40, device=kernel_server.device).view(2, 20) // 8, kernel_server.qkv(1, 1, 20, 64)
+    row = 0
+    mask = blocks(kernel_server, lambda b, h, i, j: document[row][i] == document[row][j], 20)
+    for row, planned_so_far in ((0, 1), (0, 1), (1, 2)):  # noqa: B007 (the mask captures it)
+        check(kernel_server, qkv, None, mask)
+        assert len(plans) == planned_so_far
+
+
+def test_what_reads_the_mask_itself_gets_it(kernel_server, tmp_path):
+    qkv, mask = kernel_server.qkv(1, 1, 200, 64), blocks(kernel_server, lambda b, h, i, j: (i + 3 * j) % 4 > 0, 200)
+    with tunekit.record(tmp_path / "shapes.csv"):
+        tunekit.flex_attention(*qkv, block_mask=mask)
+    assert [shape.problem.mask_hidden for shape in read_shapes(tmp_path / "shapes.csv")] == [0.25]
+
+    tunekit.use_table(Table(), families=[Path(__file__).parents[2] / "examples" / "my_family"])
+    operands, _ = entry._translated(entry.Arguments(*qkv, None, mask))
+    assert torch.equal(operands.mask, create_mask(mask.mask_mod, 1, 1, 200, 200, kernel_server.device))
+
+
+@pytest.mark.gpu
+def test_compiled_into_cuda_graphs(server):
+    if server.device == "cpu":
+        pytest.skip("graphs are CUDA's")
+    torch.compiler.reset()
+    attend, document = torch.compile(tunekit.flex_attention, mode="reduce-overhead"), torch.arange(100).cuda() // 50
+    mask, qkv = blocks(server, lambda b, h, i, j: document[i] == document[j], 100), server.qkv(1, 2, 100, 64)
+    for step in range(4):
+        document[step] = 7
+        check(server, qkv, None, mask, attend=attend)

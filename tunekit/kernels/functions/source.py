@@ -54,6 +54,7 @@ _TRITON_TYPES = {"int": "tl.int32", "long": "tl.int64", "float": "tl.float32"}
 _IN_TRITON = re.compile(r"\b(?=(floor|ceil|where|abs|maximum|minimum|exp2?|log2?|sin|cos|erf|sigmoid)\()")
 _PLACES = frozenset({"query", "key"})
 _UNIT_SLOPE = "ONE"
+_STEEP_AT_ZERO = frozenset({"sqrt", "log", "log2"})  # after a relu, 0 times their infinite slope must give 0
 
 
 @lru_cache(maxsize=64)
@@ -137,6 +138,8 @@ class _Writer:
             for partial, operand in partials
             if self.slopes[operand]
         ]
+        if terms and step.operation in _STEEP_AT_ZERO and (inner := self.slopes[step.operands[0]]) != _UNIT_SLOPE:
+            terms = [f"where({inner} == 0, ZERO, {terms[0]})"]
         if not terms or terms == [_UNIT_SLOPE]:
             return _UNIT_SLOPE if terms else None
         return self._assign("float", f"d{name}", " + ".join(terms).replace(f"{_UNIT_SLOPE} * ", ""))

@@ -9,17 +9,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as torch_flex
 
+from tunekit.kernels.cuda.common import MAX_DIM
 from tunekit.kernels.functions.program import parse, register
 from tunekit.kernels.tensors import CAPTURED
-from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_of
+from tunekit.runtime.dispatch import OBSERVERS, count_backward_pass, explanation_of, route_of
 from tunekit.runtime.eligibility import pytorchs_own
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
 from tunekit.runtime.flex.plan_cache import planned, planned_op
 from tunekit.runtime.flex.trace import Traced, UntranslatableError, trace_mask_mod, trace_score_mod
+from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype
-from tunekit.runtime.policy import KERNEL_DEVICES
+from tunekit.runtime.policy import KERNEL_DEVICES, current_policy
 
 _MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
 _torchs_own: Callable[..., Any] = torch_flex.flex_attention
@@ -34,6 +36,7 @@ class Arguments(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
     return_lse: bool = False
+    kernel_options: Any = None  # for torch's own kernel
 
 
 def flex_attention(
@@ -45,20 +48,32 @@ def flex_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
 ) -> Any:
     """`torch.nn.attention.flex_attention.flex_attention`, by a kernel that is generated from `score_mod`.
 
     It needs no `torch.compile`, and works inside it. The numbers and tensors that the functions capture may change
     from call to call, and compile nothing. What no kernel serves goes to torch's own function; `explain` says why.
     """
-    arguments = Arguments(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
-    call = _translated(arguments)
+    arguments = Arguments(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options)
+    if return_aux is None:
+        return _attend(arguments)
+    if return_aux.max_scores or return_lse:  # torch refuses the second
+        return _by_torch(arguments, return_aux=return_aux)
+    out, lse = _attend(arguments._replace(return_lse=True))
+    return out, torch_flex.AuxOutput(lse=lse if return_aux.lse else None)
+
+
+def _attend(arguments: Arguments) -> Any:
+    call, return_lse = _translated(arguments), arguments.return_lse
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced_by_kernel
 
         result: Any = None if isinstance(call, str) else traced_by_kernel(*call)
         if result is None:
-            return _torchs_own(*arguments)
+            return _by_torch(arguments)
         return result if return_lse else result[0]
 
     if isinstance(call, str):
@@ -69,10 +84,14 @@ def flex_attention(
     if tally.by_kernel:
         result = run(*operands)
         return result if return_lse else result[0]
-    on_gpu = isinstance(query, Tensor) and query.is_cuda
-    result = (_compiled_flex() if on_gpu else _torchs_own)(*arguments)
+    result = _by_torch(arguments)
     count_backward_pass(result[0] if return_lse else result, tally)
     return result
+
+
+def _by_torch(arguments: Arguments, **more: Any) -> Any:
+    on_gpu = isinstance(arguments.query, Tensor) and arguments.query.is_cuda
+    return (_compiled_flex() if on_gpu and not is_dynamo_compiling() else _torchs_own)(*arguments, **more)
 
 
 def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
@@ -98,7 +117,7 @@ def _compiled_flex() -> Callable[..., Any]:
 
 def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
     """The call as kernels take it, or else why it is torch's. The LSE is always asked for, which rules SDPA out."""
-    q, k, v, score_mod, block_mask, scale, enable_gqa, _ = arguments
+    q, k, v, score_mod, block_mask, scale, enable_gqa = arguments[:7]
     if reason := _why_not_these_tensors(q, k, v, enable_gqa) or _why_not_these_blocks(block_mask, q, k):
         return reason
     try:
@@ -121,6 +140,8 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
         if batches * heads * rows * keys > _MOST_PLANNED_SCORES:
             return "the mask's plan would take more than 2 GB"
         tensors["mask"], tensors["mask_plan"] = planned_op(*blocks) if is_dynamo_compiling() else planned(blocks)
+        if _reads_whole_masks():
+            tensors["mask"] = mask_from_plan(tensors["mask_plan"], blocks.layout, keys)
     return Operands(q, k, v, **tensors), settings
 
 
@@ -136,6 +157,8 @@ def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | No
         return f"the tensors are {q.dtype}, {k.dtype} and {v.dtype}"
     if q.numel() == 0 or k.numel() == 0:
         return "an input is empty"
+    if max(q.shape[3], v.shape[3]) > MAX_DIM:
+        return f"head dims go up to {MAX_DIM}"
     heads_fit = q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1]
     if not heads_fit or q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
         return "the shapes of query, key and value differ"
@@ -160,6 +183,11 @@ def _blocks(block_mask: Any, mask: Traced, q: Tensor, k: Tensor) -> Blocks:
     batches, heads = q.shape[0] if by_batch else lists[0].shape[0], q.shape[1] if by_head else lists[0].shape[1]
     shape = [batches, heads, q.shape[2], k.shape[2]]
     return Blocks(lists, list(mask.tensors), list(mask.numbers), mask.text, list(block_mask.BLOCK_SIZE), shape)
+
+
+def _reads_whole_masks() -> bool:
+    """Built-in kernels read only the plan. A user's family reads the mask itself, and so does `record`."""
+    return bool(current_policy().families or OBSERVERS)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

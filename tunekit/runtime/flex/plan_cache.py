@@ -15,7 +15,8 @@ from tunekit.runtime.torch_private import writes_to
 class _Witness(NamedTuple):
     """Tells whether a tensor holds what one did before: by its count of writes, or where that says nothing, a copy."""
 
-    tensor: "weakref.ref[Tensor]"
+    storage: "weakref.ref[torch.UntypedStorage]"  # a function that indexes in two steps makes a new view at each call
+    view: tuple[Any, ...]
     writes: int | None
     copy: Tensor | None
 
@@ -51,6 +52,7 @@ def planned(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor, Tens
     mutates_args=(),
     schema="(Tensor[] lists, Tensor[] tensors, Scalar[] numbers, str text, int[] block_size, SymInt[] shape)"
     " -> (Tensor, Tensor)",
+    tags=[torch.Tag.cudagraph_unsafe],  # it keeps tensors, which must not lie in a graph's pool
 )
 def planned_op(*fields: Any) -> tuple[Tensor, Tensor]:
     """A compiled graph reuses its buffers without counting the writes, and so it may the results."""
@@ -73,17 +75,23 @@ def _contiguous(blocks: Blocks) -> Blocks:
 
 
 def _witness(tensor: Tensor, counts_writes: bool) -> _Witness:
+    place = weakref.ref(tensor.untyped_storage()), _view(tensor)
     if counts_writes and not tensor.is_inference():
-        return _Witness(weakref.ref(tensor), writes_to(tensor), None)
-    return _Witness(weakref.ref(tensor), None, tensor.detach().clone())
+        return _Witness(*place, writes_to(tensor), None)
+    return _Witness(*place, None, tensor.detach().clone())
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _are_unchanged(tensors: Sequence[Tensor], witnesses: Sequence[_Witness], counts_writes: bool) -> bool:
     """Comparing copies takes one synchronisation."""
     comparisons = []
-    for tensor, (original, writes, copy) in zip(tensors, witnesses, strict=True):
+    for tensor, (storage, view, writes, copy) in zip(tensors, witnesses, strict=True):
         if copy is None:
-            if not counts_writes or original() is not tensor or writes_to(tensor) != writes:
+            is_the_same = storage() is tensor.untyped_storage() and view == _view(tensor)
+            if not counts_writes or not is_the_same or writes_to(tensor) != writes:
                 return False
         elif copy.shape != tensor.shape:
             return False

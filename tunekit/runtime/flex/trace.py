@@ -5,6 +5,7 @@ kernels/functions/program.py has the format.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -220,10 +221,6 @@ def _rounding(operation: str) -> Callable[..., Value]:
     return lambda t, x: t.apply(operation, x) if x.kind == "float" else x
 
 
-def _conversion(kind: str) -> Callable[..., Value]:
-    return lambda t, x: t.cast(x, kind)
-
-
 def _of_bools_or_numbers(of_bools: str, of_numbers: str) -> Callable[..., Value]:
     return lambda t, x, y: t.apply(of_bools if _kind_of(x) == _kind_of(y) == "bool" else of_numbers, x, y)
 
@@ -232,11 +229,15 @@ def _div(t: Trace, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     whole = "float" not in (_kind_of(x), _kind_of(y))
     if rounding_mode is not None and whole:
         return t.apply(f"{rounding_mode}_divide", x, y, least="int")
+    if rounding_mode == "floor":  # torch takes the exact remainder off first
+        raise UntranslatableError("floor division of floats")
     quotient = t.apply("divide", x, y, least="float")
     return quotient if rounding_mode is None else t.apply(rounding_mode, quotient)
 
 
 def _remainder(t: Trace, x: Any, y: Any, rounding_mode: str = "floor") -> Value:
+    if "float" in (_kind_of(x), _kind_of(y)):
+        raise UntranslatableError("a remainder of floats")
     return t.apply("sub", x, t.apply("mul", _div(t, x, y, rounding_mode), y))
 
 
@@ -290,7 +291,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _plain(name, "float") for name in _OF_FLOATS},
     **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
-    **{name: _conversion(name) for name in KINDS},
+    **{name: partial(Trace.cast, kind=name) for name in KINDS},
     "add": _of_bools_or_numbers("or", "add"),
     "mul": _of_bools_or_numbers("and", "mul"),
     "maximum": _of_bools_or_numbers("or", "maximum"),

@@ -29,6 +29,14 @@ def boolean_parts(visible: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
     return _flags(_in_any_row(visible), _in_any_row(masked)), _bytes(by_word.flatten(-2)).flatten(-2)
 
 
+def mask_from_plan(plan: Tensor, layout: PlanLayout, keys: int) -> Tensor:
+    """The boolean mask itself: this undoes `boolean_parts`."""
+    packed = plan[layout.bits_offset :].view(layout.batches, layout.heads, layout.spans, layout.rows, 4, 4, 1)
+    by_word = packed >> torch.arange(8, dtype=torch.uint8, device=plan.device) & 1
+    spans: Tensor = by_word.unflatten(-1, (4, 2)).movedim(-4, -2).flatten(-4)
+    return spans.transpose(2, 3).flatten(3)[..., :keys].bool()
+
+
 def joined(layout: PlanLayout, cells: Tensor, rest: Tensor) -> Tensor:
     return torch.cat([pad(cells.flatten(), (0, layout.bits_offset - cells.numel())), rest.flatten()])
 
