@@ -22,6 +22,7 @@ from tunekit.kernels.family import Config
 from tunekit.kernels.registry import built_in, supporting
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
+from tunekit.select.choice import simplified
 from tunekit.select.fit import best_of_each_kind
 from tunekit.shapes import parse_value
 from tunekit.table import TORCH, Table
@@ -78,7 +79,7 @@ def _own(problem: Problem, tables: Sequence[Table], seeds: Sequence[Seed], targe
             leaders = [choice for choice in entry.leaders if choice.family != TORCH]
             is_measured |= entry.problem == problem
             if entry.problem == problem:
-                own += _working(problem, leaders, target)
+                own += _working(problem, leaders, target, as_they_are=True)
             else:
                 own += itertools.islice(_working(problem, best_of_each_kind(leaders), target), FROM_A_NEAR_ENTRY)
     own += _from_seeds(problem, seeds, target)
@@ -100,8 +101,9 @@ def _from_seeds(problem: Problem, seeds: Sequence[Seed], target: Target) -> list
     nearest = sorted(filter(serves, seeds), key=lambda seed: _apart(problem, seed.problem, target))
     found: dict[Candidate, None] = {}
     for seed in nearest:
-        for candidate in _working(problem, [seed], target):
-            if seed.problem == problem or (len(found) < FROM_SEEDS and not _is_redundant(candidate, problem, target)):
+        is_own = simplified(seed.problem) == problem
+        for candidate in _working(problem, [seed], target, as_they_are=is_own):
+            if is_own or (len(found) < FROM_SEEDS and not _is_redundant(candidate, problem, target)):
                 found[candidate] = None
     return list(found)
 
@@ -114,8 +116,10 @@ def _apart(problem: Problem, other: Problem, target: Target) -> float:
     return sizes + 2 * dims + len(problem.spec.features ^ other.spec.features)
 
 
-def _working(problem: Problem, offers: Iterable[Seed], target: Target) -> Iterator[Candidate]:
-    """Each offer as the family adapts it to the problem's features, if its rules accept that."""
+def _working(
+    problem: Problem, offers: Iterable[Seed], target: Target, as_they_are: bool = False
+) -> Iterator[Candidate]:
+    """Each offer, by default as the family adapts it to the problem's features, if its rules accept that."""
     for offer in offers:
         family = built_in(offer.family)
         if family.why_unsupported(problem.spec, target):
@@ -123,7 +127,7 @@ def _working(problem: Problem, offers: Iterable[Seed], target: Target) -> Iterat
         with contextlib.suppress(TunekitError):  # a stored config with a value that the family no longer has
             given = family.checked(offer.config) if isinstance(offer, Seed) else family.complete(offer.config)
             config = family.complete({**family.default(problem, target), **given})
-            adapted = family.adapted(problem.spec, config, target)
+            adapted = [config] if as_they_are else family.adapted(problem.spec, config, target)
             if working := next((each for each in adapted if not family.why_not(problem.spec, each, target)), None):
                 yield Candidate(family.name, dict(working))
 
