@@ -77,7 +77,8 @@ def bias_has_map(variant: Variant, call: Call) -> bool:
     """Whether the variant stages a bias, and these strides let it."""
     *outer, key = call.mask_strides
     aligned = all(stride * mask_bytes(variant.spec) % ALIGNMENT == 0 for stride in outer)
-    return variant.constants["bias_stages"] > 0 and key == 1 and aligned
+    repeats_a_row = outer[2] == 0 and call.seq > 1  # the copy engine would fetch it from L2 once for each query
+    return variant.constants["bias_stages"] > 0 and key == 1 and aligned and not repeats_a_row
 
 
 def _bias_map(variant: Variant, call: Call, work: Work) -> TensorMap:
