@@ -23,6 +23,7 @@ _LAYOUTS = (
 )
 _BLOCK_N = 128
 _ENOUGH_WAVES = 3
+_FEW_QUERIES = 1024
 
 
 def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
@@ -34,7 +35,7 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         "dq_sum": "ordered",
         "fold_heads": _heads_to_fold(problem, target),
         "split_queries": 1,
-        "stagger": 4,
+        "stagger": 2 if problem.seq <= _FEW_QUERIES else 4,
     }
     for layout in _LAYOUTS:
         yield fixed | dict(zip(_LAYOUT_KNOBS, layout, strict=True))
