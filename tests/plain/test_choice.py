@@ -103,6 +103,11 @@ def test_a_borrowed_entry_is_judged_against_sdpa_with_the_feature():
     assert pick([lost(1.2, seq=1, kv_seq=4096)], seq=1, kv_seq=4096, mask="bool").variant is None
 
 
+def test_a_decode_step_takes_a_kernel_that_lost_by_less_than_sdpas_host_time():
+    assert pick([lost(1.5, seq=1, kv_seq=24)], seq=1, kv_seq=24).variant is not None
+    assert pick([lost(9.0, seq=1, kv_seq=24)], seq=1, kv_seq=24).variant is None
+
+
 def test_a_masked_call_with_no_entry_takes_a_family_that_has_beaten_sdpa_on_this_card():
     far = tuned(family="cuda_sm90", knobs=(), dim=256)
     assert pick([far], mask="bool").variant.family.name == "cuda_sm90"

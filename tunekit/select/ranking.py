@@ -22,6 +22,7 @@ MAX_ENTRIES = 1024  # whose kinds of tile are
 # 1.7 or more, but almost nothing in a decode; its deterministic backward pass falls back to FlashAttention-2.
 _SDPA_HANDICAP = {"mask": 1.3, "dropout": 1.1, "deterministic": 1.5}
 _DECODE_HANDICAP, _DECODE_ROWS = 1.1, 8
+_HOST_LEAD_US = 3.0  # each decode step with no mask has a new length, which costs SDPA far more than this on the host
 
 
 class Pick(NamedTuple):
@@ -111,11 +112,12 @@ class Ranking:
                 yield Pick(variant, reason, entry, best, borrowed)
 
         handicap = _sdpa_handicap(entry, problem) if borrowed else 1.0
+        lead_us = _HOST_LEAD_US if problem.seq == 1 and not spec.mask else 0.0
         for choice in entry.leaders:
             if choice.family == TORCH:
-                beaten = handicap == 1
+                beaten = handicap == 1 and not lead_us
             else:
-                beaten = choice is not entry and choice.time_us > handicap * (entry.sdpa_us or math.inf)
+                beaten = choice is not entry and choice.time_us > handicap * (entry.sdpa_us or math.inf) + lead_us
             if fused and beaten:
                 other_dims = (entry.problem.dim, entry.problem.v_dim) != (spec.dim, spec.v_dim)
                 # The better configs may be for other head dims or lack a binary, and a further entry's may do.

@@ -16,6 +16,7 @@ from tunekit.tuning.workers.outcomes import Measure
 
 SAMPLED_SCORES = 2**25  # a few milliseconds of float64 on an H100
 _LSE_RELATIVE = 8 * torch.finfo(torch.float32).eps  # a few fp32 roundings, as from working in base 2
+_FLUSHED = 2.0**-120  # a GPU flushes fp32 factors below 2**-126 to zero, and bf16 reaches further
 _LEAST_ROWS, _EDGE_ROWS = 64, 4
 
 Place = tuple[str, tuple[int, ...]]  # a result's name, and the index of one of its elements
@@ -219,7 +220,7 @@ def _spread(generator: torch.Generator, lists: int, count: int, among: int, edge
 
 def _one_rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
     limits = torch.finfo(dtype)
-    return limits.eps / 2 * largest(values.abs()).clamp(min=limits.smallest_normal)
+    return limits.eps / 2 * largest(values.abs()).clamp(min=limits.smallest_normal) + _FLUSHED
 
 
 def distance(got: Tensor, wanted: Tensor) -> Tensor:
