@@ -102,6 +102,8 @@ def _switch(name: str, value: Any) -> bool:
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     word = str(value).lower().removeprefix("torch.")
     word = _ALIASES.get(word, word)
+    if word not in choices and name == "layout":  # the nearest spelling would be another order of the axes
+        raise TunekitError(f"unknown layout {value!r:.40}: choose from {', '.join(choices)}")
     if word not in choices:
         raise unknown(name, value, choices)
     return word

@@ -131,6 +131,15 @@ def test_the_finals_times_are_not_drawn_among_the_trials():
     assert "SDPA" not in charts.progress(results, {"triton": "#000"})
 
 
+def test_the_page_says_why_a_slower_config_won(tmp_path, capsys):
+    kept = Contestant(family="triton", config={"block_m": 64}, time_us=100.0, roles=("incumbent",))
+    faster = Contestant(family="triton", config={"block_m": 128}, time_us=99.9, tied=True)
+    results = logged(tmp_path / "results", trial(), final(contestants=(kept, faster)))
+    assert run(capsys, "report", "--results", results, "--html", tmp_path / "r.html")[0] == 0
+    text = (tmp_path / "r.html").read_text()
+    assert "(previous winner)" in text and "The winner is not the fastest here" in text
+
+
 def test_a_family_is_compared_only_on_enough_trials(tmp_path, capsys):
     tried_often = [trial(family="often", config={"n": n}, time_us=150.0 + n) for n in range(9)]
     text = text_of(logged(tmp_path, *GRID, *tried_often, trial(family="once", time_us=160.0)), capsys)

@@ -78,6 +78,8 @@ def test_later_runs_are_given_the_tuned_table_under_the_named_one(tmp_path, capf
     ("line", "cause"),
     [
         ("gone.py", "gone.py: No such file"),
+        ("python3 s.py", "leave out `python3`"),
+        ("env s.py", "give its path, /"),
         ("--table gone.json s.py", "gone.json: No such file"),
         ("--record no/shapes.csv s.py", "cannot write no/shapes.csv"),
     ],

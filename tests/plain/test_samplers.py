@@ -56,6 +56,12 @@ def test_any_sampler_uses_up_a_small_space(card, make):
     assert len(card.measured) == len(set(card.measured)) == 12
 
 
+def test_a_grid_that_lacks_a_knob_is_named(card):
+    sampler = optuna.samplers.GridSampler({"block_m": [64, 128]}, seed=0)
+    with pytest.raises(tunekit.TunekitError, match="GridSampler cannot choose block_n"):
+        tunekit.search(seq=1024, dim=64, family="triton", set=SIX, trials=6, sampler=sampler)
+
+
 def test_one_sampler_serves_problems_whose_families_differ(card):
     sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=0)
     assert len(tunekit.search(seq=1024, dim=64, qk_dtype=[None, "e4m3"], trials=12, sampler=sampler)) == 24

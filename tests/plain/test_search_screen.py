@@ -63,6 +63,7 @@ def test_every_flag_shows_in_a_problems_words_and_every_feature_in_its_call():
         "share": 0.5,
         "axes": "bk",
         "requests": "2x8/8 1/2",
+        "digest": "0123456789abcdef",
     }
     needs = {"deterministic": {"backward": True}, "kv_dtype": {"page": 16}}
     needs |= {name: {"mask": "bool"} for name in ("mask_axes", "mask_hidden")}

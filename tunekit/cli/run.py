@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,7 +55,8 @@ def run(
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems as a shapes file.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Then tune the costliest problems for later runs.")] = False,
     table: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Serve from this table. Default: TUNEKIT_TABLE, then --results.")
+        str | None,
+        typer.Option(metavar="FILE", help="Serve from this table first, then from --results. Default: TUNEKIT_TABLE."),
     ] = None,
     time_limit: Annotated[float, typer.Option(metavar="S", min=1, help="For --tune, in seconds.")] = 300,
     results: Annotated[
@@ -62,7 +64,7 @@ def run(
     ] = None,
 ) -> int:
     """Run an unmodified Python script with SDPA patched, and say which of its attention calls kernels served."""
-    os.stat(script)
+    _check_script(script)
     if record:
         check_writable(record)
     results = (results or cache_dir() / "tuned").expanduser()
@@ -75,7 +77,7 @@ def run(
     shapes = grouped(counts.problems)
     if record and shapes:
         write_shapes(record, shapes)
-        _say(f"wrote {len(shapes)} problems to {record}")
+        _say(f"wrote the problems to {record}, {len(shapes)} in all")
     elif record:
         _say(f"{record} was not written")
     if tune and shapes and status == 0:
@@ -83,6 +85,16 @@ def run(
     elif tune:
         _say("nothing was tuned" + (", since the script failed" if status else ""))
     return status
+
+
+def _check_script(script: str) -> None:
+    """People put `tunekit run` before a whole command line, as they would `time`."""
+    if not os.path.exists(script):
+        if script.startswith("python"):
+            raise TunekitError(f"SCRIPT is a Python file: leave out `{script}`")
+        if launcher := shutil.which(script):
+            raise TunekitError(f"SCRIPT is a Python file: if {script} is one, give its path, {launcher}")
+    os.stat(script)
 
 
 def _tables(table: str | None, results: Path) -> str:
@@ -147,7 +159,7 @@ def _tune(shapes: list[Shape], results: Path, time_limit: float) -> None:
     from tunekit.tuning.search.search import Observer
     from tunekit.tuning.search.settings import SearchSettings
 
-    _say(f"tuning the {len(shapes)} costliest problems, for at most {time_limit:g} s")
+    _say(f"tuning the costliest problems, {len(shapes)} in all, for at most {time_limit:g} s")
     try:
         tasks = run_search(shapes, SearchSettings.of((), (), {}, None, False, 0, None), results, Observer(), time_limit)
     except TunekitError as error:

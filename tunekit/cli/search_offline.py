@@ -8,6 +8,7 @@ from tunekit.cli.columns import print_columns
 from tunekit.cli.options import ProblemFlags
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, for_arch
+from tunekit.reports.wording import count
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
 from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, Recording, read_recordings
@@ -26,8 +27,8 @@ def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | 
             census = candidates.summary()
             about = "" if census.exact else "about "
             print(f"  {candidates.family.name}: {about}{census.valid:,} of {census.total:,} configs are valid")
-            for reason, count in census.reasons:
-                print(f"    {count:>11,}  {reason}")
+            for reason, configs in census.reasons:
+                print(f"    {configs:>11,}  {reason}")
 
 
 def show_replay(
@@ -51,8 +52,9 @@ def _show_hit_rates(recordings: Sequence[Recording], samplers: Sequence[str], tr
         rates = [each.hit_rate(trials, seeds, sampler) for sampler in samplers]
         rates.append(each.hit_rate(trials, seeds, samplers[0], with_default=False) if each.default else rates[0])
         rows.append([each.name, each.gpu, f"{len(each.times)}", *(f"{rate:.0%}" for rate in rates)])
-    print(f"The share of {len(seeds)} searches that end within {CLOSE - 1:.0%} of the best recorded time.")
-    print(f"Each has {trials} trials in batches of {BATCH}, and starts from the default config.")
+    searches = count(len(seeds), "search", "searches")
+    print(f"The share of {searches} that end within {CLOSE - 1:.0%} of the best recorded time.")
+    print(f"Each has {count(trials, 'trial')} in batches of {BATCH}, and starts from the default config.")
     print_columns(["recording", "gpu", "configs", *samplers, f"{samplers[0]}, no default"], rows)
 
 

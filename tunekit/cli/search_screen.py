@@ -12,14 +12,13 @@ from tunekit.cli.columns import print_columns
 from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
-from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio
+from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio, role_name
 from tunekit.table import TABLE_FILE, TORCH
 from tunekit.terminal import printable
 from tunekit.tuning.search.search import Task
 from tunekit.tuning.store.records import Contestant, Final
 
 _WIDTH = 80
-_ROLES = {"incumbent": "previous winner", "default": "default config"}
 
 
 class _Result(NamedTuple):
@@ -156,7 +155,7 @@ def _show_final(result: _Result) -> None:
         config = format_config(each.config)
         if each is not winner and each.family == winner.family:
             config = f"the winner with {format_config(changes(winner.config, each.config))}"
-        notes = ["winner"] * (each is winner) + ["tie"] * each.tied + [_ROLES.get(role, role) for role in each.roles]
+        notes = ["winner"] * (each is winner) + ["tie"] * each.tied + [role_name(role) for role in each.roles]
         speedups = [_ratio(_speedup(each, other)) for other in (final.baseline, default)]
         figures = [_time(each), _tflops(final, each), *speedups, f"{each.spread or 0:.1%}"]
         rows.append([family_name(each.family), *figures, ", ".join(notes), config])

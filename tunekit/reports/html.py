@@ -12,7 +12,7 @@ from tunekit.paths import TEMPLATES
 from tunekit.reports import analysis, charts
 from tunekit.reports.analysis import GpuResults
 from tunekit.reports.ceilings import Ceilings, nominal
-from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio
+from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio, role_name
 from tunekit.table import TORCH
 from tunekit.table.gpus import INTERPRETER
 from tunekit.version import __version__
@@ -40,6 +40,7 @@ def page(gpus: Sequence[GpuResults], ceilings: Ceilings | None = None) -> str:
         count=count,
         family_name=family_name,
         phrases=phrases,
+        role_name=role_name,
         colours=_colours(),
         ceilings_of=lambda gpu: ceilings or nominal(gpu),
         ceilings_given=ceilings is not None,

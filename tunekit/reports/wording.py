@@ -6,6 +6,7 @@ from tunekit.table import TORCH
 from tunekit.tuning.search.final import sdpa_serves
 
 _SIZES = ("batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim", "dtype", "backward", "requests")
+_ROLES = {"incumbent": "previous winner", "default": "default config"}
 _USUAL = {"align": "top_left", "layout": "bhld"}
 # A flag that is not here is shown by its name and value.
 _FEATURES = {
@@ -55,6 +56,11 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 def family_name(family: str) -> str:
     return "SDPA" if family == TORCH else family
+
+
+def role_name(role: str) -> str:
+    """Why a config is in a final, other than for its time."""
+    return _ROLES.get(role, role)
 
 
 def baseline_name(problem: Problem) -> str:

@@ -17,8 +17,8 @@ _OTHER_NAMES = {
     "num_q_heads num_qo_heads num_query_heads nheads_q heads_q",
     "kv_heads": "hk hkv kv_head n_kv_head n_kv_heads num_kv_heads key_value_heads num_key_value_heads n_head_kv "
     "nheads_k nheads_kv num_heads_k num_heads_kv heads_k heads_kv num_query_groups",
-    "seq": "seq_len seq_length sequence_length seqlen_q max_seqlen max_seqlen_q q_len q_length q_seq_len qo_len "
-    "query_len query_length n_ctx",
+    "seq": "s l t seq_len seq_length sequence_length seqlen_q max_seqlen max_seqlen_q q_len q_length q_seq_len "
+    "qo_len query_len query_length n_ctx",
     "kv_seq": "seqlen_k seqlen_kv max_seqlen_k kv_len kv_length kv_seq_len kv_seq_length k_len key_len key_length "
     "cache_seqlens",
     "dim": "d hdim head_dim head_size head_dimension d_head dim_head d_kv qk_head_dim head_dim_qk attention_head_dim",
@@ -35,9 +35,10 @@ _OTHER_NAMES = {
     "sinks": "attention_sinks",
     "page": "page_size page_block_size",
     "kv_dtype": "kv_cache_dtype",
-    # These three are not flags, and `problem_flags` turns them into some.
+    # These four are not flags, and `problem_flags` turns them into some.
     "hidden_size": "hidden_size n_embd d_model embed_dim",
     "sliding_window": "sliding_window sliding_window_size",
+    "use_sliding_window": "use_sliding_window",
     "window_size": "window_size window",
 }
 _GIVES = {"hidden_size": "dim", "sliding_window": "window_left", "window_size": "window_left"}
@@ -101,6 +102,8 @@ def read_cell(meaning: str, cell: str) -> Any:
     if meaning == "sliding_window":
         off = cell.lower() in ("0", "-1", "false", "no", "off")
         return None if off else parse_value(meaning, cell, FLAGS["seq"])
+    if meaning == "use_sliding_window":
+        return parse_value(meaning, cell, FLAGS["causal"])
     if meaning == "window_size":
         return _window_sides(cell)
     if meaning == "kv_dtype" and cell.lower() == "auto":
@@ -132,6 +135,8 @@ def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
         flags["dim"] = hidden // flags["heads"]
     if sides := flags.pop("window_size", None):
         flags = dict(zip(("window_left", "window_right"), sides, strict=True)) | flags
+    if not flags.pop("use_sliding_window", True):
+        flags.pop("sliding_window", None)
     if keys := flags.pop("sliding_window", None):  # as in transformers, it counts the query's own key
         flags.setdefault("window_left", keys - 1)
         if not flags.setdefault("causal", True):

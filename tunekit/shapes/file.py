@@ -89,8 +89,9 @@ class _Reader:
             self._fault(fault, f"column {number}")
         given = {column.meaning for column in self.columns}.union(self._flags)
         self._lacking = [name for name, sources in _SOURCES.items() if not sources & given]
+        others = ", ".join(column.name for column in self.columns if column.name and not column.meaning)
         for name in self._lacking:
-            self._fault(f"the header has no column {name}")
+            self._fault(f"the header has no column {name}" + (f"; not understood: {others:.200}" if others else ""))
 
     def _is_remark(self, cells: Sequence[str]) -> bool:
         """A comment, a Markdown fence, or the header again where files were joined. A shape named `#1` is none."""

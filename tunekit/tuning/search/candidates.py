@@ -5,7 +5,7 @@ import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tunekit.kernels.family import Config, Value
@@ -19,7 +19,7 @@ _STEPS_BETWEEN_SAMPLES = 8
 _STARTS = 32  # random points, from the closest of which a free point is looked for
 # A census looks at every box until it has seen this many, and then at a sample of this size for each further knob.
 _COUNTED_BOXES, _SAMPLED_BOXES = 100_000, 8_000
-_FIGURE = re.compile(r"(\b\d+(?:[,.]\d+)*)")
+_FIGURE = re.compile(r"(\b\d+(?:,\d+)*(?:\.\d+)?)")
 
 
 class Grid:
@@ -250,7 +250,7 @@ class Candidates(Grid):
         return [self.config(point) for point in list(points)[:count]]
 
     def summary(self) -> Census:
-        """The census. Reasons that differ only in their figures count as one, with N for a figure that varies."""
+        """The census. Reasons that differ only in their figures count as one, which gives their range."""
         counts, exact = self.census()
         alike: dict[str, list[str]] = defaultdict(list)
         for reason in filter(None, counts):
@@ -258,7 +258,7 @@ class Candidates(Grid):
         grouped: Counter[str] = Counter()
         for reasons in alike.values():
             parts = zip(*map(_FIGURE.split, reasons), strict=False)
-            wording = "".join(part[0] if len(set(part)) == 1 else "N" for part in parts)
+            wording = "".join(part[0] if len(set(part)) == 1 else _span(part) for part in parts)
             grouped[wording] += sum(counts[reason] for reason in reasons)
 
         def stated(count: int) -> int:
@@ -266,3 +266,8 @@ class Candidates(Grid):
 
         valid = stated(counts[None]) or int(not exact and self.any())  # a sample can miss a rare one
         return Census(math.prod(self.shape), valid, [(why, stated(n)) for why, n in grouped.most_common()], exact)
+
+
+def _span(figures: Iterable[str]) -> str:
+    least, *_, most = sorted(figures, key=lambda figure: float(figure.replace(",", "")))
+    return f"{least} to {most}"

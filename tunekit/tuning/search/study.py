@@ -156,7 +156,11 @@ class _ValidConfigs(BaseSampler):
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        return self._sampler.sample_independent(study, trial, param_name, param_distribution)
+        try:
+            return self._sampler.sample_independent(study, trial, param_name, param_distribution)
+        except ValueError as error:  # a GridSampler's, where its grid lacks a knob
+            sampler = type(self._sampler).__name__
+            raise TunekitError(f"{sampler} cannot choose {param_name}: {error}") from error
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
         self._sampler.before_trial(study, trial)

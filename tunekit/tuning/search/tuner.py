@@ -208,7 +208,8 @@ class Tuner:
         counts = Counter(trial.status for trial in self._trials.values())
         first = next(iter(self._trials.values()))
         summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        raise AllFailedError(f"all {counts.total()} variants failed ({summary}); the first: {first.reason}")
+        every = "the only variant" if counts.total() == 1 else f"all {counts.total()} variants"
+        raise AllFailedError(f"{every} failed ({summary}); the first: {first.reason}")
 
     def _incumbent(self) -> Candidate | None:
         if (assignment := self.assignment).incumbent is None:
