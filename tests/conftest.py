@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -26,3 +27,9 @@ def _own_cache(tmp_path_factory):
         patch.setenv("TUNEKIT_BUILD_CORES", "0")
         patch.delenv("TUNEKIT_TABLE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    """A shell's background job ignores Ctrl-C, and the tests that press it must pass there too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -158,7 +158,7 @@ class Value:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name, kwargs = function.__name__.strip("_"), kwargs or {}
+        name, kwargs = _name_of(function), kwargs or {}
         if name == "where" and function is Tensor.where:
             name = "where_method"
         trace = _trace_among(args, kwargs)
@@ -182,6 +182,11 @@ class _ValuesFirst(torch.overrides.TorchFunctionMode):
         if _trace_among(args, kwargs or {}) is None:
             return function(*args, **(kwargs or {}))
         return Value.__torch_function__(function, types, args, kwargs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of(function: Any) -> str:
+    return str(function.__name__).strip("_")
 
 
 def _trace_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | None:
