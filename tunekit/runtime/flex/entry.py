@@ -16,8 +16,9 @@ from tunekit.runtime.dispatch import OBSERVERS, count_backward_pass, explanation
 from tunekit.runtime.eligibility import pytorchs_own
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
+from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
 from tunekit.runtime.flex.plan_cache import planned, planned_op
-from tunekit.runtime.flex.trace import Traced, UntranslatableError, trace_mask_mod, trace_score_mod
+from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype

@@ -1,0 +1,175 @@
+"""Internal: the operations of torch that a user's function may use, as steps of a trace.
+
+Each takes the trace, and then torch's own arguments.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tunekit.kernels.functions.program import KINDS
+from tunekit.runtime.flex.trace import (
+    COMPARISONS,
+    Trace,
+    Traced,
+    UntranslatableError,
+    Value,
+    as_tuple,
+    kind_of,
+    kind_of_dtype,
+)
+
+_OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt", "erf")
+
+
+def trace_score_mod(function: Callable[..., Any], device: torch.device | None) -> Traced:
+    """With no device, the captured tensors may be on any."""
+    trace = Trace(device, _OPERATIONS)
+    return trace.through(function, trace.arguments, "float")
+
+
+def trace_mask_mod(function: Callable[..., Any], device: torch.device) -> Traced:
+    trace = Trace(device, _OPERATIONS)
+    return trace.through(function, trace.arguments[1:], "bool")
+
+
+def _plain(operation: str, least: str = "bool") -> Callable[..., Value]:
+    return lambda t, *operands: t.apply(operation, *operands, least=least)
+
+
+def _logical(operation: str) -> Callable[..., Value]:
+    return lambda t, *operands: t.apply(operation, *[t.cast(operand, "bool") for operand in operands])
+
+
+def _rounding(operation: str) -> Callable[..., Value]:
+    return lambda t, x: t.apply(operation, x) if x.kind == "float" else x
+
+
+def _of_bools_or_numbers(of_bools: str, of_numbers: str) -> Callable[..., Value]:
+    return lambda t, x, y: t.apply(of_bools if kind_of(x) == kind_of(y) == "bool" else of_numbers, x, y)
+
+
+def _div(t: Trace, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    whole = "float" not in (kind_of(x), kind_of(y))
+    if rounding_mode is not None and whole:
+        return t.apply(f"{rounding_mode}_divide", x, y, least="int")
+    if rounding_mode == "floor":  # torch takes the exact remainder off first
+        raise UntranslatableError("floor division of floats")
+    quotient = t.apply("divide", x, y, least="float")
+    return quotient if rounding_mode is None else t.apply(rounding_mode, quotient)
+
+
+def _remainder(t: Trace, x: Any, y: Any, rounding_mode: str = "floor") -> Value:
+    if "float" in (kind_of(x), kind_of(y)):
+        raise UntranslatableError("a remainder of floats")
+    return t.apply("sub", x, t.apply("mul", _div(t, x, y, rounding_mode), y))
+
+
+def _pow(t: Trace, x: Any, y: Any) -> Value:
+    """A whole exponent is multiplied out, so it is part of the program."""
+    if isinstance(x, (int, float)) and x > 0 and "float" in (kind_of(x), kind_of(y)):
+        return t.apply("exp2", t.apply("mul", y, t.apply("log2", x, least="float")))
+    if isinstance(y, (int, float)):
+        base = t.cast(x, "float") if isinstance(y, float) or y < 0 else t.value(x)
+        if y % 1:
+            return t.apply("exp2", t.apply("mul", t.apply("log2", base), y))
+        if 1 <= abs(y) <= 8:
+            power = base
+            for _ in range(int(abs(y)) - 1):
+                power = t.apply("mul", power, base)
+            return power if y > 0 else _div(t, 1, power)
+    raise UntranslatableError("pow with these operands")
+
+
+def _where(t: Trace, condition: Any, x: Any, y: Any) -> Value:
+    kind = KINDS[max(KINDS.index(kind_of(x)), KINDS.index(kind_of(y)))]
+    return t.step(kind, "where", t.cast(condition, "bool").place, t.cast(x, kind).place, t.cast(y, kind).place)
+
+
+def _clamp(t: Trace, x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else _where(t, t.apply("lt", x, min), min, x)
+    return x if max is None else _where(t, t.apply("gt", x, max), max, x)
+
+
+def _full(t: Trace, like: Value, number: Any, dtype: Any = None) -> Value:
+    return t.cast(number, like.kind if dtype is None else kind_of_dtype(dtype))
+
+
+def _new_full(t: Trace, like: Value, size: Any, number: Any, dtype: Any = None, device: Any = None) -> Value:
+    if len(size):
+        raise UntranslatableError("a new tensor with axes")
+    return _full(t, like, number, dtype)
+
+
+def _sigmoid(t: Trace, x: Any) -> Value:
+    return t.apply("sigmoid", x, least="float")
+
+
+def _softplus(t: Trace, x: Any) -> Value:
+    return _where(t, t.apply("gt", x, 20), x, t.apply("log", t.apply("add", t.apply("exp", x, least="float"), 1)))
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: _plain(name) for name in (*COMPARISONS, "and", "or", "xor", "not")},
+    **{name: _plain(name, "int") for name in ("sub", "neg", "abs", "lshift", "rshift")},
+    **{name: _plain(name, "float") for name in _OF_FLOATS},
+    **{f"logical_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
+    **{name: partial(Trace.cast, kind=name) for name in KINDS},
+    "add": _of_bools_or_numbers("or", "add"),
+    "mul": _of_bools_or_numbers("and", "mul"),
+    "maximum": _of_bools_or_numbers("or", "maximum"),
+    "minimum": _of_bools_or_numbers("and", "minimum"),
+    "div": _div,
+    "floordiv": lambda t, x, y: _div(t, x, y, "floor"),
+    "mod": _remainder,
+    "fmod": lambda t, x, y: _remainder(t, x, y, "trunc"),
+    "pow": _pow,
+    "square": lambda t, x: _pow(t, x, 2),
+    "reciprocal": lambda t, x: _div(t, 1, x),
+    "rsqrt": lambda t, x: _div(t, 1, t.apply("sqrt", x, least="float")),
+    "log1p": lambda t, x: t.apply("log", t.apply("add", x, 1.0)),
+    "sign": lambda t, x: t.cast(t.apply("sub", t.apply("gt", x, 0), t.apply("lt", x, 0), least="int"), x.kind),
+    "sigmoid": _sigmoid,
+    "silu": lambda t, x, inplace=False: t.apply("mul", x, _sigmoid(t, x)),
+    "softplus": _softplus,
+    "relu": lambda t, x, inplace=False: _where(t, t.apply("le", x, 0), 0, x),
+    "where": _where,
+    "where_method": lambda t, x, condition, y: _where(t, condition, x, y),
+    "masked_fill": lambda t, x, condition, y: _where(t, condition, y, x),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
+    "to": lambda t, x, dtype: t.cast(x, kind_of_dtype(dtype)),
+    "type_as": lambda t, x, other: t.cast(x, kind_of(other)),
+    "full_like": _full,
+    "zeros_like": lambda t, x, dtype=None: _full(t, x, 0, dtype),
+    "ones_like": lambda t, x, dtype=None: _full(t, x, 1, dtype),
+    "new_full": _new_full,
+    "new_zeros": lambda t, x, size, **kwargs: _new_full(t, x, size, 0, **kwargs),
+    "new_ones": lambda t, x, size, **kwargs: _new_full(t, x, size, 1, **kwargs),
+    "getitem": lambda t, tensor, indices: t.index(tensor, as_tuple(indices)),
+}
+_ALIASES = {"truediv": "div", "true_divide": "div", "floor_divide": "floordiv", "remainder": "mod", "clip": "clamp"}
+_ALIASES |= {"invert": "not", **{f"bitwise_{name}": name for name in ("and", "or", "xor", "not")}}
+_ALIASES |= {"max": "maximum", "min": "minimum"}
+_OPERATIONS |= {alias: _OPERATIONS[name] for alias, name in _ALIASES.items()}
+_BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self.trace.call(name, self, *args, **kwargs)
+
+
+def _reflected(name: str) -> Callable[..., Any]:
+    return lambda self, other: self.trace.call(name, other, self)
+
+
+for _name in _OPERATIONS:
+    setattr(Value, _name, _method("where_method" if _name == "where" else _name))
+for _name in (*_BINARY_OPERATORS, *COMPARISONS, "neg", "abs", "invert"):
+    setattr(Value, f"__{_name}__", _method(_name))
+for _name in _BINARY_OPERATORS:
+    setattr(Value, f"__r{_name}__", _reflected(_name))
