@@ -15,7 +15,7 @@ ONCE_WRONG = ["deepseek_v4", "videoprism_text_model", "gemma2+bidirectional", "m
 SAMPLE = random.Random(0).sample(architectures.names(), 10)
 
 
-@pytest.mark.parametrize("name", [*ONCE_WRONG, "roformer+decoder", "phi4_multimodal_vision"])
+@pytest.mark.parametrize("name", [*ONCE_WRONG, "roformer+decoder", "phi4_multimodal_vision", "doge", "moshi"])
 def test_models_that_compute_with_their_masks_or_have_wrong_flags_match_eager(name):
     verdict, detail = architectures.compare(name)
     assert verdict in (architectures.MATCHES, architectures.OWN_ATTENTION), detail

@@ -54,8 +54,9 @@ VARIANTS = {
 AS_SDPA = {
     "blt_global_transformer",  # an inner part that is always given a mask. With none, only eager is not causal
     "gemma4_audio",  # in 5.17 it reads eager's mask inverted
+    "moshi",  # in 5.17 it makes no causal mask unless it is given a padding mask, so eager sees the future
 }
-SDPA_IS_WRONG = set()
+SDPA_IS_WRONG = {"doge"}  # in 5.17 its "sdpa" sees the future when nothing is padded
 
 
 def names():
