@@ -264,16 +264,20 @@ def test_the_output_is_laid_out_as_sdpas(server, order, mask, v_dim):
     torch.testing.assert_close(out, wanted, **CLOSE)
 
 
-@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
-def test_a_refused_call_raises_what_both_kinds_of_handler_catch(server, kind):
-    q, k, v = server.qkv(1, 2, 16, 64)
-    for tensors in [(q, k.float(), v), (q, k[..., :32], v), (q, k, v, q[0, 0, :5, :7].bool())]:
-        with pytest.raises(RuntimeError):
-            alias(*tensors)
-        with tunekit.patch_sdpa(), pytest.raises(kind):
-            alias(*tensors)
-        with pytest.raises(kind):
-            tunekit.attention(*tensors)
+@pytest.mark.parametrize("fault", ["dtype", "head dim", "mask"])
+def test_a_refused_call_raises_what_both_kinds_of_handler_catch(server, fault):
+    def refusal(attend, length):
+        """Each has its own length: torch 2.11 crashes when it is given a second time a call that cuDNN has refused."""
+        q, k, v = server.qkv(1, 2, length, 64)
+        calls = {"dtype": (q, k.float(), v), "head dim": (q, k[..., :32], v), "mask": (q, k, v, q[0, 0, :5, :7].bool())}
+        with pytest.raises(RuntimeError) as caught:
+            attend(*calls[fault])
+        return caught.value
+
+    refusal(alias, 16)
+    with tunekit.patch_sdpa():
+        assert isinstance(refusal(alias, 24), ValueError)
+    assert isinstance(refusal(tunekit.attention, 32), ValueError)
 
 
 def test_patches_may_come_and_go_while_another_thread_attends():
