@@ -72,6 +72,13 @@ def test_an_export_to_cpp_names_the_fault_of_a_stored_config(capsys, tmp_path):
     assert "block_m cannot be 7" in error
 
 
+def test_lookup_finds_a_causal_decode_step_under_the_entry_that_serves_it(tmp_path, capsys):
+    table = table_file(tmp_path / "t.json", entry(problem(seq=1, kv_seq=4096, align="bottom_right")))
+    flags = "--seq 1 --kv-seq 4096 --dim 64 --causal --align bottom_right --no-shipped"
+    status, out, _ = run(capsys, "lookup", *flags.split(), "--table", table, "--gpu", H100)
+    assert status == 0 and "match   exact" in out
+
+
 def test_lookup_prints_the_entry(capsys):
     status, out, _ = run(capsys, "lookup", "--table", "t.json", "--gpu", H100, "--seq", 1000, "--dim", 64)
     assert status == 0

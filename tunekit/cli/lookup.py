@@ -9,6 +9,7 @@ import typer
 
 from tunekit.cli.options import ProblemFlags, TableOption, problem_flags
 from tunekit.kernels.family import format_config
+from tunekit.select.choice import simplified
 from tunekit.select.stale import staleness
 from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, Entry, Table, serving_table
@@ -35,7 +36,7 @@ def lookup(
     card = local_card() if gpu is None else Card(gpu)
     missed = False
     for shape in shapes:
-        entry = next(loaded.candidates(shape.problem, *card, same_arch=same_arch, borrow=True), None)
+        entry = _nearest(shape, loaded, card, same_arch)
         if as_json:
             print(json.dumps(entry and _as_json(shape, entry)))
         elif entry:
@@ -47,6 +48,18 @@ def lookup(
         if not table and (own := Path("results", TABLE_FILE)).is_file() and own.absolute() not in loaded.sources:
             print(f"To look in your own results, add --table {own}", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _nearest(shape: Shape, table: Table, card: Card, same_arch: bool | None) -> Entry | None:
+    """As for a call, causality or a window that hides no key is left out, unless that very problem has an entry."""
+    if exact := table.get(shape.problem, card.gpu):
+        return exact
+    found = [
+        entry
+        for problem in (simplified(shape.problem), shape.problem)
+        if (entry := next(table.candidates(problem, *card, same_arch=same_arch, borrow=True), None))
+    ]
+    return min(found, key=lambda entry: _is_borrowed(shape, entry), default=None)
 
 
 def _as_json(shape: Shape, entry: Entry) -> dict[str, object]:
@@ -69,7 +82,7 @@ def _described(shape: Shape, entry: Entry) -> str:
 
 
 def _is_borrowed(shape: Shape, entry: Entry) -> bool:
-    return features(entry.problem) != features(shape.problem)
+    return features(entry.problem) not in (features(shape.problem), features(simplified(shape.problem)))
 
 
 def _miss(shape: Shape, card: Card, table: Table, same_arch: bool | None) -> str:
