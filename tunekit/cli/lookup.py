@@ -56,7 +56,7 @@ def _nearest(shape: Shape, table: Table, card: Card, same_arch: bool | None) -> 
         return exact
     found = [
         entry
-        for problem in (simplified(shape.problem), shape.problem)
+        for problem in dict.fromkeys((simplified(shape.problem), shape.problem))
         if (entry := next(table.candidates(problem, *card, same_arch=same_arch, borrow=True), None))
     ]
     return min(found, key=lambda entry: _is_borrowed(shape, entry), default=None)

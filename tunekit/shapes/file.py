@@ -19,6 +19,7 @@ from tunekit.terminal import printable
 MAX_COLUMNS = 256
 _HEADER_WITHIN = 50  # rows
 _MOST_FAULTS = 20  # that are listed
+_READ_BY_BENCH = ("peer", "target")
 _SOURCES = {"seq": {"seq", "requests"}, "dim": {"dim", "hidden_size"}}  # the required flags, and what can give each
 
 
@@ -35,8 +36,7 @@ def read_shapes(file: str | os.PathLike[str], **flags: Any) -> list[Shape]:
         raise ShapesFileError("\n".join(map(printable, reader.faults)))
     if not reader.shapes:
         raise TunekitError(f"{path} has a header but no shapes")
-    others = [column.name for column in reader.columns if column.name and not column.meaning]
-    if carried := [name[:40] for name in others if name.lower() not in ("peer", "target")]:  # `bench` reads those
+    if carried := [name[:40] for name in reader.others if name.lower() not in _READ_BY_BENCH]:
         warnings.warn(f"{path}: only carried along, and not part of the problems: {', '.join(carried)}", stacklevel=2)
     return reader.shapes
 
@@ -60,6 +60,11 @@ class _Reader:
         self.columns: list[Column] = []
         self.shapes: list[Shape] = []
         self.faults: list[str] = []
+
+    @property
+    def others(self) -> list[str]:
+        """The names of the columns that have no meaning here."""
+        return [column.name for column in self.columns if column.name and not column.meaning]
 
     def read(self, text: str) -> None:
         if not (found := _find_header(text)):
@@ -89,7 +94,7 @@ class _Reader:
             self._fault(fault, f"column {number}")
         given = {column.meaning for column in self.columns}.union(self._flags)
         self._lacking = [name for name, sources in _SOURCES.items() if not sources & given]
-        others = ", ".join(column.name for column in self.columns if column.name and not column.meaning)
+        others = ", ".join(self.others)
         for name in self._lacking:
             self._fault(f"the header has no column {name}" + (f"; not understood: {others:.200}" if others else ""))
 
