@@ -1,6 +1,7 @@
 """Internal: the plan of a `BlockMask`, in the format of kernels/mask_plan.py. No kernel is compiled for it.
 
-The mask's function is evaluated only in the tiles of 128 x 128 scores that its blocks leave undecided.
+The mask's function is evaluated only in the tiles of 128 x 128 scores that its blocks leave undecided. The time goes
+to launching torch's operations and to passes over those scores, so both are kept few.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ from tunekit.kernels.call import ceil_div
 from tunekit.kernels.functions.program import parse
 from tunekit.kernels.mask_plan import CELL, SPAN, PlanLayout
 from tunekit.runtime.flex.evaluate import evaluate
-from tunekit.runtime.inputs.mask_plan import boolean_parts, joined
+from tunekit.runtime.inputs.mask_plan import in_bit_order, joined
 
 _HIDDEN, _PARTIAL, _FULL = 0, 1, 2
 _TILES_AT_ONCE = 4096  # a temporary of 32-bit values then takes 256 MB
+_FOUR_TRUE = 0x01010101  # four booleans, read as an int32
+_GATHER_BITS = 0x0102040810204080  # times eight booleans read as an int64, it moves the n-th to bit n of the top byte
 
 
 class Blocks(NamedTuple):
@@ -38,22 +41,21 @@ class Blocks(NamedTuple):
 
 def make_plan(blocks: Blocks, *, may_synchronise: bool) -> Tensor:
     """Finding the undecided tiles takes one synchronisation. Without it, every tile is evaluated."""
-    layout, device = blocks.layout, blocks.lists[0].device
+    layout = blocks.layout
     states = _block_states(blocks)
     full, undecided = _tile_states(blocks, states)
-    cells = torch.zeros((*full.shape, SPAN // CELL, 2), dtype=torch.uint8, device=device)
-    all_or_none = full.to(torch.uint8) * 255
-    cells[..., 0] = all_or_none[..., None]
-    cells[..., 1] = ~all_or_none[..., None]
-    bits = all_or_none[..., None, None].repeat(1, 1, 1, 1, SPAN, SPAN // 8)
+    cells, bits = _decided_parts(full)
 
-    tiles = undecided.flatten().nonzero()[:, 0] if may_synchronise else torch.arange(full.numel(), device=device)
+    tiles = undecided.nonzero() if may_synchronise else _every_index(undecided)
     for first in range(0, len(tiles), _TILES_AT_ONCE):
         chunk = tiles[first : first + _TILES_AT_ONCE]
-        own_cells, own_bits = boolean_parts(*_visible_and_masked(blocks, states, chunk, full.shape))
-        cells.flatten(0, 3)[chunk] = own_cells[:, 0, 0]
-        bits.flatten(0, 3)[chunk] = own_bits[:, 0, 0]
-    return joined(layout, cells.flatten(3, 4)[:, :, :, : layout.row_cells], bits.flatten(3, 4)[:, :, :, : layout.rows])
+        visible, unmasked = _scores(blocks, states, chunk)
+        places = chunk.unbind(1)
+        bits[places] = _packed(visible).view(torch.int64)
+        cells[places] = _cell_flags(visible, unmasked)
+    cells = cells.flatten(3, 4)[:, :, :, : layout.row_cells]
+    bits = bits.flatten(3, 4)[:, :, :, : layout.rows]
+    return joined(layout, cells, bits.view(torch.uint8))
 
 
 def _block_states(blocks: Blocks) -> Tensor:
@@ -70,15 +72,20 @@ def _block_states(blocks: Blocks) -> Tensor:
 def _tile_states(blocks: Blocks, states: Tensor) -> tuple[Tensor, Tensor]:
     """Which tiles are full, and which undecided, both as (batches, heads, spans, tiles of rows)."""
     rows, keys = blocks.shape[2:]
-    of_rows = _blocks_of_tiles(rows, blocks.block_size[0], states.device)
-    of_keys = _blocks_of_tiles(keys, blocks.block_size[1], states.device)
-    overlapped = states[:, :, of_rows[None, :, :, None], of_keys[:, None, None, :]].flatten(-2)
-    least, most = overlapped.aminmax(dim=-1)
+    if tuple(blocks.block_size) == (SPAN, SPAN):
+        least = most = states.mT
+    else:
+        of_rows = _blocks_of_tiles(rows, blocks.block_size[0], states.device)
+        of_keys = _blocks_of_tiles(keys, blocks.block_size[1], states.device)
+        overlapped = states[:, :, of_rows[None, :, :, None], of_keys[:, None, None, :]].flatten(-2)
+        least, most = overlapped.aminmax(dim=-1)
     full = least == _FULL
-    undecided = (most != _HIDDEN) & ~full
-    undecided[:, :, keys // SPAN :].fill_(True)  # nothing beyond the last key or row may be flagged
-    undecided[:, :, :, rows // SPAN :].fill_(True)
-    return full.contiguous(), undecided
+    undecided = (most != _HIDDEN) ^ full
+    if keys % SPAN:  # nothing beyond the last key or row may be flagged
+        undecided[:, :, -1].fill_(True)
+    if rows % SPAN:
+        undecided[:, :, :, -1].fill_(True)
+    return full, undecided
 
 
 def _blocks_of_tiles(length: int, block: int, device: torch.device) -> Tensor:
@@ -89,21 +96,52 @@ def _blocks_of_tiles(length: int, block: int, device: torch.device) -> Tensor:
     return places.clamp(max=length - 1) // block
 
 
-def _visible_and_masked(blocks: Blocks, states: Tensor, tiles: Tensor, grid: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The scores of these tiles, each as (tiles, 1, SPAN, SPAN)."""
+def _decided_parts(full: Tensor) -> tuple[Tensor, Tensor]:
+    """Each tile's cells in bytes and its bits in int64, as they are if it is either full or hidden."""
+    flags = torch.stack([full, ~full], -1).view(torch.uint8) * 255
+    cells = flags[..., None, :].repeat(1, 1, 1, 1, SPAN // CELL, 1)
+    all_or_none = -full.long()
+    return cells, all_or_none[..., None, None].repeat(1, 1, 1, 1, SPAN, SPAN // 64)
+
+
+def _every_index(tensor: Tensor) -> Tensor:
+    """What `nonzero` would give for a tensor with no zero."""
+    return torch.cartesian_prod(*[torch.arange(size, device=tensor.device) for size in tensor.shape])
+
+
+def _scores(blocks: Blocks, states: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Which scores of these tiles are visible, and which are so or do not exist.
+
+    Both are (tiles, SPAN, SPAN), with the keys in the order of the plan's bits.
+    """
     (rows, keys), (block_rows, block_keys) = blocks.shape[2:], blocks.block_size
-    _, heads, spans, row_tiles = grid
-    tile = tiles.view(-1, 1, 1, 1).int()
-    plane, within = tile // (spans * row_tiles), torch.arange(SPAN, dtype=torch.int32, device=tiles.device)
-    batch, head = plane // heads, plane % heads
-    query, key = tile % row_tiles * SPAN + within[:, None], tile // row_tiles % spans * SPAN + within
-    exists = (query < rows) & (key < keys)
-    query, key = query.clamp(max=rows - 1), key.clamp(max=keys - 1)
+    batch, head, span, row_tile = tiles.int()[:, :, None, None].unbind(1)
+    within = torch.arange(SPAN, dtype=torch.int32, device=tiles.device)
+    query = within[:, None].add(row_tile, alpha=SPAN)
+    key = in_bit_order(within).add(span, alpha=SPAN)
+    exists = None
+    if rows % SPAN or keys % SPAN:
+        exists = (query < rows) & (key < keys)
+        query, key = query.clamp(max=rows - 1), key.clamp(max=keys - 1)
 
     no_score = torch.zeros((), device=tiles.device)
     allowed = evaluate(parse(blocks.text), blocks.numbers, blocks.tensors, no_score, batch, head, query, key)
-    row_block = (query[:, :, :1] if block_rows % SPAN == 0 else query) // block_rows
-    key_block = (key[..., :1] if block_keys % SPAN == 0 else key) // block_keys
+    row_block = (query[:, :1] if block_rows % SPAN == 0 else query) // block_rows
+    key_block = (key[:, :, :1] if block_keys % SPAN == 0 else key) // block_keys
     state = states[batch, head, row_block, key_block]
-    visible = ((state == _FULL) | ((state == _PARTIAL) & allowed)) & exists
-    return visible, visible ^ exists
+    visible = torch.where(state == _PARTIAL, allowed.expand(len(tiles), SPAN, SPAN), state == _FULL).contiguous()
+    return (visible, visible) if exists is None else (visible & exists, visible | ~exists)
+
+
+def _cell_flags(visible: Tensor, unmasked: Tensor) -> Tensor:
+    """(tiles, cells of rows, 2). In bit order, each of a row's four words has four keys of each cell in turn."""
+    by_cell = (-1, SPAN // CELL, CELL * 4, SPAN // CELL)
+    has_visible = visible.view(torch.int32).view(by_cell).amax(2) != 0
+    has_masked = unmasked.view(torch.int32).view(by_cell).amin(2) != _FOUR_TRUE
+    return _packed(torch.cat([has_visible, has_masked], -1))
+
+
+def _packed(booleans: Tensor) -> Tensor:
+    """Eight of the last axis to a byte, with the first as the lowest bit."""
+    products = booleans.view(torch.int64) * _GATHER_BITS
+    return products.view(torch.uint8)[..., 7::8].contiguous()

@@ -15,22 +15,23 @@ def plan_in_torch(mask: Tensor) -> Tensor:
     batches, heads, rows, keys = mask.shape
     layout = PlanLayout(batches, heads, rows, ceil_div(keys, SPAN), mask.dtype == torch.bool)
     if layout.boolean:
-        return joined(layout, *boolean_parts(mask, ~mask))
+        bits = _bytes(in_bit_order(_spans(mask)).unflatten(-1, (-1, 8)))
+        return joined(layout, _flags(_in_any_row(mask), _in_any_row(~mask)), bits)
     ordinary = ~(mask.float() <= FAINT)
     first = _flags(_in_any_row(mask != -math.inf), _in_any_row(mask != 0))
     second = _flags(_in_any_row(ordinary), _cells(ordinary, missing_row=True).all(-2))
     return joined(layout, first, pad(second.flatten(), (0, layout.bits_offset - second.numel())))
 
 
-def boolean_parts(visible: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
-    """In bytes: the cells (batches, heads, spans, row cells, 2), and the bits (batches, heads, spans, rows, 16)."""
+def in_bit_order(span: Tensor) -> Tensor:
+    """With the last axis, a span's keys, in the order of their bits in the plan."""
     # A key's place in its span is (byte of the word, pair of bits in the byte, word, bit of the pair).
-    by_word = _spans(visible).unflatten(-1, (4, 4, 4, 2)).movedim(-2, -4)
-    return _flags(_in_any_row(visible), _in_any_row(masked)), _bytes(by_word.flatten(-2)).flatten(-2)
+    by_word: Tensor = span.unflatten(-1, (4, 4, 4, 2)).movedim(-2, -4)
+    return by_word.flatten(-4)
 
 
 def mask_from_plan(plan: Tensor, layout: PlanLayout, keys: int) -> Tensor:
-    """The boolean mask itself: this undoes `boolean_parts`."""
+    """The boolean mask itself: this undoes `plan_in_torch`."""
     packed = plan[layout.bits_offset :].view(layout.batches, layout.heads, layout.spans, layout.rows, 4, 4, 1)
     by_word = packed >> torch.arange(8, dtype=torch.uint8, device=plan.device) & 1
     spans: Tensor = by_word.unflatten(-1, (4, 2)).movedim(-4, -2).flatten(-4)
