@@ -213,6 +213,7 @@ FIRST_FIELDS = FIELDS[: FIELDS.index("backward")]
 LATER_FIELDS = FIELDS[len(FIRST_FIELDS) :]
 CHOICES = {name: flag.choices for name, flag in FLAGS.items() if flag.choices}
 
+_CACHED_BY_SIZE = [name for name, member in vars(Problem).items() if type(member) is cached_property and name != "spec"]
 _spec_values = attrgetter(*Spec._fields)
 _IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
 
@@ -220,6 +221,16 @@ _IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
 _NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask", "kv_dtype": "page"}
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 _EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
+
+
+def resized(problem: Problem, seq: int, kv_seq: int, layout: str) -> Problem:
+    """As `dataclasses.replace`, but several times faster: each decode step pays for one."""
+    other = object.__new__(Problem)
+    attributes = vars(other)
+    attributes.update(vars(problem), seq=seq, kv_seq=kv_seq, layout=layout, spec=problem.spec)
+    for name in _CACHED_BY_SIZE:
+        attributes.pop(name, None)
+    return other
 
 
 def _fill_in_sizes(values: dict[str, Any]) -> None:

@@ -87,10 +87,10 @@ def _in_pytorch(settings: Settings, *tensors: Any) -> Result:
 
 
 def _at_new_lengths(given: Operands, settings: Settings) -> Route | None:
-    if (options := new_lengths.options_of(given, settings)) is None:
+    if (description := new_lengths.description_of(given, settings)) is None:
         return None
     policy = current_policy()
-    explanation, plan = planned(chooser_for(policy, settings.table), describe(given, options), given.q.device)
+    explanation, plan = planned(chooser_for(policy, settings.table), description, given.q.device)
     return None if plan is None else _kept(given, settings, policy, tally_of(explanation), plan)
 
 

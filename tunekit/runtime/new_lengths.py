@@ -6,35 +6,37 @@ Every decode step is such a call.
 from math import gcd
 
 from tunekit.bounded import Bounded
-from tunekit.kernels.call import ALIGNMENT, UNBOUNDED
+from tunekit.kernels.call import ALIGNMENT, UNBOUNDED, Call
 from tunekit.runtime import routes
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Description, Operands, describe, described_again
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import Guard
 
 # By the settings, and by which operands are present.
-_checked: Bounded[tuple[object, ...], tuple[tuple[Guard, Options], ...]] = Bounded(routes.MAX_KEYS)
+_checked: Bounded[tuple[object, ...], tuple[tuple[Guard, Description], ...]] = Bounded(routes.MAX_KEYS)
 
 
 def remember(given: Operands, settings: Settings) -> None:
     """A forward call that a kernel serves with no copy. With a mask or a packed batch, more varies with a length."""
     if given.mask is None and given.d_out is None and settings.max_seqlens is None:
-        key, options = _key(given, settings), normalised(given, settings)[1]
+        key, description = _key(given, settings), describe(given, normalised(given, settings)[1])
         earlier = _checked.get(key, ())[: routes.MAX_LAYOUTS - 1]
-        _checked.keep(key, ((routes.guard(given, resizable=3), options), *earlier))
+        _checked.keep(key, ((routes.guard(given, resizable=3), description), *earlier))
 
 
-def options_of(given: Operands, settings: Settings) -> Options | None:
+def description_of(given: Operands, settings: Settings) -> Description | None:
     """None unless a kernel can take these operands as they are."""
     try:
         candidates = _checked.get(_key(given, settings), ())
     except TypeError:  # the settings are not hashable
         return None
     present = [tensor for tensor in given if tensor is not None]
-    for is_alike, options in candidates:
+    for is_alike, earlier in candidates:
         if is_alike(*present):
-            return options if _has_valid_lengths(given) and _is_aligned(given) else None
+            description = described_again(earlier, given)
+            call = description.call
+            return description if _has_valid_lengths(given, call) and _is_aligned(given, call) else None
     return None
 
 
@@ -42,12 +44,12 @@ def _key(given: Operands, settings: Settings) -> tuple[object, ...]:
     return (settings, *[tensor is None for tensor in given])
 
 
-def _has_valid_lengths(given: Operands) -> bool:
-    return 0 < given.q.shape[2] < UNBOUNDED and 0 < given.k.shape[2] == given.v.shape[2] < UNBOUNDED
+def _has_valid_lengths(given: Operands, call: Call) -> bool:
+    return 0 < call.seq < UNBOUNDED and 0 < call.kv_seq == given.v.shape[2] < UNBOUNDED
 
 
-def _is_aligned(given: Operands) -> bool:
+def _is_aligned(given: Operands, call: Call) -> bool:
     q, k, v = given[:3]
-    qk_step = gcd(*q.stride()[:3], *k.stride()[:3]) * q.itemsize
-    v_step = gcd(*v.stride()[:3]) * v.itemsize
+    qk_step = gcd(*call.q_strides, *call.k_strides) * q.itemsize
+    v_step = gcd(*call.v_strides) * v.itemsize
     return gcd(q.data_ptr(), k.data_ptr(), v.data_ptr(), qk_step, v_step) % ALIGNMENT == 0

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ Route = tuple[Guard, Tally, Callable[..., Any]]
 
 ROUTES: dict[Key, tuple[Route, ...]] = {}
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
+_requires_grad = attrgetter("requires_grad")
 
 
 def known(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
@@ -70,8 +72,8 @@ def guard(given: Operands, resizable: int = 0) -> Guard:
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
 
-    device_type = given.q.device.type
-    if any([tensor.requires_grad for tensor in tensors]):  # noqa: C419 (faster)
+    device_type = "cuda" if given.q.is_cuda else given.q.device.type  # a device's type is slow to read
+    if any(map(_requires_grad, tensors)):
         alike = _while_unchanged(alike, torch.is_grad_enabled)
     if autocast_dtype(device_type):
         alike = _while_unchanged(alike, torch.get_autocast_dtype, device_type)

@@ -15,7 +15,7 @@ from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import FIELDS, SDPA_FEATURES, Problem, Spec
+from tunekit.problem import FIELDS, SDPA_FEATURES, Problem, Spec, resized
 from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
 from tunekit.select.ranking import MAX_CONFIGS, Pick, Question, Ranking
@@ -28,7 +28,6 @@ MAX_BINARIES = 1024  # kept in memory; also the bound on warnings given, and on 
 _MOST_FLAWED = 3  # borrowed configs that are compiled in search of one that does not spill
 _FINE_STEP = 32
 
-_all_fields = attrgetter(*FIELDS)
 _all_but_lengths = attrgetter(*(name for name in FIELDS if name not in ("seq", "kv_seq")))
 Answer = tuple[Pick, Binary | None]
 
@@ -129,7 +128,7 @@ class Chooser:
         plain, lengths = simplified(problem), self._rounded_lengths(problem)
         fused = pytorch_fuses(plain, mask, lse)
         questions = [
-            Question(_with_lengths(posed, *lengths), _spec(posed, mask), target, fused)
+            Question(resized(posed, *lengths, posed.layout), _spec(posed, mask), target, fused)
             for posed in ((plain,) if plain is problem else (plain, problem))
         ]
         for pick in self._ranking.picks(questions):
@@ -233,15 +232,6 @@ def _rounded(length: int, widest_step: int) -> int:
         return length
     step = min(max(16, 1 << (length.bit_length() - 5)), widest_step)
     return length | (step - 1) if length % step else length
-
-
-def _with_lengths(problem: Problem, seq: int, kv_seq: int) -> Problem:
-    if (seq, kv_seq) == (problem.seq, problem.kv_seq):
-        return problem
-    # `dataclasses.replace` would take a fifth of the whole choice.
-    resized = object.__new__(Problem)
-    vars(resized).update(zip(FIELDS, _all_fields(problem), strict=True), seq=seq, kv_seq=kv_seq, spec=problem.spec)
-    return resized
 
 
 def _spec(problem: Problem, mask: str | None) -> Spec:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tunekit.flags import MASK_AXES, NO_AXES, Requests
 from tunekit.kernels.call import Call, Strides, ceil_div, window_side
 from tunekit.kernels.tensors import Operands as Operands
-from tunekit.problem import Problem, Spec
+from tunekit.problem import Problem, Spec, resized
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -46,7 +46,7 @@ def describe(operands: Operands, options: Options) -> Description:
     batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = sizes_of(operands, options)
     dim, v_dim, q_strides = q.shape[-1], v.shape[-1], _strides(q)
     flags = feature_flags(operands, options)
-    flags["layout"] = "blhd" if q.ndim == 3 or 0 < q_strides[1] < q_strides[2] else "bhld"
+    flags["layout"] = "blhd" if q.ndim == 3 else _layout(q_strides)
     call: dict[str, Any] = {
         "q_strides": q_strides,
         "k_strides": _strides(k),
@@ -86,6 +86,17 @@ def describe(operands: Operands, options: Options) -> Description:
     problem = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **flags)
     spec = problem.spec if operands.mask is None else problem.spec._replace(mask=mask_kind(operands))
     return Description(problem, spec, Call(*sizes, **call))
+
+
+def described_again(earlier: Description, operands: Operands) -> Description:
+    """`describe` for a dense forward call with no mask, where only the lengths and strides of Q, K and V are new."""
+    problem, spec, call = earlier
+    q, k, v = operands[:3]
+    seq, kv_seq, q_strides = q.shape[2], k.shape[2], _strides(q)
+    sizes = call.batch, call.heads, call.kv_heads, seq, kv_seq, seq, kv_seq
+    changed = *sizes, q_strides, _strides(k), _strides(v), _dense_like(q, spec.v_dim)
+    call = Call._make(changed + call[len(changed) :])
+    return Description(resized(problem, seq, kv_seq, _layout(q_strides)), spec, call)
 
 
 def feature_flags(operands: Operands, options: Options) -> dict[str, Any]:
@@ -129,6 +140,11 @@ def strides_like(tensor: Tensor, columns: int) -> tuple[int, ...]:
     """Those of a result with the tensor's rows and this many columns, as a kernel writes it."""
     by_batch, by_head, by_row = _dense_like(tensor, columns)
     return (by_row, by_head, 1) if tensor.ndim == 3 else (by_batch, by_head, by_row, 1)
+
+
+def _layout(q_strides: Strides) -> str:
+    _, by_head, by_row = q_strides
+    return "blhd" if 0 < by_head < by_row else "bhld"
 
 
 def _mask_axes(strides: tuple[int, ...], sizes: tuple[int, ...]) -> str | None:

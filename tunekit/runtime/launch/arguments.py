@@ -24,7 +24,6 @@ class Arguments:
         self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot of the address, offset
         self._maps: list[tuple[int, int, int, int, Prepared]] = []  # the same, and the address's bits that count
         self._places = [[self._append(argument) for argument in step.arguments] for step in steps]
-        self._count = sum(map(len, self._places))
 
     def _append(self, argument: Argument) -> int:
         place = len(self._image)
@@ -46,10 +45,10 @@ class Arguments:
         self._pointers += _slots(place, tuple(pointers), self._names)
         return place
 
-    def bind(self, addresses: Sequence[int], device: int) -> tuple[object, list[int]]:
-        """The memory, which must outlive the launches, and the address of each step's parameter list."""
+    def bind(self, addresses: Sequence[int], device: int) -> tuple[object, list[bytes]]:
+        """The memory, which must outlive the launches, and for each step the addresses of its parameters there."""
         size = len(self._image)
-        memory = _buffer_type(size + 8 * self._count + _ALIGNMENT)()
+        memory = _buffer_type(size + _ALIGNMENT)()
         start = -ctypes.addressof(memory) % _ALIGNMENT
         base = ctypes.addressof(memory) + start
         struct.pack_into(f"{size}s", memory, start, self._image)
@@ -58,12 +57,7 @@ class Arguments:
         for place, slot, offset in self._pointers:
             if slot < len(addresses) and addresses[slot]:
                 _put_address(memory, start + place, addresses[slot] + offset)
-        lists = []
-        for places in self._places:
-            struct.pack_into(f"{len(places)}Q", memory, start + size, *[base + place for place in places])
-            lists.append(base + size)
-            size += 8 * len(places)
-        return memory, lists
+        return memory, [struct.pack(f"{len(places)}Q", *[base + place for place in places]) for places in self._places]
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Internal: the CUDA driver: devices, contexts and loaded kernels. Reading a card's limits needs no torch."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +24,8 @@ class _UnloadableError(DriverError, BuildError):
 
 
 _BINARYS_FAULTS = ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "INVALID_SOURCE", "UNSUPPORTED_PTX_VERSION", "NOT_FOUND")
+
+as_pointer = ctypes.c_void_p.from_param  # an address in the form that ctypes passes on with no more work
 
 
 def checked(result: tuple[Any, ...], action: str) -> Any:

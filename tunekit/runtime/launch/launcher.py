@@ -3,10 +3,10 @@
 import contextlib
 import threading
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
-from cuda.bindings import driver as cuda
 from torch import Tensor
 
 from tunekit.kernels.build.binary import Binary
@@ -14,23 +14,23 @@ from tunekit.kernels.build.cache import build
 from tunekit.kernels.build.cubin import check_layout
 from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
-from tunekit.kernels.launch import Step
 from tunekit.runtime.launch.arguments import Arguments
-from tunekit.runtime.launch.driver import checked, context_of, index_of, load_kernel
+from tunekit.runtime.launch.driver import as_pointer, index_of, load_kernel
 from tunekit.runtime.launch.plan import Plan
+from tunekit.runtime.launch.raw_launch import LaunchArguments, launch_again, launch_config, launch_function
 from tunekit.runtime.torch_private import current_device, current_stream, empty_on_current_gpu
 
 MAX_BOUND = 4096  # launches, over all plans, whose arguments are kept: about 10 MB
 
-# For each step: its config, its function, the address of its parameter list, and the memory that holds that list.
-_Bound = list[tuple[Any, Any, int, object]]
+# For each step: what the driver's launch takes, and the memory that its parameter list points into.
+_Bound = list[tuple[LaunchArguments, object]]
 # By plan, stream and addresses. Allocators hand out the same addresses again and again, so a model's layers soon find
 # their arguments ready.
 _bound: dict[tuple[Any, ...], _Bound] = {}
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
 _loading, _binding = threading.Lock(), threading.Lock()
 _STAY = contextlib.nullcontext()
-_launch_kernel = cuda.cuLaunchKernelEx
+_gpu = cache(partial(torch.device, "cuda"))
 
 
 def _load(variant: Variant, index: int, binary: Binary | None) -> tuple[Binary, dict[str, Any]]:
@@ -39,14 +39,15 @@ def _load(variant: Variant, index: int, binary: Binary | None) -> tuple[Binary, 
         binary = binary or build(variant)
         with _loading:
             if key not in _loaded:
-                _loaded[key] = binary, {name: load_kernel(cubin, name, index) for name, cubin in binary.cubins.items()}
+                functions = {name: load_kernel(cubin, name, index) for name, cubin in binary.cubins.items()}
+                _loaded[key] = binary, {name: as_pointer(int(function)) for name, function in functions.items()}
     return _loaded[key]
 
 
 class DevicePlan(Plan):
     def __init__(self, variant: Variant, call: Call, device: torch.device, binary: Binary | None) -> None:
         self._index = index_of(device)
-        super().__init__(variant, call, torch.device("cuda", self._index))
+        super().__init__(variant, call, _gpu(self._index))
         binary, self._functions = _load(variant, self._index, binary)
         launch = variant.family.launch(variant, binary, call)
         check_layout(binary, launch)
@@ -54,7 +55,7 @@ class DevicePlan(Plan):
         self._arguments = Arguments(launch.steps, self.tensor_names)
         self._allocations = [result[1:] for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
-        self._configs: tuple[int, list[Any]] | None = None  # for the stream that was used last
+        self._launch_kernel = launch_function()
 
     def __call__(self, q: Any, k: Any, v: Any, *others: Any) -> Any:
         if current_device() != self._index:
@@ -67,9 +68,9 @@ class DevicePlan(Plan):
         # The commonest call, spelt out: at these sizes each Python function call shows.
         out = empty_on_current_gpu(*self._allocations[0])
         key = (self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr())
-        for config, function, parameters, _ in _bound.get(key) or self._bind(key):
-            if _launch_kernel(config, function, parameters, 0)[0]:
-                self._launch_again(config, function, parameters)
+        for arguments, _ in _bound.get(key) or self._bind(key):
+            if self._launch_kernel(*arguments):
+                launch_again(arguments, self._index, self.variant)
         return out
 
     def into(
@@ -85,43 +86,20 @@ class DevicePlan(Plan):
             workspace = empty_on_current_gpu((self.workspace_bytes,), (1,), torch.uint8)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*results, workspace, *operands)]
         key = (self, current_stream(self._index), *addresses)
-        for config, function, parameters, _ in _bound.get(key) or self._bind(key):
-            if _launch_kernel(config, function, parameters, 0)[0]:
-                self._launch_again(config, function, parameters)
-
-    def _launch_again(self, config: Any, function: Any, parameters: int) -> None:
-        """A thread that has made no CUDA call yet has no context. Any other failure comes again here."""
-        with context_of(self._index):
-            checked(_launch_kernel(config, function, parameters, 0), f"launching {self.variant}")
+        for arguments, _ in _bound.get(key) or self._bind(key):
+            if self._launch_kernel(*arguments):
+                launch_again(arguments, self._index, self.variant)
 
     def _bind(self, key: tuple[Any, ...]) -> _Bound:
         """`key` is this plan, the stream, then the addresses in the order of `tensor_names`."""
         stream, addresses = key[1], key[2:]
-        configs = self._configs
-        if configs is None or configs[0] != stream:
-            configs = self._configs = stream, [_config(step, stream) for step in self._steps]
-        memory, parameters = self._arguments.bind(addresses, self._index)
+        memory, parameter_lists = self._arguments.bind(addresses, self._index)
         bound = [
-            (config, self._functions[step.kernel], address, memory)
-            for step, config, address in zip(self._steps, configs[1], parameters, strict=True)
+            ((launch_config(step, stream), self._functions[step.kernel], parameters, None), memory)
+            for step, parameters in zip(self._steps, parameter_lists, strict=True)
         ]
         with _binding:
             if len(_bound) >= MAX_BOUND:
                 del _bound[next(iter(_bound))]
             _bound[key] = bound
         return bound
-
-
-def _config(step: Step, stream: int) -> Any:
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = step.threads, 1, 1
-    config.sharedMemBytes, config.hStream = step.shared_bytes, cuda.CUstream(stream)
-    if step.early:
-        config.attrs, config.numAttrs = [_EARLY], 1
-    return config
-
-
-_EARLY = cuda.CUlaunchAttribute()
-_EARLY.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-_EARLY.value.programmaticStreamSerializationAllowed = 1

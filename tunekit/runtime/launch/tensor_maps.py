@@ -11,9 +11,9 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from tunekit.kernels.launch import TensorMap
-from tunekit.runtime.launch.driver import checked, context_of
+from tunekit.runtime.launch.driver import as_pointer, checked, context_of
 
-Prepared = tuple[int, int, bytes, bytes, bytes, int]  # element type, rank, sizes, strides, box, swizzle
+Prepared = tuple[int, int, tuple[object, ...]]  # the element type, the rank, and the arguments after the address
 
 _ELEMENTS = {n: int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * n}")) for n in (1, 2, 4)}
 _SWIZZLES = {
@@ -28,16 +28,16 @@ _EVERY_ELEMENT = _NARROW[5](1, 1, 1, 1, 1)
 
 
 def prepared(tensor_map: TensorMap) -> Prepared:
-    _, element_bytes, sizes, strides, box, swizzle, *_ = tensor_map
+    _, element_bytes, sizes, strides, box, swizzle, _, _ = tensor_map
     rank = len(sizes)
     arrays = _WIDE[rank](*sizes), _WIDE[rank - 1](*strides), _NARROW[rank](*box)
-    return _ELEMENTS[element_bytes], rank, *arrays, _SWIZZLES[swizzle]
+    modes = _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTION, _ZERO_FILL
+    return _ELEMENTS[element_bytes], rank, arrays + modes
 
 
 def encode(to: int, address: int, tensor_map: Prepared, device: int) -> None:
-    element, rank, sizes, strides, box, swizzle = tensor_map
-    modes = _EVERY_ELEMENT, _NO_INTERLEAVE, swizzle, _PROMOTION, _ZERO_FILL
-    arguments = ctypes.c_void_p(to), element, rank, ctypes.c_void_p(address), sizes, strides, box, *modes
+    element, rank, others = tensor_map
+    arguments = (as_pointer(to), element, rank, as_pointer(address)) + others  # noqa: RUF005 (faster)
     if _encoder()(*arguments):
         # A thread that has made no CUDA call yet has no context. Any other failure comes again here.
         with context_of(device):
