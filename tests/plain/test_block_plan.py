@@ -6,7 +6,10 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
+from tunekit.kernels.functions.program import parse
 from tunekit.runtime.flex import block_plan, entry
+from tunekit.runtime.flex.evaluate import evaluate
+from tunekit.runtime.flex.operations import trace_score_mod
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -39,3 +42,10 @@ def test_random_masks_sizes_and_blocks(device, may_synchronise, monkeypatch):
         blocks = entry._blocks(block_mask, entry.trace_mask_mod(mask_mod, block_mask.kv_indices.device), q, k)
         plan = block_plan.make_plan(blocks, may_synchronise=may_synchronise)
         assert torch.equal(plan, plan_in_torch(create_mask(mask_mod, 2, 2, rows, keys, device))), (rows, keys, size)
+
+
+def test_an_index_counts_from_the_end_and_takes_the_last_element_where_out_of_range():
+    table, index = torch.tensor([10, 11, 12]), torch.tensor([-(2**31), -5, -4, -3, -1, 0, 2, 3, 2**31 - 1]).int()
+    traced = trace_score_mod(lambda score, b, h, i, j: table[j], None)
+    values = evaluate(parse(traced.text), traced.numbers, traced.tensors, torch.zeros(()), index, index, index, index)
+    assert values.tolist() == [12, 12, 12, 10, 12, 10, 12, 12, 12]

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from tunekit.kernels.call import ceil_div
 from tunekit.kernels.functions.program import parse
@@ -18,6 +17,7 @@ from tunekit.runtime.flex.evaluate import evaluate
 from tunekit.runtime.inputs.mask_plan import in_bit_order, joined
 
 _HIDDEN, _PARTIAL, _FULL = 0, 1, 2
+_HIDDEN_CELLS, _FULL_CELLS = -0x0100, 0x00FF  # a span's flags, as an int16
 _TILES_AT_ONCE = 4096  # a temporary of 32-bit values then takes 256 MB
 _FOUR_TRUE = 0x01010101  # four booleans, read as an int32
 _GATHER_BITS = 0x0102040810204080  # times eight booleans read as an int64, it moves the n-th to bit n of the top byte
@@ -44,29 +44,36 @@ def make_plan(blocks: Blocks, *, may_synchronise: bool) -> Tensor:
     layout = blocks.layout
     states = _block_states(blocks)
     full, undecided = _tile_states(blocks, states)
-    cells, bits = _decided_parts(full)
-
     tiles = undecided.nonzero() if may_synchronise else _every_index(undecided)
+    all_are_partial = may_synchronise and all(size % SPAN == 0 for size in (*blocks.block_size, *blocks.shape[2:]))
+
+    evaluated = []
     for first in range(0, len(tiles), _TILES_AT_ONCE):
         chunk = tiles[first : first + _TILES_AT_ONCE]
-        visible, unmasked = _scores(blocks, states, chunk)
-        places = chunk.unbind(1)
-        bits[places] = _packed(visible).view(torch.int64)
-        cells[places] = _cell_flags(visible, unmasked)
+        visible, unmasked = _scores(blocks, None if all_are_partial else states, chunk)
+        evaluated.append((chunk.unbind(1), _cell_flags(visible, unmasked), _packed(visible).view(torch.int64)))
+
+    plan, cells, bits = _decided_plan(layout, full)  # launched while the GPU is busy with the scores
+    for places, own_cells, own_bits in evaluated:
+        cells[places] = own_cells
+        bits[places] = own_bits
+    if layout.rows % SPAN == 0:
+        return plan
     cells = cells.flatten(3, 4)[:, :, :, : layout.row_cells]
     bits = bits.flatten(3, 4)[:, :, :, : layout.rows]
-    return joined(layout, cells, bits.view(torch.uint8))
+    return joined(layout, cells.view(torch.uint8), bits.view(torch.uint8))
 
 
 def _block_states(blocks: Blocks) -> Tensor:
     """(batches, heads, row blocks, key blocks). Rows of blocks that the lists lack are hidden."""
     batches, heads, *lengths = blocks.shape
     rows, columns = map(ceil_div, lengths, blocks.block_size)
-    states = blocks.lists[0].new_zeros((*blocks.lists[0].shape, columns + 1), dtype=torch.uint8)
+    *outer, listed_rows = blocks.lists[0].shape
+    states = blocks.lists[0].new_zeros((*outer, max(rows, listed_rows), columns + 1), dtype=torch.uint8)
     for state, counts, indices in zip((_PARTIAL, _FULL), blocks.lists[::2], blocks.lists[1::2], strict=False):
-        is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-        states.scatter_(-1, torch.where(is_listed, indices.clamp(0, columns), columns).long(), state)
-    return pad(states, (0, -1, 0, rows - states.shape[-2])).expand(batches, heads, rows, columns)
+        is_unused = torch.arange(indices.shape[-1], device=indices.device) >= counts[..., None]
+        states.scatter_(-1, indices.clamp(0, columns).masked_fill_(is_unused, columns).long(), state)
+    return states[..., :rows, :columns].expand(batches, heads, rows, columns)
 
 
 def _tile_states(blocks: Blocks, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,12 +103,15 @@ def _blocks_of_tiles(length: int, block: int, device: torch.device) -> Tensor:
     return places.clamp(max=length - 1) // block
 
 
-def _decided_parts(full: Tensor) -> tuple[Tensor, Tensor]:
-    """Each tile's cells in bytes and its bits in int64, as they are if it is either full or hidden."""
-    flags = torch.stack([full, ~full], -1).view(torch.uint8) * 255
-    cells = flags[..., None, :].repeat(1, 1, 1, 1, SPAN // CELL, 1)
-    all_or_none = -full.long()
-    return cells, all_or_none[..., None, None].repeat(1, 1, 1, 1, SPAN, SPAN // 64)
+def _decided_plan(layout: PlanLayout, full: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The plan if each tile were whole, and either full or hidden. Then views of each tile's cells and bits in it."""
+    whole = layout._replace(rows=full.shape[-1] * SPAN)
+    plan = full.new_zeros(whole.bytes, dtype=torch.uint8)
+    cells = plan.view(torch.int16)[: full.numel() * SPAN // CELL].view(*full.shape, SPAN // CELL)
+    bits = plan[whole.bits_offset :].view(torch.int64).view(*full.shape, SPAN, SPAN // 64)
+    cells.fill_(_HIDDEN_CELLS).masked_fill_(full[..., None], _FULL_CELLS)
+    bits.masked_fill_(full[..., None, None], -1)
+    return plan, cells, bits
 
 
 def _every_index(tensor: Tensor) -> Tensor:
@@ -109,10 +119,11 @@ def _every_index(tensor: Tensor) -> Tensor:
     return torch.cartesian_prod(*[torch.arange(size, device=tensor.device) for size in tensor.shape])
 
 
-def _scores(blocks: Blocks, states: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+def _scores(blocks: Blocks, states: Tensor | None, tiles: Tensor) -> tuple[Tensor, Tensor]:
     """Which scores of these tiles are visible, and which are so or do not exist.
 
-    Both are (tiles, SPAN, SPAN), with the keys in the order of the plan's bits.
+    Both are (tiles, SPAN, SPAN), with the keys in the order of the plan's bits. With no `states`, each tile is
+    whole and lies in one partial block.
     """
     (rows, keys), (block_rows, block_keys) = blocks.shape[2:], blocks.block_size
     batch, head, span, row_tile = tiles.int()[:, :, None, None].unbind(1)
@@ -126,19 +137,22 @@ def _scores(blocks: Blocks, states: Tensor, tiles: Tensor) -> tuple[Tensor, Tens
 
     no_score = torch.zeros((), device=tiles.device)
     allowed = evaluate(parse(blocks.text), blocks.numbers, blocks.tensors, no_score, batch, head, query, key)
-    row_block = (query[:, :1] if block_rows % SPAN == 0 else query) // block_rows
-    key_block = (key[:, :, :1] if block_keys % SPAN == 0 else key) // block_keys
-    state = states[batch, head, row_block, key_block]
-    visible = torch.where(state == _PARTIAL, allowed.expand(len(tiles), SPAN, SPAN), state == _FULL).contiguous()
+    allowed = allowed.expand(len(tiles), SPAN, SPAN)
+    if states is not None:
+        row_block = (query[:, :1] if block_rows % SPAN == 0 else query) // block_rows
+        key_block = (key[:, :, :1] if block_keys % SPAN == 0 else key) // block_keys
+        state = states[batch, head, row_block, key_block]
+        allowed = torch.where(state == _PARTIAL, allowed, state == _FULL)
+    visible = allowed.contiguous()
     return (visible, visible) if exists is None else (visible & exists, visible | ~exists)
 
 
 def _cell_flags(visible: Tensor, unmasked: Tensor) -> Tensor:
-    """(tiles, cells of rows, 2). In bit order, each of a row's four words has four keys of each cell in turn."""
+    """(tiles, cells of rows). In bit order, each of a row's four words has four keys of each cell in turn."""
     by_cell = (-1, SPAN // CELL, CELL * 4, SPAN // CELL)
     has_visible = visible.view(torch.int32).view(by_cell).amax(2) != 0
     has_masked = unmasked.view(torch.int32).view(by_cell).amin(2) != _FOUR_TRUE
-    return _packed(torch.cat([has_visible, has_masked], -1))
+    return _packed(torch.cat([has_visible, has_masked], -1)).view(torch.int16).squeeze(-1)
 
 
 def _packed(booleans: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Program
 
 def _position(index: Tensor, size: Tensor) -> Tensor:
     """As in the kernels: from the end if negative, and the last where that is out of range."""
-    index = torch.where(index < 0, index + size, index)
-    return torch.where((index < 0) | (index >= size), size - 1, index)
+    return index.clamp(~size, size - 1) % size  # ~size, or -size - 1, wraps round to the last as well
 
 
 # The other operations have torch's own names.
