@@ -132,6 +132,21 @@ def test_hidden_keys_stay_hidden_whatever_the_score_mod_gives(server):
     assert out[:, :, :70].abs().max() < 10
 
 
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.float32).min])
+def test_padding_that_is_hidden_by_a_finite_score(server, hidden):
+    is_token = torch.arange(70, device=server.device) < 50
+    q, k, v, d_out = server.tensors(*[(1, 2, 70, 64)] * 4)
+    if server.family != "triton":  # only triton_backward sums a swamped row's weights anew
+        d_out[:, :, 50:] = 0
+    v.requires_grad_()
+    out = tunekit.flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(is_token[i] & is_token[j], s, hidden))
+    weights = torch.where(is_token[:, None] & is_token, q.double() @ k.double().mT / 8, hidden).softmax(-1)
+    torch.testing.assert_close(out.double(), weights @ v.double(), atol=2e-3, rtol=2e-3)
+    (dv,) = torch.autograd.grad(out, v, d_out)
+    torch.testing.assert_close(dv.double(), weights.mT @ d_out.double(), atol=2e-3, rtol=2e-3)
+    server.assert_served()
+
+
 SCORE_MODS = {
     "negative floor division": lambda s, b, h, i, j: s + (j - i) // 7 / 8 + (j - i) % 5 - (i - j) % -3,
     "truncation": lambda s, b, h, i, j: s + torch.div(j - i, 9, rounding_mode="trunc") / 4 + torch.fmod(j - i, 3),

@@ -179,7 +179,7 @@ def _widths(spec: Spec) -> tuple[int, int]:
 
 
 def _corrects_weights(spec: Spec) -> bool:
-    return spec.mask in ("additive", "additive_fp32")
+    return spec.mask in ("additive", "additive_fp32") or bool(spec.score_mod)
 
 
 def _default_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
