@@ -126,10 +126,22 @@ def _window_sides(cell: str) -> list[int | None]:
     )
 
 
+def from_spare_columns(values: Mapping[str, Any], carried: Mapping[str, str]) -> dict[str, Any]:
+    """What columns that gave way say of the head dim. In model configs, `head_dim` may be null and `dim` the width."""
+    found = {}
+    for name, cell in carried.items():
+        meaning, dim = column_of(name).meaning, values.get("dim")
+        if meaning in ("dim", "hidden_size") and dim is None:
+            found[meaning] = read_cell(meaning, cell)
+        elif meaning == "dim" and "head" in name and cell.isdecimal() and read_cell(meaning, cell) != dim:
+            raise TunekitError(f"dim is {dim} but {name} is {cell}: if dim is the model's width, name it hidden_size")
+    return found
+
+
 def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     """A row's values, with those that are not problem flags turned into the flags that they stand for."""
     flags = {name: value for name, value in values.items() if value is not None}
-    if hidden := flags.pop("hidden_size", None):
+    if (hidden := flags.pop("hidden_size", None)) and "dim" not in flags:
         if "heads" not in flags or hidden % flags["heads"]:
             raise TunekitError(f"a hidden size of {hidden} gives the head dim only with heads that divide it")
         flags["dim"] = hidden // flags["heads"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunekit.errors import TunekitError
 from tunekit.problem import FIRST_FIELDS, LATER_FIELDS
-from tunekit.shapes.columns import Column, column_of, problem_flags, read_cell, read_header
+from tunekit.shapes.columns import Column, column_of, from_spare_columns, problem_flags, read_cell, read_header
 from tunekit.shapes.shape import MAX_SHAPES, Shape, expand
 from tunekit.shapes.values import without_separators
 from tunekit.spreadsheet import DELIMITERS, read_rows, read_text, write_csv
@@ -138,6 +138,10 @@ class _Reader:
                     carried[column.name] = cell
             except TunekitError as error:
                 self._fault(error, f"column {number} ({column.name})")
+        try:
+            values |= from_spare_columns(values, carried)
+        except TunekitError as error:
+            self._fault(error)
         for number, cell in enumerate(cells[len(self.columns) :], len(self.columns) + 1):
             if cell:
                 self._fault(f"{cell!r:.40} lies beyond the header's last column", f"column {number}")
