@@ -59,6 +59,33 @@ def test_calls_of_a_child_process_are_counted_recorded_and_tuned(tmp_path, capfd
     assert ([shape.problem for shape in shapes], results.name, time_limit) == ([costly.problem], "r", 9)
 
 
+FORKING = """
+import multiprocessing, os
+def attend():
+    import torch
+    torch.set_num_threads(1)  # a pool of OpenMP threads would hang a later fork
+    torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 2, 8).half())
+def attend_in_a_fork():
+    child = multiprocessing.get_context("fork").Process(target=attend)
+    child.start()
+    child.join()
+attend_in_a_fork()
+attend()
+attend_in_a_fork()
+if os.fork():
+    os.wait()
+else:
+    attend()
+"""
+
+
+def test_each_call_of_a_forking_script_counts_once(tmp_path, capfd):
+    (tmp_path / "s.py").write_text(FORKING)
+    assert main(["run", "--record", "shapes.csv", "s.py"]) == 0
+    assert "kernels served 0 of 4 attention calls" in capfd.readouterr().err
+    assert [shape.calls for shape in read_shapes("shapes.csv")] == [4]
+
+
 def test_a_script_may_reach_for_tunekit_before_torch(tmp_path, capfd):
     (tmp_path / "s.py").write_text("from tunekit import attention\nimport torch\nattention(*torch.ones(3, 1, 2, 8))")
     assert main(["run", "s.py"]) == 0
