@@ -1,5 +1,6 @@
 """Which entry serves a call, and what happens when it cannot."""
 
+import collections
 import ctypes
 import itertools
 import warnings
@@ -77,7 +78,7 @@ def test_a_repeated_call_is_not_looked_at_again(tensors, monkeypatch):
     wanted = tunekit.attention(*tensors, is_causal=True), tunekit.attention(*tensors, mask)
     monkeypatch.setattr(dispatch, "accepted", None)
     assert torch.equal(tunekit.attention(*tensors, mask.clone()), wanted[1])
-    monkeypatch.setattr("tunekit.runtime.attention.serve", None)
+    monkeypatch.setattr("tunekit.runtime.attention.traced_or_served", None)
     assert torch.equal(tunekit.attention(*[x.clone() for x in tensors], is_causal=True), wanted[0])
 
 
@@ -177,7 +178,7 @@ def test_a_binary_that_the_driver_refuses_is_a_build_error():
 
 def test_kept_arguments_have_one_bound_over_all_sizes_and_addresses(gpu_server, monkeypatch):
     monkeypatch.setattr(launcher, "MAX_BOUND", 20)
-    monkeypatch.setattr(launcher, "_bound", {})
+    monkeypatch.setattr(launcher, "_bound", collections.OrderedDict())
     q, k, v = gpu_server.qkv(1, 2, 64, 64)
     for first, keys in itertools.product(range(8), range(20, 28)):
         attend_and_check(q, k[:, :, first : first + keys], v[:, :, first : first + keys])

@@ -10,10 +10,11 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.parameters import parameters
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import for_arch
-from tunekit.kernels.tensors import INPUTS
+from tunekit.kernels.tensors import INPUTS, Operands
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.attention import split_arguments
+from tunekit.runtime.explanation import Tally
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_family"
 PLAIN, HOPPER = Spec(64, 64, "fp16"), for_arch("sm_90")
@@ -49,9 +50,13 @@ def test_a_kernels_parameters_are_those_that_its_features_read():
 
 @pytest.mark.parametrize("function", [tunekit.attention, tunekit.attention_varlen], ids=lambda f: f.__name__)
 def test_each_public_argument_reaches_the_field_of_its_name(function, monkeypatch):
-    monkeypatch.setattr("tunekit.runtime.attention.serve", lambda given, settings: (given, settings))
+    def route_that_echoes(given, settings):
+        return (None, Tally(by_kernel=False), lambda *tensors: (tensors, settings)), given
+
+    monkeypatch.setattr("tunekit.runtime.attention.checked_route", route_that_echoes)
     arguments = {name: name for name in inspect.signature(function).parameters}
-    given, settings = function(**arguments)
+    tensors, settings = function(**arguments)
+    given = Operands(*tensors)
     assert (given, settings) == split_arguments((), arguments)
     assert given.sinks == "sinks" and set(given._fields) == set(INPUTS)
 

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.dispatch import explanation_of, serve
+from tunekit.runtime.dispatch import at_new_lengths, checked_route, explanation_of, serve
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -71,8 +71,8 @@ def attention(
             if matches(query, key, value) and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15:
                 tally.calls += 1
                 return run(query, key, value)
-    tensors = (query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
-    return traced_or_served(tensors, settings)
+    others = () if three else (attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
+    return traced_or_served((query, key, value, *others), settings)
 
 
 def attention_varlen(
@@ -232,7 +232,9 @@ def traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any
         from tunekit.runtime.compiled import traced
 
         return traced(Operands(*tensors), Settings(*settings))
-    if (route := known(tensors, settings)) and not in_forward_ad():
-        route[1].calls += 1
-        return route[2](*tensors)
-    return serve(Operands(*tensors), Settings(*settings))
+    route = None if in_forward_ad() else known(tensors, settings) or at_new_lengths(tensors, settings)
+    if route is None:
+        route, tensors = checked_route(Operands(*tensors), Settings(*settings))
+    _, tally, run = route
+    tally.calls += 1
+    return run(*tensors)

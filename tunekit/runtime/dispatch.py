@@ -1,7 +1,7 @@
 """Internal: deciding what serves a call, once for each signature. Nothing here tunes, times or synchronises."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -49,8 +49,13 @@ def serve(given: Operands, settings: Settings, out: Tensor | None = None) -> Res
 
 def route_of(given: Operands, settings: Settings) -> tuple[Route, Operands]:
     """What serves the call, and the operands to give it. The caller counts the call, and runs it."""
-    if not in_forward_ad() and (route := routes.known(given, settings) or _at_new_lengths(given, settings)):
+    if not in_forward_ad() and (route := routes.known(given, settings) or at_new_lengths(given, settings)):
         return route, given
+    return checked_route(given, settings)
+
+
+def checked_route(given: Operands, settings: Settings) -> tuple[Route, Operands]:
+    """`route_of` for a call that is like no earlier one as it stands."""
     given, settings = accepted(given, settings)
     if reason := pytorchs_own(given):
         return (routes.never, tally_of(by_pytorch(reason)), partial(_in_pytorch, settings)), given
@@ -86,12 +91,14 @@ def _in_pytorch(settings: Settings, *tensors: Any) -> Result:
     return in_pytorch(Operands(*tensors), settings)
 
 
-def _at_new_lengths(given: Operands, settings: Settings) -> Route | None:
-    if (description := new_lengths.description_of(given, settings)) is None:
+def at_new_lengths(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
+    """For a call like an earlier one but for its lengths. The arguments are those of `routes.known`."""
+    if (found := new_lengths.described(tensors, settings)) is None:
         return None
+    description, checked_settings = found
     policy = current_policy()
-    explanation, plan = planned(chooser_for(policy, settings.table), description, given.q.device)
-    return None if plan is None else _kept(given, settings, policy, tally_of(explanation), plan)
+    explanation, plan = planned(chooser_for(policy, checked_settings.table), description, tensors[0].device)
+    return None if plan is None else _kept(tensors, checked_settings, policy, tally_of(explanation), plan)
 
 
 def _new_route(given: Operands, settings: Settings) -> Route:
@@ -105,13 +112,14 @@ def _new_route(given: Operands, settings: Settings) -> Route:
     return _kept(given, settings, policy, tally, run)
 
 
-def _kept(given: Operands, settings: Settings, policy: Policy, tally: Tally, run: Run) -> Route:
-    route = routes.guard(given), tally, run
+def _kept(tensors: Sequence[Any], settings: Settings, policy: Policy, tally: Tally, run: Run) -> Route:
+    route = routes.guard(tensors), tally, run
     with routes.LOCK:
-        for observer in OBSERVERS if given.d_out is None else ():
-            observer(*normalised(given, settings)[:2])
+        if OBSERVERS and (given := Operands(*tensors)).d_out is None:
+            for observer in OBSERVERS:
+                observer(*normalised(given, settings)[:2])
         if policy is current_policy() and not OBSERVERS:
-            routes.remember(given, settings, route)
+            routes.remember(tensors, settings, route)
     return route
 
 

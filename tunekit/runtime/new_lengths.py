@@ -3,7 +3,9 @@
 Every decode step is such a call.
 """
 
+from collections.abc import Sequence
 from math import gcd
+from typing import Any
 
 from tunekit.bounded import Bounded
 from tunekit.kernels.call import ALIGNMENT, UNBOUNDED, Call
@@ -14,7 +16,7 @@ from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import Guard
 
 # By the settings, and by which operands are present.
-_checked: Bounded[tuple[object, ...], tuple[tuple[Guard, Description], ...]] = Bounded(routes.MAX_KEYS)
+_checked: Bounded[tuple[object, ...], tuple[tuple[Guard, Description, Settings], ...]] = Bounded(routes.MAX_KEYS)
 
 
 def remember(given: Operands, settings: Settings) -> None:
@@ -22,33 +24,34 @@ def remember(given: Operands, settings: Settings) -> None:
     if given.mask is None and given.d_out is None and settings.max_seqlens is None:
         key, description = _key(given, settings), describe(given, normalised(given, settings)[1])
         earlier = _checked.get(key, ())[: routes.MAX_LAYOUTS - 1]
-        _checked.keep(key, ((routes.guard(given, resizable=3), description), *earlier))
+        _checked.keep(key, ((routes.guard(given, resizable=3), description, settings), *earlier))
 
 
-def description_of(given: Operands, settings: Settings) -> Description | None:
-    """None unless a kernel can take these operands as they are."""
+def described(given: Sequence[Any], settings: Sequence[Any]) -> tuple[Description, Settings] | None:
+    """For the arguments of `routes.known`. None unless a kernel can take these operands as they are."""
     try:
         candidates = _checked.get(_key(given, settings), ())
     except TypeError:  # the settings are not hashable
         return None
     present = [tensor for tensor in given if tensor is not None]
-    for is_alike, earlier in candidates:
+    for is_alike, earlier, checked_settings in candidates:
         if is_alike(*present):
             description = described_again(earlier, given)
             call = description.call
-            return description if _has_valid_lengths(given, call) and _is_aligned(given, call) else None
+            usable = _has_valid_lengths(given, call) and _is_aligned(given, call)
+            return (description, checked_settings) if usable else None
     return None
 
 
-def _key(given: Operands, settings: Settings) -> tuple[object, ...]:
-    return (settings, *[tensor is None for tensor in given])
+def _key(given: Sequence[Any], settings: Sequence[Any]) -> tuple[object, ...]:
+    return (settings, *routes.places_present(given))
 
 
-def _has_valid_lengths(given: Operands, call: Call) -> bool:
-    return 0 < call.seq < UNBOUNDED and 0 < call.kv_seq == given.v.shape[2] < UNBOUNDED
+def _has_valid_lengths(given: Sequence[Any], call: Call) -> bool:
+    return 0 < call.seq < UNBOUNDED and 0 < call.kv_seq == given[2].shape[2] < UNBOUNDED
 
 
-def _is_aligned(given: Operands, call: Call) -> bool:
+def _is_aligned(given: Sequence[Any], call: Call) -> bool:
     q, k, v = given[:3]
     qk_step = gcd(*call.q_strides, *call.k_strides) * q.itemsize
     v_step = gcd(*call.v_strides) * v.itemsize

@@ -1,6 +1,7 @@
 """Internal: the cache from a call's signature to what serves it. A repeated call touches nothing else."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -10,8 +11,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.explanation import Tally
-from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.inputs.settings import Settings, autocast_dtype
+from tunekit.runtime.inputs.settings import autocast_dtype
 from tunekit.runtime.torch_private import Guard, tensor_guard
 
 MAX_KEYS = 1024
@@ -22,7 +22,7 @@ Key = tuple[Any, ...]
 # aligned addresses. A plain tuple unpacks faster than a named one.
 Route = tuple[Guard, Tally, Callable[..., Any]]
 
-ROUTES: dict[Key, tuple[Route, ...]] = {}
+ROUTES: OrderedDict[Key, tuple[Route, ...]] = OrderedDict()
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
 _requires_grad = attrgetter("requires_grad")
 
@@ -41,8 +41,8 @@ def known(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
     return None
 
 
-def remember(given: Operands, settings: Settings, route: Route) -> None:
-    keep(_key(given, [tensor for tensor in given if tensor is not None], settings), route)
+def remember(tensors: Sequence[Any], settings: Sequence[Any], route: Route) -> None:
+    keep(_key(tensors, [tensor for tensor in tensors if tensor is not None], settings), route)
 
 
 def keep(key: Key, route: Route) -> None:
@@ -50,7 +50,7 @@ def keep(key: Key, route: Route) -> None:
     with LOCK:
         ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
         if len(ROUTES) > MAX_KEYS:
-            del ROUTES[next(iter(ROUTES))]
+            ROUTES.popitem(last=False)
 
 
 def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]) -> Key:
@@ -58,10 +58,14 @@ def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]
     key = (tensors[0].numel(), tensors[1].numel(), settings)
     if len(present) == 3:
         return key
-    return (*key, *[place for place, tensor in enumerate(tensors) if tensor is not None])
+    return (*key, *places_present(tensors))
 
 
-def guard(given: Operands, resizable: int = 0) -> Guard:
+def places_present(tensors: Sequence[Any]) -> list[int]:
+    return [place for place, tensor in enumerate(tensors) if tensor is not None]
+
+
+def guard(given: Sequence[Any], resizable: int = 0) -> Guard:
     """`tensor_guard`, also for one tensor given twice, and for what it does not see of autograd and autocast."""
     tensors = [tensor for tensor in given if tensor is not None]
     if len(set(map(id, tensors))) == len(tensors):
@@ -72,7 +76,7 @@ def guard(given: Operands, resizable: int = 0) -> Guard:
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
 
-    device_type = "cuda" if given.q.is_cuda else given.q.device.type  # a device's type is slow to read
+    device_type = "cuda" if given[0].is_cuda else given[0].device.type  # a device's type is slow to read
     if any(map(_requires_grad, tensors)):
         alike = _while_unchanged(alike, torch.is_grad_enabled)
     if autocast_dtype(device_type):

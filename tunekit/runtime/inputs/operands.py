@@ -1,5 +1,6 @@
 """Internal: the tensors and options of one call in the form that kernels take, and their description as numbers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +89,7 @@ def describe(operands: Operands, options: Options) -> Description:
     return Description(problem, spec, Call(*sizes, **call))
 
 
-def described_again(earlier: Description, operands: Operands) -> Description:
+def described_again(earlier: Description, operands: Sequence[Any]) -> Description:
     """`describe` for a dense forward call with no mask, where only the lengths and strides of Q, K and V are new."""
     problem, spec, call = earlier
     q, k, v = operands[:3]

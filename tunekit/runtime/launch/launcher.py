@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -27,7 +28,7 @@ MAX_BOUND = 4096  # launches, over all plans, whose arguments are kept: about 10
 _Bound = list[tuple[LaunchArguments, object]]
 # By plan, stream and addresses. Allocators hand out the same addresses again and again, so a model's layers soon find
 # their arguments ready.
-_bound: dict[tuple[Any, ...], _Bound] = {}
+_bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
 _checked_layouts: Bounded[tuple[object, ...], None] = Bounded(MAX_BOUND)
 _loading, _binding = threading.Lock(), threading.Lock()
@@ -105,6 +106,6 @@ class DevicePlan(Plan):
         ]
         with _binding:
             if len(_bound) >= MAX_BOUND:
-                del _bound[next(iter(_bound))]
+                _bound.popitem(last=False)
             _bound[key] = bound
         return bound
