@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunekit.bounded import Bounded
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.build.cache import build
 from tunekit.kernels.build.cubin import check_layout
@@ -30,7 +29,6 @@ _Bound = list[tuple[LaunchArguments, object]]
 # their arguments ready.
 _bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
-_checked_layouts: Bounded[tuple[object, ...], None] = Bounded(MAX_BOUND)
 _loading, _binding = threading.Lock(), threading.Lock()
 _STAY = contextlib.nullcontext()
 _gpu = cache(partial(torch.device, "cuda"))
@@ -53,12 +51,9 @@ class DevicePlan(Plan):
         super().__init__(variant, call, _gpu(self._index))
         binary, self._functions = _load(variant, self._index, binary)
         launch = variant.family.launch(variant, binary, call)
+        check_layout(binary, launch)
         self._steps, self.workspace_bytes = launch
         self._arguments = Arguments(launch.steps, self.tensor_names)
-        layout = (variant.source_hash, self._arguments.layout, *[step.kernel for step in launch.steps])
-        if layout not in _checked_layouts:
-            check_layout(binary, launch)
-            _checked_layouts.keep(layout, None)
         self._allocations = [result[1:] for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
         self._launch_kernel = launch_function()
