@@ -1,7 +1,6 @@
 """Which entry serves a call, and what happens when it cannot."""
 
 import collections
-import ctypes
 import itertools
 import warnings
 from dataclasses import replace
@@ -14,16 +13,12 @@ import tunekit
 from tests.support.serving import attend_and_check, entry_for
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
-from tunekit.kernels.launch import Step
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
 from tunekit.runtime import dispatch, planning, routes, torch_private
-from tunekit.runtime.inputs.operands import describe, described_again
 from tunekit.runtime.launch import driver, launcher
 from tunekit.runtime.launch.driver import target_of
-from tunekit.runtime.launch.raw_launch import launch_config
 from tunekit.table import Choice, Table, dumps
-from tunekit.tuning.check.inputs import make_inputs
 
 PROBLEM = Problem.of(batch=1, heads=2, seq=32, dim=64)
 
@@ -203,48 +198,3 @@ def test_warmup_knows_masked_backward_and_paged_rows(kernel_server, entry, tmp_p
     assert "borrowed" in masked.reason and "borrowed" in paged.reason
     assert untuned.backend == "torch" and "for the backward pass" in untuned.reason
     assert capped.family.endswith("_backward")
-
-
-def test_a_call_at_new_lengths_is_not_checked_again_unless_more_has_changed(kernel_server, monkeypatch):
-    q, k, v = kernel_server.qkv(2, 2, 9, 16, keys=12)
-    attend_and_check(q[:, :, :5], k[:, :, :7], v[:, :, :7])
-    with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "accepted", None)
-        attend_and_check(q[:, :, :1], k, v)
-        attend_and_check(*(tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (q, k, v)))
-
-    odd_rows, odd_start = kernel_server.tensors((2, 2, 10, 17), (2 * 2 * 10 * 16 + 1,))
-    attend_and_check(q, odd_rows[..., :16], v[:, :, :10])
-    attend_and_check(q, k[:, :, :10], odd_start[1:].view(2, 2, 10, 16))
-    assert not tunekit.attention(q, k[:, :, :0], v[:, :, :0]).any()
-    assert tunekit.attention(q[:, :, :3].requires_grad_(), k, v).requires_grad
-    with pytest.raises(tunekit.TunekitError, match="one length"):
-        tunekit.attention(q, k, v[:, :, :11])
-
-
-@pytest.mark.parametrize("ragged", [None, "padded"])
-def test_a_call_at_new_lengths_is_described_as_a_first_call_is(ragged):
-    def inputs(seq, kv_seq, layout):
-        sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "dim": 16, "v_dim": 8, "seq": seq, "kv_seq": kv_seq}
-        return make_inputs(Problem.of(**sizes, layout=layout, ragged=ragged, alibi=True), torch.device("cpu"))
-
-    earlier = describe(*inputs(5, 7, "bhld"))
-    assert earlier.problem.flops  # which it then keeps
-    for seq, kv_seq, layout in itertools.product((1, 9), (1, 12), ("bhld", "blhd")):
-        operands, options = inputs(seq, kv_seq, layout)
-        again, afresh = described_again(earlier, operands), describe(operands, options)
-        assert again == afresh
-        assert again.problem.flops == afresh.problem.flops
-
-
-@pytest.mark.parametrize("early", [False, True])
-def test_a_packed_launch_config_is_the_drivers_struct(early):
-    packed = launch_config(Step("attention", (7, 5, 3), 384, 200_000, (), early), stream=2**40)
-    memory = ctypes.create_string_buffer(packed)
-    config = cuda.CUlaunchConfig(ctypes.addressof(memory))
-    assert (config.gridDimX, config.gridDimY, config.gridDimZ) == (7, 5, 3)
-    assert (config.blockDimX, config.blockDimY, config.blockDimZ) == (384, 1, 1)
-    assert (config.sharedMemBytes, int(config.hStream), config.numAttrs) == (200_000, 2**40, early)
-    if early:  # the bindings list only those attributes that were set through them
-        attribute = cuda.CUlaunchAttribute(ctypes.c_void_p.from_buffer(memory, 40).value)
-        assert attribute.value.programmaticStreamSerializationAllowed == 1

@@ -56,7 +56,7 @@ def keep(key: Key, route: Route) -> None:
 def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]) -> Key:
     """Only what guards do not check must be in it. `attention` spells out the key of a call with three tensors."""
     key = (tensors[0].numel(), tensors[1].numel(), settings)
-    if len(present) == 3:
+    if len(present) == 3 and tensors[2] is not None:
         return key
     return (*key, *places_present(tensors))
 
