@@ -1,8 +1,8 @@
-"""Writes the problems of the shipped table: python benchmarks/make_table_shapes.py FILE.csv
+"""Writes the problems of the shipped table: python benchmarks/make_table_shapes.py TABLE.csv [ROWS.csv]
 
 Each head dim gets the same points, spread over what the lookup measures: tiles against SMs, rows, and keys.
 Only plain forward problems come in both dtypes, since the other entries serve either. The benchmarks' rows come
-first and the rarer head dims last, as a build may be cut short.
+first and the rarer head dims last, as a build may be cut short. ROWS.csv gets the benchmarks' rows alone, to search.
 """
 
 import itertools
@@ -207,6 +207,13 @@ def table_shapes() -> list[Shape]:
     return list(shapes.values())
 
 
-if __name__ == "__main__":
+def main(table_path: str, rows_path: str | None = None) -> None:
     warnings.filterwarnings("ignore", ".*only carried along")
-    write_shapes(Path(sys.argv[1]), table_shapes())
+    shapes = table_shapes()
+    write_shapes(Path(table_path), shapes)
+    if rows_path:
+        write_shapes(Path(rows_path), [shape for shape in shapes if shape.extra.get("benchmark")])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -58,6 +58,14 @@ def test_the_tables_problems_leave_out_the_held_out_shapes_and_the_seeds_can_rac
     assert any(seed.config.items() <= each.config.items() for each in field)
 
 
+def test_the_rows_to_search_cover_both_passes_of_the_benchmarks_and_lead_the_table(script, tmp_path):
+    script("make_table_shapes").main(tmp_path / "table.csv", tmp_path / "rows.csv")
+    table, rows = ([shape.problem for shape in read_shapes(tmp_path / name)] for name in ("table.csv", "rows.csv"))
+    assert rows == table[: len(rows)] != table
+    assert {shape.problem for shape in read_shapes(BENCHMARKS / "shapes.csv")} < set(rows)
+    assert any(problem.backward for problem in rows)
+
+
 def test_each_masks_row_says_how_much_its_pattern_hides(script):
     masks = script("masks")
     for shape in read_shapes(BENCHMARKS / "masks.csv"):
