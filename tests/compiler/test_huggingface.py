@@ -31,9 +31,13 @@ def server(request, monkeypatch):
     yield from serving(*request.param, monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def registered():
+    tunekit.register_transformers()
+
+
 def twins(kind, device="cpu", dtype=torch.float32):
     """One model with eager attention and with ours."""
-    tunekit.register_transformers()
     models = []
     for implementation in ("eager", "tunekit"):
         torch.manual_seed(0)
