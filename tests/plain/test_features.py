@@ -14,7 +14,6 @@ from tunekit.kernels.tensors import INPUTS, Operands
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.attention import split_arguments
-from tunekit.runtime.explanation import Tally
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_family"
 PLAIN, HOPPER = Spec(64, 64, "fp16"), for_arch("sm_90")
@@ -50,10 +49,7 @@ def test_a_kernels_parameters_are_those_that_its_features_read():
 
 @pytest.mark.parametrize("function", [tunekit.attention, tunekit.attention_varlen], ids=lambda f: f.__name__)
 def test_each_public_argument_reaches_the_field_of_its_name(function, monkeypatch):
-    def route_that_echoes(given, settings):
-        return (None, Tally(by_kernel=False), lambda *tensors: (tensors, settings)), given
-
-    monkeypatch.setattr("tunekit.runtime.attention.checked_route", route_that_echoes)
+    monkeypatch.setattr("tunekit.runtime.attention.traced_or_served", lambda tensors, settings: (tensors, settings))
     arguments = {name: name for name in inspect.signature(function).parameters}
     tensors, settings = function(**arguments)
     given = Operands(*tensors)

@@ -9,12 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.dispatch import at_new_lengths, checked_route, explanation_of, serve
+from tunekit.runtime.dispatch import explanation_of, route_of, serve
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.policy import TableSource
-from tunekit.runtime.routes import ROUTES, known
+from tunekit.runtime.routes import ROUTES
 from tunekit.runtime.torch_private import in_forward_ad
 
 
@@ -232,9 +232,6 @@ def traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any
         from tunekit.runtime.compiled import traced
 
         return traced(Operands(*tensors), Settings(*settings))
-    route = None if in_forward_ad() else known(tensors, settings) or at_new_lengths(tensors, settings)
-    if route is None:
-        route, tensors = checked_route(Operands(*tensors), Settings(*settings))
-    _, tally, run = route
+    (_, tally, run), operands = route_of(tensors, settings)
     tally.calls += 1
-    return run(*tensors)
+    return run(*operands)

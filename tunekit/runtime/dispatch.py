@@ -34,29 +34,26 @@ Run = Callable[..., Any]  # takes the fields of `Operands`; absent last ones may
 
 def serve(given: Operands, settings: Settings, out: Tensor | None = None) -> Result:
     """Any eager call. With `out`, which has the output's shape and dtype, the output is written there."""
-    route, given = route_of(given, settings)
-    _, tally, run = route
+    (_, tally, run), operands = route_of(given, settings)
     tally.calls += 1
     if out is None:
-        return run(*given)  # type: ignore[no-any-return]
+        return run(*operands)  # type: ignore[no-any-return]
     if isinstance(run, Plan) and out.stride() == run.results[0].strides and out.data_ptr() % ALIGNMENT == 0:
         others = [result.empty(out.device) for result in run.results[1:]]
-        run.into([out, *others], given)
+        run.into([out, *others], operands)
         return (out, *others) if others else out  # type: ignore[return-value]
-    result = run(*given)
+    result = run(*operands)
     return out.copy_(result) if isinstance(result, Tensor) else (out.copy_(result[0]), result[1])
 
 
-def route_of(given: Operands, settings: Settings) -> tuple[Route, Operands]:
-    """What serves the call, and the operands to give it. The caller counts the call, and runs it."""
-    if not in_forward_ad() and (route := routes.known(given, settings) or at_new_lengths(given, settings)):
-        return route, given
-    return checked_route(given, settings)
+def route_of(tensors: Sequence[Any], settings: Sequence[Any]) -> tuple[Route, Sequence[Any]]:
+    """What serves the call, and the operands to give it. The caller counts the call, and runs it.
 
-
-def checked_route(given: Operands, settings: Settings) -> tuple[Route, Operands]:
-    """`route_of` for a call that is like no earlier one as it stands."""
-    given, settings = accepted(given, settings)
+    The arguments are those of `routes.known`.
+    """
+    if not in_forward_ad() and (route := routes.known(tensors, settings) or _at_new_lengths(tensors, settings)):
+        return route, tensors
+    given, settings = accepted(Operands(*tensors), Settings(*settings))
     if reason := pytorchs_own(given):
         return (routes.never, tally_of(by_pytorch(reason)), partial(_in_pytorch, settings)), given
     given = at_aligned_addresses(given)
@@ -91,14 +88,12 @@ def _in_pytorch(settings: Settings, *tensors: Any) -> Result:
     return in_pytorch(Operands(*tensors), settings)
 
 
-def at_new_lengths(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
-    """For a call like an earlier one but for its lengths. The arguments are those of `routes.known`."""
-    if (found := new_lengths.described(tensors, settings)) is None:
+def _at_new_lengths(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
+    if (description := new_lengths.description_of(tensors, settings)) is None:
         return None
-    description, checked_settings = found
-    policy = current_policy()
-    explanation, plan = planned(chooser_for(policy, checked_settings.table), description, tensors[0].device)
-    return None if plan is None else _kept(tensors, checked_settings, policy, tally_of(explanation), plan)
+    settings, policy = Settings(*settings), current_policy()
+    explanation, plan = planned(chooser_for(policy, settings.table), description, tensors[0].device)
+    return None if plan is None else _kept(tensors, settings, policy, tally_of(explanation), plan)
 
 
 def _new_route(given: Operands, settings: Settings) -> Route:

@@ -16,7 +16,7 @@ from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import Guard
 
 # By the settings, and by which operands are present.
-_checked: Bounded[tuple[object, ...], tuple[tuple[Guard, Description, Settings], ...]] = Bounded(routes.MAX_KEYS)
+_checked: Bounded[tuple[object, ...], tuple[tuple[Guard, Description], ...]] = Bounded(routes.MAX_KEYS)
 
 
 def remember(given: Operands, settings: Settings) -> None:
@@ -24,22 +24,21 @@ def remember(given: Operands, settings: Settings) -> None:
     if given.mask is None and given.d_out is None and settings.max_seqlens is None:
         key, description = _key(given, settings), describe(given, normalised(given, settings)[1])
         earlier = _checked.get(key, ())[: routes.MAX_LAYOUTS - 1]
-        _checked.keep(key, ((routes.guard(given, resizable=3), description, settings), *earlier))
+        _checked.keep(key, ((routes.guard(given, resizable=3), description), *earlier))
 
 
-def described(given: Sequence[Any], settings: Sequence[Any]) -> tuple[Description, Settings] | None:
+def description_of(given: Sequence[Any], settings: Sequence[Any]) -> Description | None:
     """For the arguments of `routes.known`. None unless a kernel can take these operands as they are."""
     try:
         candidates = _checked.get(_key(given, settings), ())
     except TypeError:  # the settings are not hashable
         return None
     present = [tensor for tensor in given if tensor is not None]
-    for is_alike, earlier, checked_settings in candidates:
+    for is_alike, earlier in candidates:
         if is_alike(*present):
             description = described_again(earlier, given)
             call = description.call
-            usable = _has_valid_lengths(given, call) and _is_aligned(given, call)
-            return (description, checked_settings) if usable else None
+            return description if _has_valid_lengths(given, call) and _is_aligned(given, call) else None
     return None
 
 
