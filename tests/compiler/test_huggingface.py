@@ -222,7 +222,6 @@ def test_a_compiled_model_plans_a_full_mask_once_for_all_layers(server):
 
 @torch.no_grad()
 def test_a_compiled_graph_sees_an_edit_of_its_mask():
-    tunekit.register_transformers()
     q, k, v = torch.randn(3, 1, 1, 6, 8)
 
     def attend():
@@ -269,7 +268,6 @@ def test_what_cannot_be_honoured_is_refused():
 
 
 def test_a_model_with_its_own_attention_classes_is_told_what_to_use():
-    tunekit.register_transformers()
     config = transformers.SamVisionConfig(**SIZES)
     with pytest.raises(tunekit.TunekitError, match=r'use attn_implementation="sdpa" under tunekit\.patch_sdpa'):
         transformers.AutoModel.from_config(config, attn_implementation="tunekit")
