@@ -102,7 +102,7 @@ def run_search(
     devices: "Devices" = None,
     scheduler: str | None = None,
 ) -> "list[Task]":
-    """Internal: the search behind both the function and the command."""
+    """The search behind both the function and the command."""
     from tunekit.tuning.search.search import Search
     from tunekit.tuning.store.results import ResultsFolder
     from tunekit.tuning.workers.pool import LocalPool

@@ -1,4 +1,4 @@
-"""Internal: a cache with a bound."""
+"""A cache with a bound."""
 
 from typing import TypeVar
 

@@ -1,4 +1,4 @@
-"""Internal: the errors that users see."""
+"""The errors that users see."""
 
 import difflib
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Internal: the kinds of value that a problem flag can take, and their checks. `Problem` declares the flags."""
+"""The kinds of value that a problem flag can take, and their checks. `Problem` declares the flags."""
 
 import math
 import operator

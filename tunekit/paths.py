@@ -1,4 +1,4 @@
-"""Internal: where the package's data and the binary cache live, and how files are replaced."""
+"""Where the package's data and the binary cache live, and how files are replaced."""
 
 import os
 import uuid

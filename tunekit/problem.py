@@ -1,4 +1,4 @@
-"""Internal: what to compute. A `Problem` is a whole attention call; its `Spec` is the part fixed at compile time.
+"""What to compute. A `Problem` is a whole attention call; its `Spec` is the part fixed at compile time.
 
 This is the table of features. The checks, the command-line flags, the columns of files and what a family must
 declare are all derived from the fields of these two classes.

@@ -1,4 +1,4 @@
-"""Internal: CSV as people and spreadsheets save it, and as spreadsheets open it."""
+"""CSV as people and spreadsheets save it, and as spreadsheets open it."""
 
 import codecs
 import csv

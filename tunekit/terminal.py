@@ -1,4 +1,4 @@
-"""Internal: text from users' files, made safe to print. A terminal would obey the control characters in it."""
+"""Text from users' files, made safe to print. A terminal would obey the control characters in it."""
 
 import re
 from typing import Any, TextIO

@@ -1,4 +1,4 @@
-"""Internal: the `tunekit` command. Each command is the function of its name in the module of its name."""
+"""The `tunekit` command. Each command is the function of its name in the module of its name."""
 
 import contextlib
 import functools

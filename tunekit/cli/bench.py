@@ -1,4 +1,4 @@
-"""Internal: `tunekit bench`."""
+"""`tunekit bench`."""
 
 from pathlib import Path
 from typing import Annotated

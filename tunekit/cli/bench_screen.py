@@ -1,4 +1,4 @@
-"""Internal: the rows of a benchmark, on the screen and as CSV."""
+"""The rows of a benchmark, on the screen and as CSV."""
 
 import math
 import statistics

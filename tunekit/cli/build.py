@@ -1,4 +1,4 @@
-"""Internal: `tunekit build`."""
+"""`tunekit build`."""
 
 import sys
 import warnings

@@ -1,4 +1,4 @@
-"""Internal: aligned plain text, which stays whole in a pipe or a narrow terminal."""
+"""Aligned plain text, which stays whole in a pipe or a narrow terminal."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Internal: `tunekit doctor`."""
+"""`tunekit doctor`."""
 
 import importlib.metadata
 import os

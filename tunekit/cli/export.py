@@ -1,4 +1,4 @@
-"""Internal: `tunekit export`."""
+"""`tunekit export`."""
 
 import sys
 from collections import Counter

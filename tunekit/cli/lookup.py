@@ -1,4 +1,4 @@
-"""Internal: `tunekit lookup`."""
+"""`tunekit lookup`."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Internal: the options that commands share."""
+"""The options that commands share."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Internal: `tunekit refresh`."""
+"""`tunekit refresh`."""
 
 import contextlib
 import tempfile

@@ -1,4 +1,4 @@
-"""Internal: `tunekit render`."""
+"""`tunekit render`."""
 
 import sys
 

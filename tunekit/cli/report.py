@@ -1,4 +1,4 @@
-"""Internal: `tunekit report`."""
+"""`tunekit report`."""
 
 import sys
 from pathlib import Path

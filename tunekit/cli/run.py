@@ -1,4 +1,4 @@
-"""Internal: `tunekit run`."""
+"""`tunekit run`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Internal: `tunekit search`."""
+"""`tunekit search`."""
 
 from pathlib import Path
 from typing import Annotated

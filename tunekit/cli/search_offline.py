@@ -1,4 +1,4 @@
-"""Internal: the two forms of `tunekit search` that measure nothing: --dry-run and --replay."""
+"""The two forms of `tunekit search` that measure nothing: --dry-run and --replay."""
 
 import itertools
 from collections.abc import Sequence

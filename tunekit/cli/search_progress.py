@@ -1,4 +1,4 @@
-"""Internal: what `tunekit search` shows on stderr while it runs."""
+"""What `tunekit search` shows on stderr while it runs."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Internal: the block that `tunekit search` ends with. It fits 80 columns; --verbose puts the finals before it."""
+"""The block that `tunekit search` ends with. It fits 80 columns; --verbose puts the finals before it."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""Internal: the one variant that `render` and `build` work on."""
+"""The one variant that `render` and `build` work on."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Internal: `tunekit verify`."""
+"""`tunekit verify`."""
 
 import sys
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Internal: how `tunekit verify` shows what its verdicts rest on, on the screen and as CSV."""
+"""How `tunekit verify` shows what its verdicts rest on, on the screen and as CSV."""
 
 from collections.abc import Iterator
 

@@ -1,1 +1,1 @@
-"""Internal: kernels for use without Python."""
+"""Kernels for use without Python."""

@@ -1,4 +1,4 @@
-"""Internal: a CUDA variant as a .cu file and a C header that need neither Python nor torch."""
+"""A CUDA variant as a .cu file and a C header that need neither Python nor torch."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Internal: choosing the CUDA variant that a problem is exported to C++ as."""
+"""Choosing the CUDA variant that a problem is exported to C++ as."""
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant

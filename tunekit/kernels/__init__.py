@@ -1,1 +1,1 @@
-"""Internal: kernel families, and the way from a template to a cubin. Needs no GPU and no torch."""
+"""Kernel families, and the way from a template to a cubin. Needs no GPU and no torch."""

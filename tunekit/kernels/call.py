@@ -1,4 +1,4 @@
-"""Internal: the run-time part of a problem, as plain numbers."""
+"""The run-time part of a problem, as plain numbers."""
 
 from typing import Annotated, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Internal: what a kernel family provides, and the variants made from one."""
+"""What a kernel family provides, and the variants made from one."""
 
 import re
 import warnings

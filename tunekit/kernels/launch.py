@@ -1,4 +1,4 @@
-"""Internal: a launch as data. Families describe one; the runtime carries it out."""
+"""A launch as data. Families describe one; the runtime carries it out."""
 
 import struct
 from collections.abc import Sequence

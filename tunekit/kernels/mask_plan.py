@@ -1,4 +1,4 @@
-"""Internal: the format of a mask's plan, which no kernel's tile, causality or lengths bear on.
+"""The format of a mask's plan, which no kernel's tile, causality or lengths bear on.
 
 A plan covers each batch entry and query head along which the mask varies. A span is 128 keys. A cell is 16 keys of
 16 queries, or of the one row of a mask that does not vary by query.

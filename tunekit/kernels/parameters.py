@@ -1,4 +1,4 @@
-"""Internal: the parameters of a built-in family's kernels, derived from the table of tensors and from `Call`."""
+"""The parameters of a built-in family's kernels, derived from the table of tensors and from `Call`."""
 
 from collections.abc import Sequence
 from functools import cache

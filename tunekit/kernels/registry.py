@@ -1,4 +1,4 @@
-"""Internal: finding families by name."""
+"""Finding families by name."""
 
 import importlib
 from functools import cache

@@ -1,4 +1,4 @@
-"""Internal: the limits of the GPU that a variant is built for."""
+"""The limits of the GPU that a variant is built for."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Internal: the table of tensors that a kernel can point to.
+"""The table of tensors that a kernel can point to.
 
 The checks of users' arguments, the compiled operator's schema and the kernels' parameters are derived from it.
 """

@@ -1,4 +1,4 @@
-"""Internal: a family from a user's own files. Loading one runs its module, so no table or log may name a path."""
+"""A family from a user's own files. Loading one runs its module, so no table or log may name a path."""
 
 import hashlib
 import re

@@ -1,1 +1,1 @@
-"""Internal: data frames, tables and reports derived from trial logs."""
+"""Data frames, tables and reports derived from trial logs."""

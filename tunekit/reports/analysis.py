@@ -1,4 +1,4 @@
-"""Internal: what the trials say, worked out on data frames: each family's best, the failures, each knob's effect."""
+"""What the trials say, worked out on data frames: each family's best, the failures, each knob's effect."""
 
 import statistics
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Internal: the most that a card can compute and move, and how close a time comes to it."""
+"""The most that a card can compute and move, and how close a time comes to it."""
 
 import math
 import re

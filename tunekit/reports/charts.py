@@ -1,4 +1,4 @@
-"""Internal: the report's plots, as SVG to set in a page."""
+"""The report's plots, as SVG to set in a page."""
 
 import io
 import math

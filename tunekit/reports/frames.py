@@ -1,4 +1,4 @@
-"""Internal: trials and entries as data frames and CSV. The columns are public: docs/formats.md lists them."""
+"""Trials and entries as data frames and CSV. The columns are public: docs/formats.md lists them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter

@@ -1,4 +1,4 @@
-"""Internal: the report as one page that needs no script and no network."""
+"""The report as one page that needs no script and no network."""
 
 import itertools
 from collections import defaultdict

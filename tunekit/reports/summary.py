@@ -1,4 +1,4 @@
-"""Internal: the few lines that `tunekit report` prints."""
+"""The few lines that `tunekit report` prints."""
 
 from collections.abc import Sequence
 

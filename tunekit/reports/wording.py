@@ -1,4 +1,4 @@
-"""Internal: problems, counts and figures in plain words, the same on every screen and page."""
+"""Problems, counts and figures in plain words, the same on every screen and page."""
 
 from tunekit.kernels.family import Config
 from tunekit.problem import FIELDS, Problem

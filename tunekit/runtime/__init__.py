@@ -1,1 +1,1 @@
-"""Internal: launching kernels on torch tensors, and choosing what serves a call."""
+"""Launching kernels on torch tensors, and choosing what serves a call."""

@@ -1,4 +1,4 @@
-"""Internal: the home of `attention`, `attention_varlen`, `attention_paged` and `explain`."""
+"""The home of `attention`, `attention_varlen`, `attention_paged` and `explain`."""
 
 import inspect
 from typing import Any

@@ -1,4 +1,4 @@
-"""Internal: joining a forward kernel and a backward kernel for autograd."""
+"""Joining a forward kernel and a backward kernel for autograd."""
 
 import math
 from collections.abc import Callable

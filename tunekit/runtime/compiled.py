@@ -1,4 +1,4 @@
-"""Internal: attention while torch.compile traces it. The graph gets tunekit's operators, or else PyTorch's."""
+"""Attention while torch.compile traces it. The graph gets tunekit's operators, or else PyTorch's."""
 
 import ctypes
 from typing import Any

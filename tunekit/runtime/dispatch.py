@@ -1,4 +1,4 @@
-"""Internal: deciding what serves a call, once for each signature. Nothing here tunes, times or synchronises."""
+"""Deciding what serves a call, once for each signature. Nothing here tunes, times or synchronises."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Internal: the calls that no kernel can serve, whatever the table holds. torch.compile traces `why_pytorch`."""
+"""The calls that no kernel can serve, whatever the table holds. torch.compile traces `why_pytorch`."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Internal: what served the calls and why: the answer of `explain`, and the counts of `stats`."""
+"""What served the calls and why: the answer of `explain`, and the counts of `stats`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

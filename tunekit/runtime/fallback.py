@@ -1,4 +1,4 @@
-"""Internal: every call that no kernel of ours serves, in plain PyTorch.
+"""Every call that no kernel of ours serves, in plain PyTorch.
 
 SDPA does the work where it can, behind guards for the inputs that its back ends get wrong. The rest is the formula,
 a block of queries at a time. Both keep gradients and dropout, and neither reads a tensor on the host.

@@ -1,4 +1,4 @@
-"""Internal: a call that differs from an earlier one only in its lengths and strides is not checked all over again.
+"""A call that differs from an earlier one only in its lengths and strides is not checked all over again.
 
 Every decode step is such a call.
 """

@@ -1,4 +1,4 @@
-"""Internal: both passes as opaque operators of PyTorch, which dispatch when they run."""
+"""Both passes as opaque operators of PyTorch, which dispatch when they run."""
 
 from collections.abc import Sequence
 from typing import Any

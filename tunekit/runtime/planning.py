@@ -1,4 +1,4 @@
-"""Internal: from a described call to the plan that serves it, and `warmup`, which does that ahead of the calls."""
+"""From a described call to the plan that serves it, and `warmup`, which does that ahead of the calls."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Internal: which table serves this process's calls, and whether it may compile."""
+"""Which table serves this process's calls, and whether it may compile."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Internal: the cache from a call's signature to what serves it. A repeated call touches nothing else."""
+"""The cache from a call's signature to what serves it. A repeated call touches nothing else."""
 
 import threading
 from collections import OrderedDict

@@ -1,4 +1,4 @@
-"""Internal: packed and paged batches for PyTorch, which takes them gathered into a padded batch."""
+"""Packed and paged batches for PyTorch, which takes them gathered into a padded batch."""
 
 import math
 from collections.abc import Callable

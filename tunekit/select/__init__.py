@@ -1,1 +1,1 @@
-"""Internal: which variant serves a problem, and the bundles that bring its binary along."""
+"""Which variant serves a problem, and the bundles that bring its binary along."""

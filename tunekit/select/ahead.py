@@ -1,4 +1,4 @@
-"""Internal: the calls that are likely to follow a model's first one, so that their binaries can be built ahead."""
+"""The calls that are likely to follow a model's first one, so that their binaries can be built ahead."""
 
 from collections.abc import Iterator
 from dataclasses import replace

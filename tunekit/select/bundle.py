@@ -1,4 +1,4 @@
-"""Internal: writing a table together with its binaries. Needs the compilers but no GPU."""
+"""Writing a table together with its binaries. Needs the compilers but no GPU."""
 
 import warnings
 from collections.abc import Callable, Sequence

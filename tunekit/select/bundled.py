@@ -1,4 +1,4 @@
-"""Internal: the binaries that a table's bundles bring along. They are data: reading one runs nothing."""
+"""The binaries that a table's bundles bring along. They are data: reading one runs nothing."""
 
 import json
 import warnings

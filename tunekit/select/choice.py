@@ -1,4 +1,4 @@
-"""Internal: what serves a problem on a card. Dispatch and the bundle writer ask the same question here."""
+"""What serves a problem on a card. Dispatch and the bundle writer ask the same question here."""
 
 import os
 import warnings

@@ -1,4 +1,4 @@
-"""Internal: which of a near entry's configs suits the sizes of a call.
+"""Which of a near entry's configs suits the sizes of a call.
 
 Sizes that are close can still divide differently: 257 rows waste most of a second tile of 256, and 140 tiles most of
 a second wave on 132 SMs. An entry keeps the best config of each kind of tile, all timed in one final. Each time is

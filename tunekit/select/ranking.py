@@ -1,4 +1,4 @@
-"""Internal: the order of preference among a table's configs, the families' defaults and PyTorch."""
+"""The order of preference among a table's configs, the families' defaults and PyTorch."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

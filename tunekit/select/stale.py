@@ -1,4 +1,4 @@
-"""Internal: whether an entry was measured on the templates and compiler that are installed now."""
+"""Whether an entry was measured on the templates and compiler that are installed now."""
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.compilers import compiler_version

@@ -1,4 +1,4 @@
-"""Internal: from the problems that a program has posed to the few rows of a shapes file that serve them all."""
+"""From the problems that a program has posed to the few rows of a shapes file that serve them all."""
 
 import os
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Internal: what the columns of a shapes file mean, under the names that people give them."""
+"""What the columns of a shapes file mean, under the names that people give them."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""Internal: shapes files: CSV with one problem a row, as people type it and as spreadsheets save it."""
+"""Shapes files: CSV with one problem a row, as people type it and as spreadsheets save it."""
 
 import csv
 import itertools

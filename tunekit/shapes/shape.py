@@ -1,4 +1,4 @@
-"""Internal: a problem with its labels, and the problems that lists of values stand for."""
+"""A problem with its labels, and the problems that lists of values stand for."""
 
 import itertools
 import math

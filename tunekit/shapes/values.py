@@ -1,4 +1,4 @@
-"""Internal: a problem flag's value as people type it, in a cell or on a command line."""
+"""A problem flag's value as people type it, in a cell or on a command line."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Internal: how alike two problems are to a kernel.
+"""How alike two problems are to a kernel.
 
 A problem is a point, and distance is Euclidean. One unit is a doubling of a size where that size decides which config
 wins. Beyond that range a doubling counts half, and further out nothing.

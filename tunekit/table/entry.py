@@ -1,4 +1,4 @@
-"""Internal: what a table holds for one GPU and problem."""
+"""What a table holds for one GPU and problem."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

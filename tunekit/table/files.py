@@ -1,4 +1,4 @@
-"""Internal: opening tables and bundles, and layering them."""
+"""Opening tables and bundles, and layering them."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Internal: a table as JSON, one entry a line. docs/formats.md gives the schema."""
+"""A table as JSON, one entry a line. docs/formats.md gives the schema."""
 
 import json
 import warnings

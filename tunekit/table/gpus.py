@@ -1,4 +1,4 @@
-"""Internal: GPU models by name, and the one in this machine, with the standard library alone."""
+"""GPU models by name, and the one in this machine, with the standard library alone."""
 
 import ctypes
 import re

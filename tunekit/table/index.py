@@ -1,4 +1,4 @@
-"""Internal: entries sorted by their distance from a problem."""
+"""Entries sorted by their distance from a problem."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""Internal: a table in memory, and finding the entries that serve a problem."""
+"""A table in memory, and finding the entries that serve a problem."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Internal: a problem as tables, bundles and logs store it, and which format version that takes."""
+"""A problem as tables, bundles and logs store it, and which format version that takes."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,1 +1,1 @@
-"""Internal: checking, timing and searching variants."""
+"""Checking, timing and searching variants."""

@@ -1,1 +1,1 @@
-"""Internal: from a variant to its binary: rendering, the compilers and the disk cache."""
+"""From a variant to its binary: rendering, the compilers and the disk cache."""

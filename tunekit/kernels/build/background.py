@@ -1,4 +1,4 @@
-"""Internal: filling the disk cache ahead of the calls that will read it.
+"""Filling the disk cache ahead of the calls that will read it.
 
 The compilers run in a process of their own, so the caller may fork or exit at any moment, and its GIL stays free.
 Nobody waits for that process: a call whose binary is not there yet compiles it itself.

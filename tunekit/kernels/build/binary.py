@@ -1,4 +1,4 @@
-"""Internal: a compiled variant, and its form on disk."""
+"""A compiled variant, and its form on disk."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Internal: a variant's binary, from the disk cache or a compiler. Compilers are imported only when they run."""
+"""A variant's binary, from the disk cache or a compiler. Compilers are imported only when they run."""
 
 import contextlib
 from dataclasses import replace

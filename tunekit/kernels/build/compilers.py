@@ -1,4 +1,4 @@
-"""Internal: which compilers are installed, and what they are told. Nothing here loads one."""
+"""Which compilers are installed, and what they are told. Nothing here loads one."""
 
 import importlib.metadata
 from functools import cache

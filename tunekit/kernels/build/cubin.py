@@ -1,4 +1,4 @@
-"""Internal: reads a cubin's machine code and parameter lists. A launcher passes only what a kernel expects."""
+"""Reads a cubin's machine code and parameter lists. A launcher passes only what a kernel expects."""
 
 import hashlib
 import struct

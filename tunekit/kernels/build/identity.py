@@ -1,4 +1,4 @@
-"""Internal: a kernel's identity. It names a binary, and tells whether a measurement still stands.
+"""A kernel's identity. It names a binary, and tells whether a measurement still stands.
 
 It covers the templates without their comments and white space, their variables, the architecture, the compiler's flags
 and the planner's version. It needs no Jinja, so that a bundle is served without it.

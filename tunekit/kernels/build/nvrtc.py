@@ -1,4 +1,4 @@
-"""Internal: CUDA source to a cubin. NVRTC needs no GPU and releases the GIL."""
+"""CUDA source to a cubin. NVRTC needs no GPU and releases the GIL."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Internal: a variant's source text."""
+"""A variant's source text."""
 
 from functools import cache
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Internal: Triton source to cubins, with no GPU."""
+"""Triton source to cubins, with no GPU."""
 
 import re
 import subprocess

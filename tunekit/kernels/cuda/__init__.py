@@ -1,1 +1,1 @@
-"""Internal: the CUDA families, and what they share."""
+"""The CUDA families, and what they share."""

@@ -1,4 +1,4 @@
-"""Internal: what the CUDA families share: their parts' constants and `Params`, and the division of work."""
+"""What the CUDA families share: their parts' constants and `Params`, and the division of work."""
 
 from collections.abc import Iterator
 from functools import cache

@@ -1,4 +1,4 @@
-"""Internal: the steps that come before a CUDA kernel with a mask: its plan, and each tile's list of blocks."""
+"""The steps that come before a CUDA kernel with a mask: its plan, and each tile's list of blocks."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

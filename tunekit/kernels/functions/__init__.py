@@ -1,1 +1,1 @@
-"""Internal: users' score and mask functions as programs, and as kernel source."""
+"""Users' score and mask functions as programs, and as kernel source."""

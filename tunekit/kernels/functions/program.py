@@ -1,4 +1,4 @@
-"""Internal: a traced function as a list of steps, and the digest by which problems and tables name it.
+"""A traced function as a list of steps, and the digest by which problems and tables name it.
 
 The text has one step a line: its kind of value, its operation, and the earlier steps that it takes. The first steps are
 the function's arguments, and the last is its result. Numbers and tensors stand in it by their slots, never by value.

@@ -1,1 +1,1 @@
-"""Internal: the Triton families, and Triton's calling convention."""
+"""The Triton families, and Triton's calling convention."""

@@ -1,4 +1,4 @@
-"""Internal: the portable family of the backward pass, for every card from sm_80 on and for the interpreter."""
+"""The portable family of the backward pass, for every card from sm_80 on and for the interpreter."""
 
 from collections.abc import Iterator
 from typing import Any

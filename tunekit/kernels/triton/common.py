@@ -1,4 +1,4 @@
-"""Internal: what the Triton families share: their kernels' parameter, the problem's constants and the mask's plan."""
+"""What the Triton families share: their kernels' parameter, the problem's constants and the mask's plan."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""Internal: the portable family. It serves every feature, on every card from sm_80 on and in the interpreter."""
+"""The portable family. It serves every feature, on every card from sm_80 on and in the interpreter."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Internal: Triton's calling convention, which is private to it. Imports nothing of Triton, so bundles can use it."""
+"""Triton's calling convention, which is private to it. Imports nothing of Triton, so bundles can use it."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Internal: rendered Triton source as a module, and the kernels and parameter types that it declares."""
+"""Rendered Triton source as a module, and the kernels and parameter types that it declares."""
 
 import hashlib
 import linecache

@@ -1,4 +1,4 @@
-"""Internal: all use of Triton's private names: its compiler's stages, and its interpreter.
+"""All use of Triton's private names: its compiler's stages, and its interpreter.
 
 TRITON_INTERPRET would turn a whole process over to the interpreter. Here its patches hold only while a kernel runs,
 under a lock, so one process can both interpret and compile. They also mend its bf16 and its loop bounds.

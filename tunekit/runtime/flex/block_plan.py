@@ -1,4 +1,4 @@
-"""Internal: the plan of a `BlockMask`, in the format of kernels/mask_plan.py. No kernel is compiled for it.
+"""The plan of a `BlockMask`, in the format of kernels/mask_plan.py. No kernel is compiled for it.
 
 The mask's function is evaluated only in the tiles of 128 x 128 scores that its blocks leave undecided. The time goes
 to launching torch's operations and to passes over those scores, so both are kept few.

@@ -1,4 +1,4 @@
-"""`flex_attention`. The rest is internal: it turns the user's functions into operands of the usual dispatch."""
+"""`flex_attention`, which turns the user's functions into operands of the usual dispatch."""
 
 from collections.abc import Callable
 from functools import cache

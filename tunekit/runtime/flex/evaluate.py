@@ -1,4 +1,4 @@
-"""Internal: runs a traced function on tensors, with torch's operations. Masks are planned and kernels checked so."""
+"""Runs a traced function on tensors, with torch's operations. Masks are planned and kernels checked so."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

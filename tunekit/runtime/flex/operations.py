@@ -1,4 +1,4 @@
-"""Internal: the operations of torch that a user's function may use, as steps of a trace.
+"""The operations of torch that a user's function may use, as steps of a trace.
 
 Each takes the trace, and then torch's own arguments.
 """

@@ -1,4 +1,4 @@
-"""Internal: keeps a `BlockMask`'s plan for as long as the mask lives and what its function captures stays the same."""
+"""Keeps a `BlockMask`'s plan for as long as the mask lives and what its function captures stays the same."""
 
 import weakref
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Internal: runs a user's function on symbolic values, which write down its steps. torch.compile traces this module.
+"""Runs a user's function on symbolic values, which write down its steps. torch.compile traces this module.
 
 A trace takes microseconds for each operation, so every call makes one, and sees what the function captures just then.
 kernels/functions/program.py has the format.

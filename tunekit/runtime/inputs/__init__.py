@@ -1,1 +1,1 @@
-"""Internal: from users' arguments to the tensors and numbers that kernels take."""
+"""From users' arguments to the tensors and numbers that kernels take."""

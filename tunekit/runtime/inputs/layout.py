@@ -1,4 +1,4 @@
-"""Internal: the copies that bring tensors into a layout that fused kernels read, ours and PyTorch's alike."""
+"""The copies that bring tensors into a layout that fused kernels read, ours and PyTorch's alike."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Internal: a mask's plan, made by torch's own operations. kernels/mask_plan.py has the format."""
+"""A mask's plan, made by torch's own operations. kernels/mask_plan.py has the format."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Internal: from any shapes that SDPA takes to `Operands` and `Options`, refusing those that have no meaning.
+"""From any shapes that SDPA takes to `Operands` and `Options`, refusing those that have no meaning.
 
 torch.compile traces this module, so sizes may be symbolic: they are compared, never hashed or looped over.
 """

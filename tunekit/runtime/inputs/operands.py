@@ -1,4 +1,4 @@
-"""Internal: the tensors and options of one call in the form that kernels take, and their description as numbers."""
+"""The tensors and options of one call in the form that kernels take, and their description as numbers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Internal: users' arguments in their plain types. torch.compile traces this module."""
+"""Users' arguments in their plain types. torch.compile traces this module."""
 
 import operator
 import os

@@ -1,1 +1,1 @@
-"""Internal: tunekit inside other libraries and unmodified models."""
+"""tunekit inside other libraries and unmodified models."""

@@ -1,4 +1,4 @@
-"""Internal: tunekit as an attention implementation of Hugging Face transformers."""
+"""tunekit as an attention implementation of Hugging Face transformers."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Internal: transformers' continuous batching, as in `generate_batch`.
+"""transformers' continuous batching, as in `generate_batch`.
 
 It offers its page tables only to flash-attn. Other back ends get each request's K and V gathered and packed.
 """

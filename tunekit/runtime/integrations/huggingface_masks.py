@@ -1,4 +1,4 @@
-"""Internal: transformers' masks as arguments of `attention`.
+"""transformers' masks as arguments of `attention`.
 
 A model asks for its mask once a forward pass and hands it to each layer. Every model can work with the mask of eager
 attention: 0 where a key is seen and the dtype's lowest number elsewhere. So that is what it gets, but unwritten, with

@@ -1,4 +1,4 @@
-"""Internal: flash-attn's K/V caches as pages, and appending to them. The host reads no tensor, and copies no cache."""
+"""flash-attn's K/V caches as pages, and appending to them. The host reads no tensor, and copies no cache."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Internal: taking over PyTorch's SDPA operator.
+"""Taking over PyTorch's SDPA operator.
 
 `torch.nn.functional.scaled_dot_product_attention` stays the function that it is. What changes is the kernel of the
 operator behind it, which PyTorch reaches only after subclasses, bias objects, modes, autocast and tracers have had

@@ -1,4 +1,4 @@
-"""Internal: writing down the problems that a model poses."""
+"""Writing down the problems that a model poses."""
 
 import contextlib
 import math

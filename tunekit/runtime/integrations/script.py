@@ -1,4 +1,4 @@
-"""Internal: one process of a script under `tunekit run`. It patches SDPA, and leaves its counts behind at its exit."""
+"""One process of a script under `tunekit run`. It patches SDPA, and leaves its counts behind at its exit."""
 
 import atexit
 import contextlib

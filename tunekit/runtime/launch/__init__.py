@@ -1,1 +1,1 @@
-"""Internal: running a variant, on a GPU or in Triton's interpreter."""
+"""Running a variant, on a GPU or in Triton's interpreter."""

@@ -1,4 +1,4 @@
-"""Internal: a launch's arguments as the bytes that the driver reads."""
+"""A launch's arguments as the bytes that the driver reads."""
 
 import ctypes
 import struct

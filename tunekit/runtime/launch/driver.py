@@ -1,4 +1,4 @@
-"""Internal: the CUDA driver: devices, contexts and loaded kernels. Reading a card's limits needs no torch."""
+"""The CUDA driver: devices, contexts and loaded kernels. Reading a card's limits needs no torch."""
 
 import ctypes
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Internal: Triton variants on the CPU, in Triton's interpreter, from the same `Launch` that a GPU is given."""
+"""Triton variants on the CPU, in Triton's interpreter, from the same `Launch` that a GPU is given."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Internal: carries out a family's `Launch` through the CUDA driver, at the least cost for a repeated call."""
+"""Carries out a family's `Launch` through the CUDA driver, at the least cost for a repeated call."""
 
 import contextlib
 import threading

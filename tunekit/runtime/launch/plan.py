@@ -1,4 +1,4 @@
-"""Internal: a variant made ready for one call shape. The tuner times the very plans that production runs."""
+"""A variant made ready for one call shape. The tuner times the very plans that production runs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

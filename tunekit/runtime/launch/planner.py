@@ -1,4 +1,4 @@
-"""Internal: the kind of plan that a device needs."""
+"""The kind of plan that a device needs."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Internal: cuLaunchKernelEx through ctypes, on arguments that are packed beforehand.
+"""cuLaunchKernelEx through ctypes, on arguments that are packed beforehand.
 
 cuda-bindings would convert them at each launch, and wants an object for each new grid.
 """

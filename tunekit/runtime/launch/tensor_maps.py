@@ -1,4 +1,4 @@
-"""Internal: has the driver write a tensor map in place.
+"""Has the driver write a tensor map in place.
 
 The call goes through ctypes: cuda-bindings wants an object for each number, which a new length would pay for.
 """

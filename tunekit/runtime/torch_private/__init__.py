@@ -1,4 +1,4 @@
-"""Internal: every use of torch's private names lies in this package.
+"""Every use of torch's private names lies in this package.
 
 Those that only save time have a public path, which is taken on a torch that lacks them.
 """

@@ -1,4 +1,4 @@
-"""Internal: the private names of torch that it takes to stand in for its SDPA operator."""
+"""The private names of torch that it takes to stand in for its SDPA operator."""
 
 import contextlib
 import sys

@@ -1,1 +1,1 @@
-"""Internal: whether a variant computes the right result."""
+"""Whether a variant computes the right result."""

@@ -1,4 +1,4 @@
-"""Internal: what a score_mod captures. A search keeps it in the cache, where its workers and later commands find it."""
+"""What a score_mod captures. A search keeps it in the cache, where its workers and later commands find it."""
 
 import io
 from collections.abc import Callable

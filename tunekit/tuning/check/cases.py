@@ -1,4 +1,4 @@
-"""Internal: the inputs that a variant is checked on.
+"""The inputs that a variant is checked on.
 
 A problem's own cases have its sizes. But one binary serves every call of its spec, so the full check adds small cases
 that depend on the spec alone, and between them ask all that the binary can be asked.

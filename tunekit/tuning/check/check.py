@@ -1,4 +1,4 @@
-"""Internal: whether the results of a call are right. The allowed error is worked out for each set of inputs."""
+"""Whether the results of a call are right. The allowed error is worked out for each set of inputs."""
 
 import math
 from abc import ABC, abstractmethod

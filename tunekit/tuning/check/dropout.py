@@ -1,4 +1,4 @@
-"""Internal: which weights dropout keeps, in torch. templates/cuda/parts/dropout.cuh explains the function."""
+"""Which weights dropout keeps, in torch. templates/cuda/parts/dropout.cuh explains the function."""
 
 import torch
 from torch import Tensor

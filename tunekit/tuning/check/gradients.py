@@ -1,4 +1,4 @@
-"""Internal: attention's gradients by their formula, in float64 and as an ideal kernel would round them."""
+"""Attention's gradients by their formula, in float64 and as an ideal kernel would round them."""
 
 from typing import NamedTuple
 

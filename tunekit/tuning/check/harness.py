@@ -1,4 +1,4 @@
-"""Internal: runs variants on one set of inputs, with every tensor at the edge of a mapping, and finds what is wrong."""
+"""Runs variants on one set of inputs, with every tensor at the edge of a mapping, and finds what is wrong."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Internal: seeded inputs for any problem."""
+"""Seeded inputs for any problem."""
 
 import itertools
 import math

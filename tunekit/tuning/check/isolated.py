@@ -1,4 +1,4 @@
-"""Internal: tensors at the very start or the very end of a memory mapping that has nothing beside it.
+"""Tensors at the very start or the very end of a memory mapping that has nothing beside it.
 
 A stray access next to an ordinary tensor lands in the allocator's other memory, and may never show. Here it faults.
 """

@@ -1,4 +1,4 @@
-"""Internal: a kernel that lets the next one start at once, and only then writes that one's inputs.
+"""A kernel that lets the next one start at once, and only then writes that one's inputs.
 
 From Hopper on, a kernel may be launched before its predecessor has ended, and must then wait for it by itself.
 One that does not is right after most kernels, since they give no early start. After this one it is wrong.

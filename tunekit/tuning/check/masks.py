@@ -1,4 +1,4 @@
-"""Internal: masks of a given broadcast shape that hide a given share of the scores, as models' masks do."""
+"""Masks of a given broadcast shape that hide a given share of the scores, as models' masks do."""
 
 import math
 

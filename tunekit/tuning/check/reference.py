@@ -1,4 +1,4 @@
-"""Internal: attention by its formula, in float64 and as an ideal kernel would round it, in bounded memory."""
+"""Attention by its formula, in float64 and as an ideal kernel would round it, in bounded memory."""
 
 import contextlib
 import math

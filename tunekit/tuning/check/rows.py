@@ -1,4 +1,4 @@
-"""Internal: where the queries and keys of a call lie in its tensors, whether dense, padded, packed or paged."""
+"""Where the queries and keys of a call lie in its tensors, whether dense, padded, packed or paged."""
 
 from typing import NamedTuple
 

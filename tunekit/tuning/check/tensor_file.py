@@ -1,4 +1,4 @@
-"""Internal: a user's own inputs, from a safetensors file whose names are those of `attention`'s arguments."""
+"""A user's own inputs, from a safetensors file whose names are those of `attention`'s arguments."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Internal: changes to drawn inputs that the same binary must serve, and that no `Problem` can name.
+"""Changes to drawn inputs that the same binary must serve, and that no `Problem` can name.
 
 Each leaves alone a call that lacks what it changes, so any of them can be applied to any call.
 """

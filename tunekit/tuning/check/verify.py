@@ -1,4 +1,4 @@
-"""Internal: which variants `tunekit verify` checks, and the command that checks one of them again."""
+"""Which variants `tunekit verify` checks, and the command that checks one of them again."""
 
 import itertools
 import random

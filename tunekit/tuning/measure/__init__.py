@@ -1,1 +1,1 @@
-"""Internal: timing variants and their peers."""
+"""Timing variants and their peers."""

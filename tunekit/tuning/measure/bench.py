@@ -1,4 +1,4 @@
-"""Internal: races the public `attention` against its peers, in this process, as a user's code would call it."""
+"""Races the public `attention` against its peers, in this process, as a user's code would call it."""
 
 import dataclasses
 import statistics

@@ -1,4 +1,4 @@
-"""Internal: one way to compute attention, and the calls that time its forward pass, its backward pass, or both."""
+"""One way to compute attention, and the calls that time its forward pass, its backward pass, or both."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

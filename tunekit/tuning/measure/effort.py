@@ -1,4 +1,4 @@
-"""Internal: how long a race lasts. It needs no torch, so the process that drives a worker can use it."""
+"""How long a race lasts. It needs no torch, so the process that drives a worker can use it."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Internal: what hides keys or adds to scores in a problem, in the forms that PyTorch's functions take."""
+"""What hides keys or adds to scores in a problem, in the forms that PyTorch's functions take."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Internal: PyTorch's ways to compute a problem, each in its best fair form.
+"""PyTorch's ways to compute a problem, each in its best fair form.
 
 Whatever a model would build once, such as a mask, is built before the timing starts.
 """

@@ -1,4 +1,4 @@
-"""Internal: a card's clocks, temperature and company, from NVML. A figure that it cannot give is left out."""
+"""A card's clocks, temperature and company, from NVML. A figure that it cannot give is left out."""
 
 from collections.abc import Callable
 from functools import cache

@@ -1,4 +1,4 @@
-"""Internal: races between callables. On a GPU they are replayed as CUDA graphs, so the host's speed does not count."""
+"""Races between callables. On a GPU they are replayed as CUDA graphs, so the host's speed does not count."""
 
 import contextlib
 import gc

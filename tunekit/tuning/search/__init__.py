@@ -1,1 +1,1 @@
-"""Internal: choosing which configs to try, and which of them wins."""
+"""Choosing which configs to try, and which of them wins."""

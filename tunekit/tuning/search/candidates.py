@@ -1,4 +1,4 @@
-"""Internal: the configs worth measuring on one problem. A space has millions of points, so none of this lists them."""
+"""The configs worth measuring on one problem. A space has millions of points, so none of this lists them."""
 
 import itertools
 import math

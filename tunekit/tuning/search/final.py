@@ -1,4 +1,4 @@
-"""Internal: choosing a winner. Only an interleaved race ranks variants, and only the full check confirms one."""
+"""Choosing a winner. Only an interleaved race ranks variants, and only the full check confirms one."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Internal: configs as Optuna's parameters: `family`, and each of that family's knobs with its real value."""
+"""Configs as Optuna's parameters: `family`, and each of that family's knobs with its real value."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Internal: checking and timing a table's entry again, from the entry alone."""
+"""Checking and timing a table's entry again, from the entry alone."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

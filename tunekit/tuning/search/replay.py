@@ -1,4 +1,4 @@
-"""Internal: the samplers on recorded trials. It needs no GPU, and none of today's templates or rules."""
+"""The samplers on recorded trials. It needs no GPU, and none of today's templates or rules."""
 
 from collections import defaultdict
 from collections.abc import Iterable

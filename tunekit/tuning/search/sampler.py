@@ -1,4 +1,4 @@
-"""Internal: the default sampler. It shares the trials among the families, and within one follows a Gaussian process."""
+"""The default sampler. It shares the trials among the families, and within one follows a Gaussian process."""
 
 import math
 import random

@@ -1,4 +1,4 @@
-"""Internal: a whole search. Every problem is tuned once for each GPU model, by whichever such card is free."""
+"""A whole search. Every problem is tuned once for each GPU model, by whichever such card is free."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Internal: what a search is asked to try, whatever the problem. Plain data, so that it can travel to a cluster."""
+"""What a search is asked to try, whatever the problem. Plain data, so that it can travel to a cluster."""
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Internal: search spaces. The values to try for each knob, from a family's YAML file, a user's, and `--set`."""
+"""Search spaces. The values to try for each knob, from a family's YAML file, a user's, and `--set`."""
 
 import math
 import re

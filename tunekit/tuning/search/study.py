@@ -1,4 +1,4 @@
-"""Internal: one problem's Optuna study. Whichever sampler it has, each trial is a valid config that is new."""
+"""One problem's Optuna study. Whichever sampler it has, each trial is a valid config that is new."""
 
 import copy
 import random

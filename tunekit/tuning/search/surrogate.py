@@ -1,4 +1,4 @@
-"""Internal: a Gaussian process over one family's knobs, which ranks the configs that are not yet measured."""
+"""A Gaussian process over one family's knobs, which ranks the configs that are not yet measured."""
 
 import enum
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Internal: the search of one problem on one card: trials in batches, then the final."""
+"""The search of one problem on one card: trials in batches, then the final."""
 
 import contextlib
 import itertools

@@ -1,1 +1,1 @@
-"""Internal: trial logs, and the table that is derived from them."""
+"""Trial logs, and the table that is derived from them."""

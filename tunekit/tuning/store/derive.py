@@ -1,4 +1,4 @@
-"""Internal: the table, derived from the logs' finals. It runs after each problem of a search, so it avoids pandas."""
+"""The table, derived from the logs' finals. It runs after each problem of a search, so it avoids pandas."""
 
 import warnings
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Internal: the trial log, a search's only durable record. JSON Lines, one file a run, each line whole in itself."""
+"""The trial log, a search's only durable record. JSON Lines, one file a run, each line whole in itself."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""Internal: what a search records: each trial, and each final."""
+"""What a search records: each trial, and each final."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Internal: a results folder as one run sees it: its log, its table, and what they suggest for the next problem."""
+"""A results folder as one run sees it: its log, its table, and what they suggest for the next problem."""
 
 import contextlib
 import heapq

@@ -1,4 +1,4 @@
-"""Internal: finding one problem's trials in a log, from as few flags as tell it apart."""
+"""Finding one problem's trials in a log, from as few flags as tell it apart."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""Internal: the processes and machines that compile, check and time."""
+"""The processes and machines that compile, check and time."""

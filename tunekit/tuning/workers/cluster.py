@@ -1,4 +1,4 @@
-"""Internal: a Dask cluster as a pool, with a runner for each worker. Records stream back through the scheduler."""
+"""A Dask cluster as a pool, with a runner for each worker. Records stream back through the scheduler."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Internal: compiles in parallel processes, so that a compiler that aborts or hangs costs one variant."""
+"""Compiles in parallel processes, so that a compiler that aborts or hangs costs one variant."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor

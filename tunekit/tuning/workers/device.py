@@ -1,4 +1,4 @@
-"""Internal: what the worker process does. It keeps a problem's inputs and references from one request to the next."""
+"""What the worker process does. It keeps a problem's inputs and references from one request to the next."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Internal: what a worker is asked about, and what it answers. Plain data, so that its caller needs no torch."""
+"""What a worker is asked about, and what it answers. Plain data, so that its caller needs no torch."""
 
 import statistics
 from collections.abc import Sequence

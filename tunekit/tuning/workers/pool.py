@@ -1,4 +1,4 @@
-"""Internal: what a search runs on. A runner tunes problems on one GPU, and a pool supplies the runners."""
+"""What a search runs on. A runner tunes problems on one GPU, and a pool supplies the runners."""
 
 import os
 import threading

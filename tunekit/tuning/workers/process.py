@@ -1,4 +1,4 @@
-"""Internal: a child process that runs functions for its parent, and that never outlives it."""
+"""A child process that runs functions for its parent, and that never outlives it."""
 
 import contextlib
 import ctypes

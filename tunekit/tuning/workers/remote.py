@@ -1,4 +1,4 @@
-"""Internal: the long-lived process that owns a device, seen from outside. It is replaced when it is beyond use."""
+"""The long-lived process that owns a device, seen from outside. It is replaced when it is beyond use."""
 
 from functools import cached_property
 from typing import Any

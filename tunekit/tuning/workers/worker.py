@@ -1,4 +1,4 @@
-"""Internal: compiles, checks and times candidates in other processes, where one that fails costs only itself."""
+"""Compiles, checks and times candidates in other processes, where one that fails costs only itself."""
 
 import os
 import warnings

@@ -1,1 +1,1 @@
-"""Internal: the `cuda_sm80` family, for Ampere and later."""
+"""The `cuda_sm80` family, for Ampere and later."""

@@ -1,4 +1,4 @@
-"""Internal: what a `cuda_sm80` config takes of an SM. Each function reads as few knobs as it can."""
+"""What a `cuda_sm80` config takes of an SM. Each function reads as few knobs as it can."""
 
 from tunekit.kernels.call import ceil_div
 from tunekit.kernels.cuda.common import is_additive, mask_bytes

@@ -1,4 +1,4 @@
-"""Internal: the rules and launch geometry of `cuda_sm80`: mma.sync kernels for every card from Ampere on."""
+"""The rules and launch geometry of `cuda_sm80`: mma.sync kernels for every card from Ampere on."""
 
 import itertools
 from collections.abc import Iterator

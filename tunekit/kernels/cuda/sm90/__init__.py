@@ -1,1 +1,1 @@
-"""Internal: the `cuda_sm90` family, for Hopper."""
+"""The `cuda_sm90` family, for Hopper."""

@@ -1,4 +1,4 @@
-"""Internal: which working Hopper configs suit a problem: where a search starts, and what it leaves out."""
+"""Which working Hopper configs suit a problem: where a search starts, and what it leaves out."""
 
 from collections import ChainMap
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Internal: an estimate of a Hopper kernel's time, from how its tiles fill the card.
+"""An estimate of a Hopper kernel's time, from how its tiles fill the card.
 
 It only ever compares one config with itself at other sizes. The constants are a least-squares fit to timings on an
 H100: benchmarks/fit_estimate.py fits them. A new length pays for this on the host, so it calls no helpers of its own.

@@ -1,4 +1,4 @@
-"""Internal: the Hopper family: its knobs, rules and launch."""
+"""The Hopper family: its knobs, rules and launch."""
 
 from collections.abc import Iterator
 from typing import Any

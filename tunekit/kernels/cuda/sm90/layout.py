@@ -1,4 +1,4 @@
-"""Internal: how a Hopper variant lays out its registers and shared memory."""
+"""How a Hopper variant lays out its registers and shared memory."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Internal: the Hopper family on paged caches: its rules, shared memory, registers and launch."""
+"""The Hopper family on paged caches: its rules, shared memory, registers and launch."""
 
 import math
 import operator

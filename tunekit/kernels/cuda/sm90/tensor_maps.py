@@ -1,4 +1,4 @@
-"""Internal: the tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
+"""The tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
 
 from tunekit.kernels.call import ALIGNMENT, Call, Strides
 from tunekit.kernels.cuda.common import Work, mask_bytes

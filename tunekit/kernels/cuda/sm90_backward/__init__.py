@@ -1,1 +1,1 @@
-"""Internal: the backward family for Hopper."""
+"""The backward family for Hopper."""

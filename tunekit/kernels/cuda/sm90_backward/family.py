@@ -1,4 +1,4 @@
-"""Internal: the Hopper backward family: its knobs, rules and launch."""
+"""The Hopper backward family: its knobs, rules and launch."""
 
 from collections.abc import Iterator
 from typing import Any

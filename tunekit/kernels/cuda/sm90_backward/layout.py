@@ -1,4 +1,4 @@
-"""Internal: how a Hopper backward variant lays out its registers and shared memory."""
+"""How a Hopper backward variant lays out its registers and shared memory."""
 
 from tunekit.kernels.call import ceil_div
 from tunekit.kernels.cuda.sm90.layout import ROW, Registers

@@ -1,4 +1,4 @@
-"""Internal: how a backward call is cut into work items, and what lies where in its workspace."""
+"""How a backward call is cut into work items, and what lies where in its workspace."""
 
 from itertools import accumulate
 from typing import NamedTuple

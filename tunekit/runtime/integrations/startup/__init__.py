@@ -1,1 +1,1 @@
-"""Internal: the folder that `tunekit run` puts on PYTHONPATH."""
+"""The folder that `tunekit run` puts on PYTHONPATH."""

@@ -1,4 +1,4 @@
-"""Internal: what each Python process under `tunekit run` imports at its start, as this folder is on its PYTHONPATH.
+"""What each Python process under `tunekit run` imports at its start, as this folder is on its PYTHONPATH.
 
 It imports nothing heavy: a script may still have environment variables to set before it imports torch.
 """
