@@ -36,20 +36,20 @@ _HOMES = {
     "runtime.flex.entry": ("flex_attention",),
     "runtime.planning": ("warmup",),
     "runtime.policy": ("use_table",),
-    "runtime.integrations.huggingface": ("register_transformers",),
-    "runtime.integrations.patch": ("patch_sdpa",),
-    "runtime.integrations.record": ("record",),
+    "integrations.huggingface": ("register_transformers",),
+    "integrations.patch": ("patch_sdpa",),
+    "integrations.record": ("record",),
     "table": ("Entry", "Table", "load_table"),
 }
 
 if TYPE_CHECKING:
     from tunekit.api import load_results, load_study, search
+    from tunekit.integrations.huggingface import register_transformers
+    from tunekit.integrations.patch import patch_sdpa
+    from tunekit.integrations.record import record
     from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
     from tunekit.runtime.explanation import stats
     from tunekit.runtime.flex.entry import flex_attention
-    from tunekit.runtime.integrations.huggingface import register_transformers
-    from tunekit.runtime.integrations.patch import patch_sdpa
-    from tunekit.runtime.integrations.record import record
     from tunekit.runtime.planning import warmup
     from tunekit.runtime.policy import use_table
     from tunekit.table import Entry, Table, load_table

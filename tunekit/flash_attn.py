@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.integrations.kv_cache import PagedCache
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen
-from tunekit.runtime.integrations.kv_cache import PagedCache
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

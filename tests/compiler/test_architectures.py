@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from tests.support import architectures
-from tunekit.runtime.integrations import huggingface
+from tunekit.integrations import huggingface
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,8 +7,8 @@ import torch
 
 import tunekit
 from tests.support.serving import servers, serving
+from tunekit.integrations import huggingface, huggingface_masks
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.integrations import huggingface, huggingface_masks
 
 transformers = pytest.importorskip("transformers")
 

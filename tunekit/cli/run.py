@@ -23,7 +23,7 @@ from tunekit.table import load_table
 from tunekit.table.files import TABLE_FILE
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # what follows SCRIPT is the script's
-STARTUP = Path(__file__).parents[1] / "runtime" / "integrations" / "startup"
+STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
 TUNED_SHARE = 0.95  # of the recorded work: cheaper problems are left untuned
 
 # What to do about calls that PyTorch served, by a part of the reason. The first that matches is given.

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.integrations.patch import Patch
 from tunekit.problem import Problem
 from tunekit.runtime import dispatch, routes
 from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_no_gradients
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, Options, describe, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
-from tunekit.runtime.integrations.patch import Patch
 from tunekit.select.choice import padded, simplified
 from tunekit.select.workload import check_writable, grouped
 from tunekit.shapes import write_shapes

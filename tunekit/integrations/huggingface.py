@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.integrations.huggingface_batching import attend_batched, is_batched, keep_for_batching
+from tunekit.integrations.huggingface_masks import Arguments, arguments_of, as_tensor, make_mask
 from tunekit.runtime.attention import attention, attention_varlen, traced_or_served
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.runtime.integrations.huggingface_batching import attend_batched, is_batched, keep_for_batching
-from tunekit.runtime.integrations.huggingface_masks import Arguments, arguments_of, as_tensor, make_mask
 
 NAME = "tunekit"
 OLDEST = (5, 17)  # the oldest release that the sweep over all architectures has passed on

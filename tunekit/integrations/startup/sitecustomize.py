@@ -39,7 +39,7 @@ class _AfterImport:
         if self in sys.meta_path:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             if importlib.util.find_spec("tunekit"):  # the script may start a Python of another environment
-                importlib.import_module("tunekit.runtime.integrations.script").start()
+                importlib.import_module("tunekit.integrations.script").start()
 
 
 def _run_the_hidden_sitecustomize() -> None:

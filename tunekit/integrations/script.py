@@ -8,10 +8,10 @@ import os
 import uuid
 from pathlib import Path
 
+from tunekit.integrations.patch import patch_sdpa
+from tunekit.integrations.record import Recorder
 from tunekit.paths import write_atomically
 from tunekit.runtime.explanation import stats
-from tunekit.runtime.integrations.patch import patch_sdpa
-from tunekit.runtime.integrations.record import Recorder
 
 _until_exit = contextlib.ExitStack()
 
