@@ -1,4 +1,4 @@
-"""Fits the constants of tunekit/kernels/cuda/sm90/estimate.py: python benchmarks/fit_estimate.py [TABLE]
+"""Fits the constants of tunekit/kernels/cuda/sm90/forward/estimate.py: python benchmarks/fit_estimate.py [TABLE]
 
 The timings are those of the dense, plain cuda_sm90 configs in TABLE, by default the shipped one. It needs no GPU.
 The estimate only compares a config with itself at other sizes, so the error that counts is what remains of
@@ -11,8 +11,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from tunekit.kernels.cuda.sm90 import estimate
-from tunekit.kernels.cuda.sm90.estimate import Load, Tiling, estimate_us
+from tunekit.kernels.cuda.sm90.forward import estimate
+from tunekit.kernels.cuda.sm90.forward.estimate import Load, Tiling, estimate_us
 from tunekit.table import Choice, Entry, load_table
 
 NAMES = [name for name, value in vars(estimate).items() if name.isupper() and isinstance(value, float)]

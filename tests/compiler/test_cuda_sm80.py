@@ -9,7 +9,7 @@ from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.cache import build
 from tunekit.kernels.build.cubin import _sections, check_layout
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda.sm80.family import FAMILY
+from tunekit.kernels.cuda.sm80.forward.family import FAMILY
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import ARCHITECTURES, INTERPRETER
 from tunekit.problem import Problem

@@ -7,7 +7,7 @@ from tunekit.kernels.build.binary import Binary, BuildError, RejectedError
 from tunekit.kernels.build.cache import build, cache_path, cached
 from tunekit.kernels.build.cubin import check_layout, parameter_sizes
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda.sm90.family import FAMILY
+from tunekit.kernels.cuda.sm90.forward.family import FAMILY
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import for_arch

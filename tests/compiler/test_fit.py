@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunekit.kernels.cuda.sm90.estimate import Load, Tiling, estimate_us, least_us
-from tunekit.kernels.cuda.sm90.family import FAMILY
+from tunekit.kernels.cuda.sm90.forward.estimate import Load, Tiling, estimate_us, least_us
+from tunekit.kernels.cuda.sm90.forward.family import FAMILY
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 from tunekit.select.bundle import write_bundle

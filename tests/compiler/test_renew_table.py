@@ -23,7 +23,7 @@ def test_only_entries_with_the_same_machine_code_are_renewed(tmp_path):
     script, older = runpy.run_path(str(ROOT / "benchmarks" / "renew_table.py")), tmp_path / "older"
     for folder in ("tunekit", "templates"):
         shutil.copytree(ROOT / folder, older / folder)
-    template = older / "templates" / "cuda" / "cuda_sm90.cu.j2"
+    template = older / "templates" / "cuda" / "sm90/forward/kernel.cu.j2"
     template.write_text(CAUSAL_ONLY + template.read_text() + UNUSED)
 
     problems = [Problem.of(batch=1, heads=1, seq=64, dim=32, causal=causal) for causal in (False, True)]

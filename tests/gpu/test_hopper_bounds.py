@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tunekit.kernels.build.cache import build
-from tunekit.kernels.cuda.sm90.family import FAMILY
+from tunekit.kernels.cuda.sm90.forward.family import FAMILY
 from tunekit.kernels.family import Variant
 from tunekit.problem import Problem
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda.common import divide, pairs
-from tunekit.kernels.cuda.sm90.layout import REGISTERS
+from tunekit.kernels.cuda.forward.work import divide, pairs
+from tunekit.kernels.cuda.sm90.forward.layout import REGISTERS
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tunekit.errors import TunekitError
 from tunekit.export.winner import require_exportable
 from tunekit.kernels.build.render import environment, render
-from tunekit.kernels.cuda import common
+from tunekit.kernels.cuda.forward import work
 from tunekit.kernels.family import Variant
 from tunekit.paths import TEMPLATES
 from tunekit.spreadsheet import write_output
@@ -32,7 +32,7 @@ def export_cpp(variant: Variant, folder: Path) -> None:
         "constants": variant.constants,
         "description": textwrap.wrap(str(variant), 110),
         "nvcc_flag": nvcc_flag(variant),
-        "common": common,
+        "work": work,
         # With C++ linkage, the kernels of several exports are told apart by their namespaces.
         "kernels": render(variant).replace('extern "C" __global__', "__global__"),
     }

@@ -9,8 +9,12 @@ from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 # Fastest first, where several serve a problem.
-_FORWARD = {"cuda_sm90": "cuda.sm90.family", "cuda_sm80": "cuda.sm80.family", "triton": "triton.forward"}
-_BACKWARD = {"cuda_sm90_backward": "cuda.sm90_backward.family", "triton_backward": "triton.backward"}
+_FORWARD = {
+    "cuda_sm90": "cuda.sm90.forward.family",
+    "cuda_sm80": "cuda.sm80.forward.family",
+    "triton": "triton.forward",
+}
+_BACKWARD = {"cuda_sm90_backward": "cuda.sm90.backward.family", "triton_backward": "triton.backward"}
 _MODULES = _FORWARD | _BACKWARD
 FORWARD, BACKWARD, BUILT_IN = tuple(_FORWARD), tuple(_BACKWARD), tuple(_MODULES)
 

@@ -8,7 +8,7 @@ scaled by how much longer that tile is estimated to take on the call than on the
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
-from tunekit.kernels.cuda.sm90.estimate import Load, Tiling, estimate_us, least_us
+from tunekit.kernels.cuda.sm90.forward.estimate import Load, Tiling, estimate_us, least_us
 from tunekit.kernels.family import Config
 from tunekit.problem import Problem
 from tunekit.table import Choice, Entry

@@ -1,6 +1,6 @@
 """A score function and its derivative as lines of CUDA or Triton, for the templates' score hook.
 
-Both languages take the same expressions. parts/scores/score_mod.cuh.j2 and parts/score_mod.py.j2 define what they call.
+Both languages take the same expressions. common/score_mod.cuh.j2 and parts/score_mod.py.j2 define what they call.
 """
 
 import re

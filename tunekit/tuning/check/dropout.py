@@ -1,4 +1,4 @@
-"""Which weights dropout keeps, in torch. templates/cuda/parts/dropout.cuh explains the function."""
+"""Which weights dropout keeps, in torch. templates/cuda/common/dropout.cuh explains the function."""
 
 import torch
 from torch import Tensor

@@ -1,1 +1,1 @@
-"""The `cuda_sm80` family, for Ampere and later."""
+"""The families for Ampere and later."""

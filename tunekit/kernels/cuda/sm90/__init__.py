@@ -1,1 +1,1 @@
-"""The `cuda_sm90` family, for Hopper."""
+"""The families for Hopper."""

@@ -1,0 +1,1 @@
+"""The parts of the backward pass that suit any architecture."""

@@ -1,0 +1,104 @@
+"""How a backward call is cut into work items, and what lies where in its workspace."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.family import Config
+from tunekit.kernels.mask_plan import PlanLayout
+from tunekit.problem import Spec
+
+UNIT = 256  # bytes, in which the workspace is measured
+
+
+class BackwardWork(NamedTuple):
+    """The fields of `Params` that schedule.cuh reads."""
+
+    group: int
+    fold: int
+    query_splits: int
+    parts: int
+    query_blocks: int  # of a head; in a packed batch, of all its sequences
+    key_tiles: int
+    section: int
+    visit_batches: int  # with a mask: the sequences and heads that have a table of visits of their own
+    visit_heads: int
+
+    @property
+    def visit_columns(self) -> int:
+        """Of all tables together. A table's rows are padded to 16 bytes."""
+        return self.visit_batches * self.visit_heads * 4 * ceil_div(self.query_blocks, 4)
+
+
+class Workspace(NamedTuple):
+    """Where each part begins, after the ticket: the fields of `Params` that workspace.cuh reads."""
+
+    dq_counters_at: int
+    kv_counters_at: int
+    statistics_at: int
+    dq_sums_at: int
+    kv_sums_at: int
+    visits_at: int
+    mask_plan_at: int
+    workspace_end: int
+
+    @property
+    def bytes(self) -> int:
+        return UNIT * self.workspace_end
+
+
+def piece(spec: Spec, config: Config) -> int:
+    """The columns of dQ that a warpgroup computes at once."""
+    return min(spec.dim, int(config["dq_columns"]))
+
+
+def statistics_bytes(spec: Spec, block_m: int) -> int:
+    """sizeof(Statistics)."""
+    return 8 * block_m + (4 * block_m if spec.dropout else 16)
+
+
+def folded_heads(group: int, most: int) -> int:
+    return max(heads for heads in range(1, min(group, most) + 1) if group % heads == 0)
+
+
+def divide(spec: Spec, call: Call, config: Config, sms: int) -> BackwardWork:
+    block_m, block_n = int(config["block_m"]), int(config["block_n"])
+    blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
+    fold = folded_heads(call.group, int(config["fold_heads"]))
+    strips = call.batch * call.heads // fold
+    splits = max(1, min(int(config["split_queries"]) * sms // (strips * tiles), blocks // 2))
+    strips *= splits
+
+    # All SMs together claim a tile every steps / sms steps, so a strip's next tile comes `section` times that later.
+    reach = min(blocks, (call.window_left + call.window_right + block_n) // block_m + 1)
+    steps = fold * ceil_div(reach, splits)
+    wanted = max(1, ceil_div(int(config["stagger"]) * sms, steps))
+    section = ceil_div(strips, max(1, strips // wanted))
+
+    if spec.ragged == "packed":
+        blocks, tiles = call.q_rows // block_m + call.batch, call.kv_rows // block_n + call.batch
+    visit_batches = call.batch if call.mask_strides[0] or spec.ragged else 1
+    visit_heads = call.heads if call.mask_strides[1] else 1
+    parts = call.group // fold * splits
+    return BackwardWork(call.group, fold, splits, parts, blocks, tiles, section, visit_batches, visit_heads)
+
+
+def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Workspace:
+    block_m, block_n, columns = int(config["block_m"]), int(config["block_n"]), piece(spec, config)
+    batches = 1 if spec.ragged == "packed" else call.batch
+    blocks = batches * call.heads * work.query_blocks
+    # A gradient with one share needs no sum. A packed batch may be longer than it is said to be.
+    dq_slabs = blocks * block_m // 64 if call.kv_rows > block_n else 0
+    kv_slabs = batches * call.kv_heads * work.key_tiles * block_n // 64 if work.parts > 1 else 0
+    k_pieces, v_pieces = ceil_div(spec.dim, columns), ceil_div(spec.v_dim, columns)
+    sizes = (
+        4,
+        4 * dq_slabs * k_pieces,
+        4 * kv_slabs * (k_pieces + v_pieces),
+        blocks * statistics_bytes(spec, block_m),
+        4 * dq_slabs * 64 * spec.dim,
+        4 * kv_slabs * 64 * (spec.dim + spec.v_dim),
+        4 * work.visit_columns * (work.key_tiles + 1) if spec.mask else 0,
+        PlanLayout.of(spec, call).bytes if spec.mask and not call.mask_planned else 0,
+    )
+    return Workspace(*accumulate(ceil_div(size, UNIT) for size in sizes))

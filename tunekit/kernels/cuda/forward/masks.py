@@ -1,0 +1,99 @@
+"""The steps that come before a CUDA kernel with a mask: its plan, and each tile's list of blocks."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.common.mask_plan import plan_step, with_own_plan
+from tunekit.kernels.cuda.forward import parts
+from tunekit.kernels.cuda.forward.work import Work
+from tunekit.kernels.family import Config, Knob, Variant
+from tunekit.kernels.launch import Launch, Pointer, Step, Struct
+from tunekit.kernels.mask_plan import CELL, PlanLayout
+from tunekit.problem import Problem
+
+PLAN_BIAS = Knob(
+    "plan_bias",
+    ("shared", "always", "never"),
+    "when an additive mask is searched for hidden blocks; `shared` means where heads or queries share it",
+    absent="shared",
+)
+
+_ALIGNMENT = 256
+_LISTED_BYTES = 8  # sizeof(ListedBlock)
+_MOST_LIST_WARPS = 32
+# What a list's thread block plans itself in less time than a launch takes, in spans of one row. One of 16 costs 4.
+_MOST_SPANS_WITH_LIST, _CELL_COST = 128, 4
+
+
+class Planning(NamedTuple):
+    params: Struct
+    steps: Sequence[Step]
+    workspace_bytes: int  # with the partial results, which come first
+
+    def before(self, launch: Launch) -> Launch:
+        return Launch([*self.steps, *launch.steps], self.workspace_bytes)
+
+
+def is_listed(variant: Variant, call: Call) -> bool:
+    """Whether tiles follow lists of blocks. To search a bias of each head and query would take as long as to use it."""
+    if variant.spec.mask == "bool" or call.mask_planned:
+        return True
+    _, by_head, by_row, _ = call.mask_strides
+    choice = variant.config["plan_bias"]
+    return choice == "always" or (choice == "shared" and not (by_head and by_row))
+
+
+def redundancies(problem: Problem, config: Config) -> Iterator[str]:
+    if config["plan_bias"] == "shared":
+        return
+    is_shared = not {"h", "q"} <= set(problem.mask_axes or "")
+    if not parts.is_additive(problem.spec):
+        yield "there is no additive mask to plan"
+    elif is_shared == (config["plan_bias"] == "always"):
+        yield "for this mask, that equals plan_bias=shared"
+    elif bool(problem.mask_hidden) == is_shared:
+        yield "a plan pays only where the mask hides something"
+
+
+def planning(variant: Variant, call: Call, work: Work, bias_has_map: bool = False) -> Planning:
+    """For a forward kernel: see forward/block_list.cuh."""
+    spec, used = variant.spec, parts.partial_bytes(variant, work)
+    plain = parts.params(call, work, spec.score_mod)
+
+    def params(pointers: Sequence[Pointer], lists: Pointer, plan_with_lists: bool) -> Struct:
+        return Struct((*pointers, lists), plain.codes + "ii", (*plain.values, plan_with_lists, bias_has_map))
+
+    if not is_listed(variant, call):
+        return Planning(params(plain.pointers, Pointer(None), False), [], used)
+
+    block_m, blocks = int(variant.config["block_m"]), ceil_div(call.kv_seq, int(variant.config["block_n"]))
+    by_batch, by_head, by_row, _ = call.mask_strides
+    lists = call.batch if by_batch or spec.ragged else 1
+    lists *= work.packs if by_head else 1
+    lists *= work.row_tiles if by_row or spec.causal or spec.window else 1
+    lists_offset = _aligned(used)
+    used = lists_offset + _LISTED_BYTES * (1 + lists * (1 + blocks))
+
+    bands = 4 if block_m <= 64 else 8 if block_m <= 128 else 16
+    warps = ceil_div(blocks * bands, 32)
+    pointers, plan_with_lists = plain.pointers, False
+    if not call.mask_planned:
+        plan = PlanLayout.of(spec, call)
+        pointers = with_own_plan(pointers, _aligned(used))
+        used = _aligned(used) + plan.bytes
+        row_cells = min(plan.row_cells, ceil_div(block_m >> work.pack_shift, CELL))
+        spans = plan.spans * row_cells * (work.pack_size if by_head else 1)
+        plan_with_lists = spans * (_CELL_COST if by_row else 1) <= _MOST_SPANS_WITH_LIST
+        warps = max(warps, spans if plan_with_lists else 0)
+
+    shared = params(pointers, Pointer("workspace", lists_offset), plan_with_lists)
+    threads, early = 32 * min(warps, _MOST_LIST_WARPS), variant.target.capability >= 90
+    steps = [Step("list_blocks", (lists, 1, 1), threads, 0, [shared], early)]
+    if not call.mask_planned and not plan_with_lists:
+        steps.insert(0, plan_step(variant, call, shared))
+    return Planning(shared, steps, used)
+
+
+def _aligned(offset: int) -> int:
+    return ceil_div(offset, _ALIGNMENT) * _ALIGNMENT

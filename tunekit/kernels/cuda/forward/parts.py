@@ -1,0 +1,101 @@
+"""The knobs, constants, `Params` and merge of the parts in templates/cuda/forward."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS
+from tunekit.kernels.cuda.common.params import Declaration, declarations
+from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, Work
+from tunekit.kernels.family import Config, Knob, Variant
+from tunekit.kernels.functions.source import score_constants
+from tunekit.kernels.launch import Launch, Step, Struct
+from tunekit.kernels.parameters import parameters
+from tunekit.problem import Problem, Spec
+
+MAX_DIM = 512
+MERGE_WARPS = 4
+
+SHARED_KNOBS = (
+    Knob("rescale", ("always", "lazy", "optimistic"), "when the softmax moves its running maximum"),
+    Knob("pack_heads", (False, True), "query heads that share K and V share a tile"),
+    Knob("split_keys", range(9), "split the tiles of a partly filled wave along their keys, into this many waves"),
+    Knob("v_splits", range(1, 9), "parts of the output's columns, each a tile of its own"),
+)
+
+# `Params` is the same for every variant, so a part can name a field whether or not its feature is on.
+_FEATURES = frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"})
+PARAMETERS = parameters(_FEATURES)
+
+
+@cache
+def _declarations(has_mask: bool, score_mod: str | None) -> list[Declaration]:
+    given = parameters(_FEATURES, score_mod)
+    if has_mask:
+        return declarations(given, (*Work._fields, "plan_with_lists", "bias_has_map"), ("block_lists",))
+    return declarations(given, Work._fields)
+
+
+def unsupported(spec: Spec) -> Iterator[str]:
+    if max(spec.dim, spec.v_dim) > MAX_DIM:
+        yield f"head dims go up to {MAX_DIM}"
+    if spec.dim * spec.qk_bytes % 16 or spec.v_dim % 8:
+        yield "head dims must be multiples of 8 (of 16 for 8-bit Q and K)"
+
+
+def is_additive(spec: Spec) -> bool:
+    return spec.mask not in (None, "bool")
+
+
+def mask_bytes(spec: Spec) -> int:
+    """The size of an additive mask's element."""
+    return 4 if spec.mask == "additive_fp32" else 2
+
+
+def redundancies(problem: Problem, config: Config) -> Iterator[str]:
+    if config["pack_heads"] and problem.heads == problem.kv_heads:
+        yield "no heads share K and V, so there are none to pack"
+    if config["split_keys"] and problem.kv_seq < 2 * MIN_SHARE_KEYS:
+        yield "too few keys to split"
+
+
+def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dict[str, Any]:
+    """The variables of forward/parts.cuh.j2."""
+    additive = is_additive(spec)
+    return {
+        **spec._asdict(),
+        **{name: config[name] for name in ("block_m", "block_n", "rescale", "pack_heads", "v_splits")},
+        "split_keys": bool(config["split_keys"]),
+        "v_tile": v_tile,
+        "shared_bytes": shared_bytes,
+        "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
+        "qk_element": spec.qk_bytes,
+        "v_element": 2,
+        "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap or additive),
+        "additive": additive,
+        "params": _declarations(bool(spec.mask), spec.score_mod),
+        "score_mod": score_constants(spec.score_mod, "cuda"),
+        "plan_warps": PLAN_WARPS,
+        "merge_warps": MERGE_WARPS,
+    }
+
+
+def params(call: Call, work: Work, score_mod: str | None = None) -> Struct:
+    given = parameters(_FEATURES, score_mod)
+    return Struct(given.pointers, given.codes + "i" * len(work), given.values(call) + work)
+
+
+def partial_bytes(variant: Variant, work: Work) -> int:
+    """What the shares of split tiles take at the start of the workspace: see `partial_row`."""
+    row_bytes: int = 4 * variant.constants["v_tile"] + 16
+    return work.split_tiles * work.shares * work.tile_rows * row_bytes
+
+
+def with_merge(variant: Variant, attention: Step, work: Work) -> Launch:
+    """The launch of `attention`, whose last argument is the `Params`, and of the merge if any tile is split."""
+    if not work.split_tiles:
+        return Launch([attention])
+    grid = (work.split_tiles, ceil_div(work.tile_rows, MERGE_WARPS), 1)
+    merge = Step("merge", grid, 32 * MERGE_WARPS, 0, attention.arguments[-1:], early=variant.target.capability >= 90)
+    return Launch([attention, merge], partial_bytes(variant, work))

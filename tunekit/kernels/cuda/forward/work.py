@@ -1,0 +1,92 @@
+"""How a forward call is cut into work items."""
+
+from typing import NamedTuple
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.family import Config, Variant
+from tunekit.kernels.target import Target
+from tunekit.problem import Spec
+
+MAX_PACK = 16  # a query's heads stay within one warp's slab
+MAX_SHARES = 256
+MIN_SHARE_KEYS = 128  # a smaller share costs more to start and merge than it saves
+
+
+class Work(NamedTuple):
+    """How a call is cut into work items. These are the last fields of `Params`: see scheduler.cuh."""
+
+    pack_size: int
+    pack_shift: int
+    packs: int
+    packs_per_kv_head: int
+    row_tiles: int
+    tile_rows: int
+    whole_tiles: int
+    split_tiles: int
+    shares: int
+    items: int
+    section: int = 1
+    pairs: int = 0
+    early_queries: int = 0
+
+
+def pack_size(group: int, seq: int, block_m: int) -> int:
+    """The largest of the packs that give the fewest tiles."""
+    if group <= MAX_PACK and group.bit_count() == 1:
+        return group
+    sizes = [size for size in range(min(group, MAX_PACK), 0, -1) if group % size == 0]
+    return min(sizes, key=lambda size: group // size * ceil_div(seq << (size - 1).bit_length(), block_m))
+
+
+def key_shares(tiles: int, room: int, keys: int, block_n: int) -> int:
+    """Into how many shares each of some tiles is split, where there is room for so many work items."""
+    return max(1, min(room // tiles, keys // max(MIN_SHARE_KEYS, block_n), MAX_SHARES))
+
+
+def divide(call: Call, config: Config, slots: int) -> Work:
+    """Cut a call into work items for a card that runs `slots` blocks at once."""
+    block_m, group = int(config["block_m"]), call.group
+    size = pack_size(group, call.seq, block_m) if config["pack_heads"] else 1
+    shift, packs = (size - 1).bit_length(), call.heads // size
+    row_tiles = ceil_div(call.seq << shift, block_m)
+    tiles = call.batch * packs * int(config["v_splits"]) * row_tiles
+
+    split_tiles, shares = tiles % slots, 1
+    if split_tiles and config["split_keys"]:
+        keys = min(call.kv_seq, call.window_left + call.window_right + block_m)
+        shares = key_shares(split_tiles, int(config["split_keys"]) * slots, keys, int(config["block_n"]))
+    if shares == 1:
+        split_tiles = 0
+    whole_tiles, tile_rows = tiles - split_tiles, min(block_m, call.seq << shift)
+    items = whole_tiles + split_tiles * shares
+    return Work(size, shift, packs, group // size, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
+
+
+def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:
+    """How many pairs of tiles `in_pairs` deals: whole waves of them.
+
+    The tiles that they leave come longest first, and even out the end. That takes most of a wave, and more is better
+    as long as those tiles' K and V stay in L2.
+    """
+    if not spec.causal or spec.ragged == "packed":
+        return 0
+    strips = (work.whole_tiles + work.split_tiles) // work.row_tiles
+    possible = strips // 2 * work.row_tiles
+    within_l2 = possible * _heads_in_l2(spec, call, target) // (call.batch * call.kv_heads)
+    left = max(9 * slots // 10, within_l2)
+    waves = max(0, possible - left) // slots
+    return waves * slots
+
+
+def strips_in_l2(variant: Variant, call: Call, work: Work) -> int:
+    """The strips in a section of `in_sections`: the fewest equal sections whose K and V each stay in L2."""
+    kv_heads = call.batch * call.kv_heads
+    sections = ceil_div(kv_heads, _heads_in_l2(variant.spec, call, variant.target))
+    strips_per_kv_head = work.packs_per_kv_head * int(variant.config["v_splits"])
+    return ceil_div(kv_heads, sections) * strips_per_kv_head
+
+
+def _heads_in_l2(spec: Spec, call: Call, target: Target) -> int:
+    """Heads of K and V that take a third of it, and at least one."""
+    head_bytes = call.kv_seq * (spec.dim * spec.k_bytes + spec.v_dim * spec.v_bytes)
+    return max(1, target.l2_bytes // 3 // head_bytes)

@@ -1,0 +1,159 @@
+"""The Hopper backward family: its knobs, rules and launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, divide, piece, workspace
+from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
+from tunekit.kernels.cuda.common.params import declarations
+from tunekit.kernels.cuda.sm90.backward import advice
+from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes
+from tunekit.kernels.cuda.sm90.common import ROW, rows_map
+from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
+from tunekit.kernels.functions.source import score_constants
+from tunekit.kernels.launch import Launch, Step, Struct, TensorMap
+from tunekit.kernels.parameters import parameters
+from tunekit.kernels.target import Target
+from tunekit.paths import SEARCH_SPACES, TEMPLATES
+from tunekit.problem import Problem, Spec
+
+MAX_DIM = 256
+_ROW_THREADS = 256  # of `prepare`
+_SWITCH = (False, True)
+_FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic"})
+_READERS = _FEATURES | {"backward"}  # of the fields that every variant's `Params` has
+_OWN_FIELDS = (*BackwardWork._fields, *Workspace._fields)
+
+
+class CudaSm90Backward(Family):
+    api_version = API_VERSION
+    name = "cuda_sm90_backward"
+    language = "cuda"
+    operation = "backward"
+    features = _FEATURES | {"score_mod"}
+    template = TEMPLATES / "cuda/sm90/backward/kernel.cu.j2"
+    space = SEARCH_SPACES / "cuda_sm90_backward.yaml"
+    knobs = (
+        Knob("block_m", (64, 128), "queries of a block"),
+        Knob("block_n", (64, 128, 192), "keys of a tile: 64 for each consumer warpgroup"),
+        Knob("schedule", ("batched", "overlapped", "frugal", "two_passes"), "the order of a step's matmuls"),
+        Knob("pipelined", _SWITCH, "a step's dK runs on while dQ is handed over and the next step begins"),
+        Knob("ping_pong", _SWITCH, "warpgroups issue their matmuls in rotation"),
+        Knob("stages", range(1, 7), "buffers for Q, and as many for dO"),
+        Knob("kv_stages", (1, 2), "buffers for K and V: with two, the next tile's arrive during this one"),
+        Knob("ds_stages", (1, 2, 3), "buffers for dS"),
+        Knob("dq_lag", _SWITCH, "a block's dQ is computed one step late, so that no warpgroup waits for another"),
+        Knob("dq_columns", (64, 128, 256), "the most columns of dQ that a warpgroup computes at once"),
+        Knob("dq_sum", ("ordered", "unordered"), "key tiles add to dQ in turn, or at will between two more passes"),
+        Knob("dq_staged", _SWITCH, "sums go through shared memory and the copy engine"),
+        Knob("fold_heads", range(1, 65), "the most query heads of a group that one block works through"),
+        Knob("split_queries", range(9), "split the queries of too few key tiles, to fill this many waves"),
+        Knob("stagger", range(257), "steps between the starts of a head's key tiles; other heads' tiles go between"),
+    )
+
+    def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
+        if target.arch != "sm_90":
+            yield "cuda_sm90_backward needs a Hopper GPU (sm_90)"
+        if max(spec.dim, spec.v_dim) > MAX_DIM:
+            yield f"head dims go up to {MAX_DIM}"
+        if spec.dim % 8 or spec.v_dim % 8:
+            yield "head dims must be multiples of 8"
+        if spec.mask and spec.ragged == "packed":
+            yield "a packed batch takes no mask"
+
+    def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
+        if spec.deterministic and config["dq_sum"] != "ordered":
+            yield "only an ordered sum of dQ is deterministic"
+        if config["dq_lag"] and config["ds_stages"] == 1:
+            yield "dq_lag needs two buffers for dS, as one step's waits while the next is written"
+        if config["pipelined"] and (config["stages"] == 1 or config["schedule"] == "two_passes"):
+            yield "pipelined needs a single pass, and two stages, as two blocks of Q are in use at once"
+        if config["ping_pong"] and not (config["pipelined"] and config["dq_lag"] and config["schedule"] == "batched"):
+            yield "ping_pong needs the batched schedule, pipelined, with dq_lag: no turn may wait for a later one"
+        if config["ping_pong"] and config["block_n"] == 64:
+            yield "ping_pong needs two warpgroups"
+        if ceil_div(spec.dim, 64) % ceil_div(piece(spec, config), 64):
+            yield "dq_columns must divide the head, in chunks of 64 columns"
+        if live_registers(spec, config) > REGISTERS[int(config["block_n"])].consumer:
+            yield "the accumulators do not fit in a thread's registers"
+        if not target.blocks_that_fit(shared_bytes(spec, config)):
+            yield "the buffers do not fit in shared memory"
+
+    def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
+        return advice.redundancies(problem, config, target)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        choices = advice.preferred(problem, target)
+        return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
+
+    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+        return advice.adapted(spec, config)
+
+    def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
+        registers = REGISTERS[int(config["block_n"])]
+        return {
+            **{name: getattr(spec, name) for name in ("dim", "v_dim", "dtype", "ragged", "mask", "paged")},
+            **{name: name in spec.features for name in ("causal", "window", "alibi", "softcap", "dropout")},
+            **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
+            **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
+            "ordered": config["dq_sum"] == "ordered",
+            "staged": config["dq_staged"],
+            "piece": piece(spec, config),
+            "edge_maps": any(2 * dim > ROW and 2 * dim % ROW > 0 for dim in (spec.dim, spec.v_dim)),
+            "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
+            "params": declarations(parameters(_READERS, spec.score_mod), _OWN_FIELDS),
+            "score_mod": score_constants(spec.score_mod, "cuda"),
+            "producer_registers": registers.producer,
+            "consumer_registers": registers.consumer,
+            "plan_warps": PLAN_WARPS,
+            "row_threads": _ROW_THREADS,
+            "shared_bytes": shared_bytes(spec, config),
+        }
+
+    def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
+        spec, config, sms = variant.spec, variant.config, variant.target.sms
+        work = divide(spec, call, config, sms)
+        space = workspace(spec, call, config, work)
+        given = parameters(_READERS, spec.score_mod)
+        values = (*given.values(call), *work, *space)
+        needs_plan = bool(spec.mask) and not call.mask_planned
+        pointers = with_own_plan(given.pointers, UNIT * space.mask_plan_at) if needs_plan else given.pointers
+        params = Struct(pointers, given.codes + "i" * len(_OWN_FIELDS), values)
+
+        batches = 1 if spec.ragged == "packed" else call.batch
+        query_blocks = (batches * call.heads * work.query_blocks, 1, 1)
+        grid = (min(sms, batches * call.kv_heads * work.parts * work.key_tiles), 1, 1)
+        arguments: list[TensorMap | Struct] = [*_tensor_maps(variant, call, batches), params]
+        steps = [plan_step(variant, call, params)] if needs_plan else []
+        if spec.mask:
+            steps.append(Step("list_visits", (work.visit_columns, 1, 1), 32, 0, (params,), early=True))
+        steps += [
+            Step("prepare", query_blocks, _ROW_THREADS, 0, (params,), early=True),
+            Step("attention", grid, 2 * int(config["block_n"]) + 128, binary.shared_bytes, arguments, early=True),
+        ]
+        if config["dq_sum"] == "unordered" and call.kv_rows > int(config["block_n"]):
+            steps.append(Step("finish", query_blocks, 2 * int(config["block_m"]), 0, (params,), early=True))
+        return Launch(steps, space.bytes)
+
+
+def _tensor_maps(variant: Variant, call: Call, batches: int) -> list[TensorMap]:
+    """The maps of Q, K, V and dO, then any edge maps."""
+    spec, block_m, block_n = variant.spec, int(variant.config["block_m"]), int(variant.config["block_n"])
+    queries, keys = (batches, call.heads, call.q_rows), (batches, call.kv_heads, call.kv_rows)
+    tensors = (
+        ("q", queries, spec.dim, call.q_strides, block_m),
+        ("k", keys, spec.dim, call.k_strides, block_n),
+        ("v", keys, spec.v_dim, call.v_strides, block_n),
+        ("d_out", queries, spec.v_dim, call.d_out_strides, block_m),
+    )
+    maps = []
+    for is_edge in (False, True) if variant.constants["edge_maps"] else (False,):
+        for name, shape, dim, strides, rows in tensors:
+            width = 2 * dim % ROW or ROW if is_edge else min(2 * dim, ROW)
+            maps.append(rows_map(name, 2, (*shape, dim), strides, (rows, width), bool(spec.ragged)))
+    return maps
+
+
+FAMILY = CudaSm90Backward()

@@ -1,0 +1,39 @@
+"""How a Hopper backward variant lays out its registers and shared memory."""
+
+from tunekit.kernels.call import ceil_div
+from tunekit.kernels.cuda.backward.work import piece, statistics_bytes
+from tunekit.kernels.cuda.sm90.common import ROW, Registers
+from tunekit.kernels.family import Config
+from tunekit.problem import Spec
+
+# By block_n. The warpgroups of a block trade registers, and may not ask for more than it was started with.
+REGISTERS = {64: Registers(255, 255), 128: Registers(24, 240), 192: Registers(32, 160)}
+_ADDRESS_REGISTERS = 16
+_SLOT_BYTES, _LINKS = 16, 8
+_RECORD_BYTES = 3 * 24 + 4 * 36 + 8 * 28 + _LINKS * 12  # handovers, tiles, steps and links
+
+
+def live_registers(spec: Spec, config: Config) -> int:
+    """A lower bound on a consumer's registers: dK and dV, and the more of a step's scores and a piece of dQ."""
+    scores = int(config["block_m"]) // 2
+    if config["schedule"] == "two_passes":
+        gradients, step = max(spec.dim, spec.v_dim) // 2, 2 * scores
+    elif config["schedule"] != "frugal":
+        gradients, step = (spec.dim + spec.v_dim) // 2, 2 * scores + scores // 2 * (config["schedule"] == "overlapped")
+    else:
+        gradients, step = (
+            (spec.dim + spec.v_dim) // 2,
+            scores + scores // 2 * (2 if spec.softcap or spec.dropout or spec.score_mod else 1),
+        )
+    return gradients + max(step, piece(spec, config) // 2) + _ADDRESS_REGISTERS
+
+
+def shared_bytes(spec: Spec, config: Config) -> int:
+    """sizeof(Shared), as the kernel asserts."""
+    block_m, block_n = int(config["block_m"]), int(config["block_n"])
+    stages, kv_stages, ds_stages = int(config["stages"]), int(config["kv_stages"]), int(config["ds_stages"])
+    chunks = ceil_div(2 * spec.dim, ROW) + ceil_div(2 * spec.v_dim, ROW)
+    matrices = (kv_stages * block_n + stages * block_m) * chunks * ROW + ds_stages * block_m * block_n * 2
+    staging = block_n // 64 * (256 * piece(spec, config) if config["dq_staged"] else 16)
+    slots = (kv_stages + 2 * stages + ds_stages + _LINKS) * _SLOT_BYTES
+    return 16 * ceil_div(matrices + staging + stages * statistics_bytes(spec, block_m) + slots + _RECORD_BYTES, 16)

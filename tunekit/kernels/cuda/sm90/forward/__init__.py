@@ -1,0 +1,1 @@
+"""The `cuda_sm90` family."""

@@ -1,0 +1,171 @@
+"""The Hopper family: its knobs, rules and launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tunekit.kernels.build.binary import Binary
+from tunekit.kernels.call import Call
+from tunekit.kernels.cuda.forward import masks, parts
+from tunekit.kernels.cuda.forward.parts import mask_bytes
+from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
+from tunekit.kernels.cuda.sm90.forward import advice
+from tunekit.kernels.cuda.sm90.forward.layout import (
+    REGISTERS,
+    bias_box_bytes,
+    bias_stages,
+    live_registers,
+    loaded,
+    shared_bytes,
+    v_tile,
+)
+from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map, tensor_maps
+from tunekit.kernels.cuda.sm90.paged import advice as paged_advice
+from tunekit.kernels.cuda.sm90.paged import family as paged
+from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
+from tunekit.kernels.launch import Launch, Step
+from tunekit.kernels.target import Target
+from tunekit.paths import SEARCH_SPACES, TEMPLATES
+from tunekit.problem import Problem, Spec
+
+_SWITCH = (False, True)
+_COMPILED = (
+    *("blocks_per_sm", "stages", "q_stages", "share_kv", "overlap", "ping_pong"),
+    *("q_in_registers", "sum_in_matmul", "tma_store", "l2_hints"),
+)
+
+
+class CudaSm90(Family):
+    api_version = API_VERSION
+    name = "cuda_sm90"
+    language = "cuda"
+    template = TEMPLATES / "cuda/sm90/forward/kernel.cu.j2"
+    space = SEARCH_SPACES / "cuda_sm90.yaml"
+    features = frozenset(
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
+        | {"paged", "kv_dtype", "score_mod"}
+    )
+    knobs = (
+        Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
+        Knob("block_n", range(16, 257, 16), "keys of a block"),
+        Knob("blocks_per_sm", range(1, 5), "thread blocks that share an SM"),
+        Knob("stages", range(1, 9), "buffers for K, and as many for V"),
+        Knob("share_kv", _SWITCH, "K and V take turns in one ring of `stages` buffers"),
+        Knob("q_stages", (1, 2), "buffers for Q: with two, the next tile's arrives during this one"),
+        Knob("overlap", ("none", "maximum", "softmax"), "what runs under the previous block's second matmul"),
+        Knob("ping_pong", _SWITCH, "warpgroups issue their matmuls in rotation"),
+        Knob("q_in_registers", _SWITCH, "the first matmul reads Q from registers"),
+        Knob("sum_in_matmul", _SWITCH, "the rows' sums come from a column of ones beside V"),
+        Knob("tma_store", _SWITCH, "the output leaves through shared memory and the copy engine"),
+        Knob("l2_hints", _SWITCH, "data that is read once is evicted from L2 first"),
+        Knob("tile_order", ("heads", "longest", "paired"), "the order in which tiles are dealt"),
+        Knob("early_launch", _SWITCH, "set-up overlaps the end of the stream's previous kernel"),
+        *parts.SHARED_KNOBS,
+        Knob("bias_stages", range(5), "buffers for an additive mask; with none, each thread loads its own", absent=0),
+        masks.PLAN_BIAS,
+        paged.KNOB,
+    )
+
+    def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
+        if target.arch != "sm_90":
+            yield "cuda_sm90 needs a Hopper GPU (sm_90)"
+        yield from parts.unsupported(spec)
+        yield from paged.unsupported(spec)
+
+    def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
+        columns = v_tile(spec, config)
+        if columns > 256:
+            yield "wgmma gives at most 256 output columns: raise v_splits"
+        if (int(config["v_splits"]) - 1) * columns >= spec.v_dim:
+            yield "v_splits leaves a part with no columns"
+        if config["sum_in_matmul"] and (columns == 256 or config["share_kv"]):
+            yield "sum_in_matmul needs fewer than 256 output columns, and a ring of V's own"
+        if config["sum_in_matmul"] and spec.dropout:
+            yield "sum_in_matmul would leave the dropped weights out of the sums"
+        if bias_stages(spec, config) and bias_box_bytes(spec, config) > 256 * mask_bytes(spec):
+            yield "a box of the copy engine has at most 256 columns, and a staged bias needs 8 spare ones"
+        if config["ping_pong"] and config["block_m"] == 64:
+            yield "ping_pong needs two warpgroups"
+        if config["share_kv"] and config["stages"] == 1:
+            yield "share_kv needs two stages, as a block of K and one of V are in use at once"
+        if config["rescale"] == "optimistic" and config["overlap"] == "maximum":
+            yield "an optimistic softmax takes no maximum to overlap"
+        registers = REGISTERS.get((int(config["block_m"]), int(config["blocks_per_sm"])))
+        if not registers:
+            yield "this many blocks of this many rows leave a thread too few registers"
+        elif live_registers(spec, config) > registers.consumer:
+            yield "the accumulators do not fit in a thread's registers"
+        if target.blocks_that_fit(shared_bytes(spec, config)) < int(config["blocks_per_sm"]):
+            yield "the buffers do not fit in shared memory"
+        if spec.paged:
+            yield from paged.violations(spec, config, target)
+
+    def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
+        yield from parts.redundancies(problem, config)
+        yield from masks.redundancies(problem, config)
+        yield from (paged_advice if problem.paged else advice).redundancies(problem, config, target)
+
+    def default(self, problem: Problem, target: Target) -> Config:
+        choices = paged_advice.preferred(problem) if problem.paged else advice.preferred(problem, target)
+        return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
+
+    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+        return paged_advice.adapted(config) if spec.paged else advice.adapted(spec, config)
+
+    def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
+        registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]
+        return {
+            **parts.constants(spec, config, v_tile(spec, config), shared_bytes(spec, config)),
+            **{name: config[name] for name in _COMPILED},
+            **loaded(spec, config),
+            "bias_stages": bias_stages(spec, config),
+            "producer_registers": registers.producer,
+            "consumer_registers": registers.consumer,
+            **(paged.constants(spec, config, target) if spec.paged else {}),
+        }
+
+    def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
+        if variant.spec.paged:
+            return paged.launch(variant, call)
+        config = variant.config
+        slots = variant.target.sms * int(config["blocks_per_sm"])
+        work = _in_tile_order(variant, call, divide(call, config, slots), slots)
+        planning = masks.planning(variant, call, work, bias_has_map(variant, call)) if variant.spec.mask else None
+        params = planning.params if planning else parts.params(call, work, variant.spec.score_mod)
+        attention = Step(
+            "attention",
+            grid=(min(slots, work.items), 1, 1),
+            threads=2 * int(config["block_m"]) + 128,
+            shared_bytes=binary.shared_bytes,
+            arguments=(*tensor_maps(variant, call, work), params),
+            early=bool(config["early_launch"]),
+        )
+        launch = parts.with_merge(variant, attention, work)
+        return planning.before(launch) if planning else launch
+
+
+def _in_tile_order(variant: Variant, call: Call, work: Work, slots: int) -> Work:
+    """With the fields that `place_tile` reads."""
+    spec, order = variant.spec, variant.config["tile_order"]
+    if spec.mask and masks.is_listed(variant, call):  # tiles are taken in turn, so any order keeps the blocks busy
+        uneven = spec.causal or call.mask_strides[2]
+        section = strips_in_l2(variant, call, work) if uneven else 1
+        return work._replace(section=section, early_queries=_early_queries(variant, call, work))
+    if not spec.causal and order == "heads":
+        return work
+    return work._replace(
+        section=1 if order == "heads" else work.items,
+        pairs=pairs(spec, call, work, slots, variant.target) if order == "paired" else 0,
+        early_queries=_early_queries(variant, call, work),
+    )
+
+
+def _early_queries(variant: Variant, call: Call, work: Work) -> int:
+    """A causal strip starts before its sequence by the warpgroups that its rows leave idle."""
+    if not variant.spec.causal or variant.spec.ragged or work.row_tiles == 1:
+        return 0
+    idle_rows = work.row_tiles * int(variant.config["block_m"]) - (call.seq << work.pack_shift)
+    idle_warpgroups = idle_rows // 64
+    return 64 * idle_warpgroups >> work.pack_shift
+
+
+FAMILY = CudaSm90()

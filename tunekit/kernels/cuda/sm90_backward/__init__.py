@@ -1,1 +1,0 @@
-"""The backward family for Hopper."""
