@@ -67,13 +67,13 @@ def flex_functions(pattern: str, p: Problem) -> Functions:
 
 
 def race_functions(pattern: str, p: Problem) -> Row:
-    functions, (operands, options) = flex_functions(pattern, p), make_inputs(p, DEVICE)
+    functions, (operands, settings) = flex_functions(pattern, p), make_inputs(p, DEVICE)
     arguments = {"score_mod": functions.score_mod, "enable_gqa": p.heads != p.kv_heads}
     if functions.mask_mod:
         arguments["block_mask"] = create_block_mask(functions.mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
     ours = Contestant(lambda q, k, v, *_: tunekit.flex_attention(q, k, v, **arguments))
     tunekit.stats(reset=True)
-    fault = fault_of(ours, operands, options, functions)
+    fault = fault_of(ours, operands, settings, functions)
     served_by = ", ".join(dict.fromkeys(name.split()[0] for name in tunekit.stats()["kernels"])) or "torch"
     if fault:
         return Row(served_by, Score(reason=fault), {})

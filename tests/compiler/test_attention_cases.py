@@ -7,7 +7,8 @@ import torch
 
 import tunekit
 from tests.support.serving import assert_attention, attend_and_check
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check.check import assert_right
 
 
@@ -83,7 +84,7 @@ def test_packed_sequences_without_keys_give_zeros(server):
     out = tunekit.attention_varlen(q, k, v, *offsets, 2, 2)
     assert not out[[0, 3]].any()
     operands = Operands(q, k, v, q_lengths=offsets[0], kv_lengths=offsets[1])
-    assert_right(out, operands, Options(1 / 8, align="bottom_right", max_seqlens=(2, 2)))
+    assert_right(out, operands, Settings(scale=1 / 8, align="bottom_right", max_seqlens=(2, 2)))
     server.assert_served()
     assert torch.equal(tunekit.attention_varlen(q, k[:0], v[:0], offsets[0], offsets[1] * 0, 2, 0), q * 0)
     assert tunekit.attention_varlen(q[:0], k[:0], v[:0], *offsets[:, :1], 0, 0).shape == (0, 2, 64)

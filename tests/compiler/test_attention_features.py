@@ -64,18 +64,18 @@ def test_unused_cache_slots_may_hold_nan(server):
 @pytest.mark.parametrize("qk_dtype", ["int8", "e4m3"])
 def test_8_bit_queries_and_keys(server, qk_dtype):
     problem = Problem.of(batch=1, heads=4, kv_heads=2, seq=33, dim=56, qk_dtype=qk_dtype)
-    operands, options = make_inputs(problem, server.device)
+    operands, settings = make_inputs(problem, server.device)
     out = tunekit.attention(*operands[:3], enable_gqa=True, q_scale=operands.q_scale, k_scale=1 / 32)
-    assert_right(out, operands._replace(k_scale=operands.k_scale.new_tensor([1 / 32])), options)
+    assert_right(out, operands._replace(k_scale=operands.k_scale.new_tensor([1 / 32])), settings)
 
 
 def test_packed_sequences_with_every_feature(server):
     flags = {"causal": True, "window_left": 9, "alibi": True, "softcap": 4.0}
     problem = Problem.of(batch=3, heads=2, kv_heads=1, seq=40, kv_seq=70, dim=64, ragged="packed", **flags)
-    o, options = make_inputs(problem, server.device)
+    o, settings = make_inputs(problem, server.device)
     arguments = {"is_causal": True, "window_size": (9, -1), "alibi_slopes": o.alibi_slopes, "softcap": 4.0}
     result = tunekit.attention_varlen(*o[:3], o.q_lengths, o.kv_lengths, 40, 70, return_lse=True, **arguments)
-    assert_right(result, o, options)
+    assert_right(result, o, settings)
     server.assert_served()
 
 

@@ -108,10 +108,10 @@ def test_any_valid_config_is_right(flags, seed):
     from tunekit.tuning.check.inputs import make_inputs
 
     problem = Problem.of(**{"batch": 7, "heads": 12, "kv_heads": 2, "seq": 601} | flags)
-    operands, options = make_inputs(problem, "cuda", "peaked", seed)
-    options = options._replace(return_lse=True)
-    plan = make_plan(any_valid_variant(problem, seed), describe(operands, options).call, operands.q.device)
-    assert_right(plan(*operands), operands, options)
+    operands, settings = make_inputs(problem, "cuda", "peaked", seed)
+    settings = settings._replace(return_lse=True)
+    plan = make_plan(any_valid_variant(problem, seed), describe(operands, settings).call, operands.q.device)
+    assert_right(plan(*operands), operands, settings)
 
 
 @pytest.mark.gpu
@@ -122,11 +122,11 @@ def test_sums_from_the_matmul_do_not_fall_short_over_many_keys(rescale):
     from tunekit.tuning.check.inputs import make_inputs
     from tunekit.tuning.check.reference import reference
 
-    operands, options = make_inputs(Problem.of(batch=1, heads=1, seq=64, kv_seq=2**18, dim=64), "cuda")
-    options = options._replace(return_lse=True)
+    operands, settings = make_inputs(Problem.of(batch=1, heads=1, seq=64, kv_seq=2**18, dim=64), "cuda")
+    settings = settings._replace(return_lse=True)
     variant, _ = default_variant(sum_in_matmul=True, rescale=rescale)
-    _, lse = make_plan(variant, describe(operands, options).call, operands.q.device)(*operands)
-    assert (lse - reference(operands, options).lse).abs().max() < 2.5e-4
+    _, lse = make_plan(variant, describe(operands, settings).call, operands.q.device)(*operands)
+    assert (lse - reference(operands, settings).lse).abs().max() < 2.5e-4
 
 
 @pytest.mark.gpu

@@ -10,7 +10,8 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 import tunekit
 from tests.support.serving import servers, serving
 from tunekit.runtime.flex import entry, plan_cache
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.shapes import read_shapes
 from tunekit.table import Table
 from tunekit.tuning.check.check import assert_right
@@ -41,12 +42,12 @@ def check(server, qkv, score_mod=None, block_mask=None, *, means=None, train=Fal
     q, k, v = (tensor.detach().requires_grad_(train) for tensor in qkv)
     out, lse = (attend or tunekit.flex_attention)(q, k, v, score_mod, block_mask, None, True, True)
     functions = Functions(score_mod, means or (block_mask and block_mask.mask_mod))
-    operands, options = Operands(q.detach(), k.detach(), v.detach()), Options(q.shape[-1] ** -0.5)
-    assert_right((out, lse), operands, options, functions)
+    operands, settings = Operands(q.detach(), k.detach(), v.detach()), Settings(scale=q.shape[-1] ** -0.5)
+    assert_right((out, lse), operands, settings, functions)
     if train:
         (d_out,) = server.tensors(out.shape, seed=1)
         operands = operands._replace(d_out=d_out, saved_out=out.detach(), saved_lse=lse.detach())
-        assert_right(torch.autograd.grad(out, (q, k, v), d_out), operands, options, functions)
+        assert_right(torch.autograd.grad(out, (q, k, v), d_out), operands, settings, functions)
     server.assert_served()
     return out
 
@@ -230,7 +231,7 @@ def test_what_cannot_be_translated_goes_to_torch(kernel_server):
     qkv, functions = kernel_server.qkv(1, 1, 128, 64), Functions(lambda s, b, h, i, j: torch.atan(s))
     explanation = tunekit.explain(*qkv, score_mod=functions.score_mod)
     assert explanation.backend == "torch" and "atan" in explanation.reason
-    assert_right(tunekit.flex_attention(*qkv, functions.score_mod), Operands(*qkv), Options(1 / 8), functions)
+    assert_right(tunekit.flex_attention(*qkv, functions.score_mod), Operands(*qkv), Settings(scale=1 / 8), functions)
     assert tunekit.stats() == {"kernels": {}, "fallbacks": {explanation.reason: 1}}
 
 
@@ -261,7 +262,7 @@ def test_whole_division_of_floats_goes_to_torch(kernel_server, function):
 def test_torchs_newer_arguments(kernel_server):
     qkv = kernel_server.qkv(1, 1, 16, 64)
     out, aux = tunekit.flex_attention(*qkv, kernel_options={"BLOCK_M": 64}, return_aux=AuxRequest(lse=True))
-    assert_right((out, aux.lse), Operands(*qkv), Options(1 / 8))
+    assert_right((out, aux.lse), Operands(*qkv), Settings(scale=1 / 8))
     kernel_server.assert_served()
 
 

@@ -39,8 +39,8 @@ def test_a_call_at_new_lengths_is_described_as_a_first_call_is(ragged):
     earlier = describe(*inputs(5, 7, "bhld"))
     assert earlier.problem.flops  # which it then keeps
     for seq, kv_seq, layout in itertools.product((1, 9), (1, 12), ("bhld", "blhd")):
-        operands, options = inputs(seq, kv_seq, layout)
-        again, afresh = described_again(earlier, operands), describe(operands, options)
+        operands, settings = inputs(seq, kv_seq, layout)
+        again, afresh = described_again(earlier, operands), describe(operands, settings)
         assert again == afresh
         assert again.problem.flops == afresh.problem.flops
 

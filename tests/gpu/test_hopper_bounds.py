@@ -26,13 +26,13 @@ def variant_of(problem, target, **knobs):
     return Variant(FAMILY, problem.spec, {**FAMILY.default(problem, target), **knobs}, target)
 
 
-def run_at_both_edges(variant, operands, options):
+def run_at_both_edges(variant, operands, settings):
     """The result with every tensor at the start of a mapping, and then with every one at the end."""
     from tunekit.runtime.inputs.operands import describe
     from tunekit.runtime.launch.planner import make_plan
     from tunekit.tuning.check.isolated import SIDES, isolated
 
-    plan = make_plan(variant, describe(operands, options).call, operands.q.device)
+    plan = make_plan(variant, describe(operands, settings).call, operands.q.device)
     blanks = plan(*operands)
     for side in SIDES:
         results = tuple(isolated(blank.fill_(torch.nan), side) for blank in blanks)
@@ -44,15 +44,15 @@ def run_at_both_edges(variant, operands, options):
 def inputs_of(problem):
     from tunekit.tuning.check.inputs import make_inputs
 
-    operands, options = make_inputs(problem, "cuda")
-    return operands, options._replace(return_lse=True)
+    operands, settings = make_inputs(problem, "cuda")
+    return operands, settings._replace(return_lse=True)
 
 
-def check_at_both_edges(variant, operands, options):
+def check_at_both_edges(variant, operands, settings):
     from tunekit.tuning.check.check import assert_right
 
-    for results in run_at_both_edges(variant, operands, options):
-        assert_right(results, operands, options)
+    for results in run_at_both_edges(variant, operands, settings):
+        assert_right(results, operands, settings)
 
 
 @pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
@@ -72,18 +72,18 @@ def test_every_head_dim_and_split_of_its_columns(target, dim, ragged):
 
 def test_padded_decode_whose_last_columns_end_a_box_early(target):
     problem = Problem.of(batch=4, heads=8, seq=1, kv_seq=4096, dim=320, dtype="bf16")
-    operands, options = inputs_of(problem)
+    operands, settings = inputs_of(problem)
     operands = operands._replace(kv_lengths=torch.tensor([4096, 100, 7, 3000], dtype=torch.int32, device="cuda"))
     padded = Problem.of(**problem.flags() | {"ragged": "padded"})
-    check_at_both_edges(variant_of(padded, target), operands, options)
+    check_at_both_edges(variant_of(padded, target), operands, settings)
 
 
 @pytest.mark.parametrize("knobs", [{"tma_store": True}, {"tma_store": False}, {"split_keys": 2}], ids=str)
 @pytest.mark.parametrize("offsets", [[-900, 3, 10**6], [0, 2**31 - 1, -(2**31)], [10**5, 5, 0], [0, 0, 10**4]], ids=str)
 def test_false_offsets_reach_nothing_outside_the_tensors(target, offsets, knobs):
     problem = Problem.of(batch=2, heads=2, seq=40, kv_seq=600, dim=64, ragged="packed")
-    operands, options = inputs_of(problem)
+    operands, settings = inputs_of(problem)
     false = torch.tensor(offsets, dtype=torch.int32, device="cuda")
     variant = variant_of(problem, target, **SMALL | knobs)
-    first, second = run_at_both_edges(variant, operands._replace(q_lengths=false, kv_lengths=false), options)
+    first, second = run_at_both_edges(variant, operands._replace(q_lengths=false, kv_lengths=false), settings)
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)

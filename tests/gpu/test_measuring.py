@@ -59,9 +59,9 @@ def test_timed_inputs_exceed_the_l2():
 
 def test_the_varlen_peer_computes_the_problem():
     problem = Problem.of(batch=3, heads=4, kv_heads=2, seq=90, kv_seq=200, dim=64, causal=True, ragged="packed")
-    operands, options = make_inputs(problem, "cuda")
+    operands, settings = make_inputs(problem, "cuda")
     out = PEERS["varlen"](problem, operands)(*operands)
-    torch.testing.assert_close(out.double(), reference(operands, options).out, atol=5e-3, rtol=0)
+    torch.testing.assert_close(out.double(), reference(operands, settings).out, atol=5e-3, rtol=0)
 
 
 def test_bench_reports_the_score_matrix_of_unfused_attention_as_memory(tmp_path):

@@ -32,7 +32,7 @@ PROBLEMS = [
 @pytest.mark.parametrize("name", ["sdpa", "efficient", "unfused", "flex"])
 def test_each_peer_computes_the_problem_that_it_races_on(name, flags, monkeypatch):
     problem = Problem.of(**{"batch": 2, "heads": 4, "seq": 12, "kv_seq": 20, "dim": 16} | flags)
-    operands, options = make_inputs(problem, "cpu", padding=0)
+    operands, settings = make_inputs(problem, "cpu", padding=0)
     if problem.softcap and name in ("sdpa", "efficient"):
         with pytest.raises(peers.CannotRunError, match="softcap"):
             peers.PEERS[name](problem, operands)
@@ -42,7 +42,7 @@ def test_each_peer_computes_the_problem_that_it_races_on(name, flags, monkeypatc
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
     out = peers.PEERS[name](problem, operands)(*operands).reshape(operands.q.shape)
-    torch.testing.assert_close(out.nan_to_num().double(), reference(operands, options).out, atol=5e-3, rtol=0)
+    torch.testing.assert_close(out.nan_to_num().double(), reference(operands, settings).out, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -74,20 +74,20 @@ def test_sdpa_is_always_the_baseline_and_gets_a_mask_where_it_needs_one(flags, n
 )
 def test_sdpa_computes_packed_and_paged_problems_on_tensors_of_its_own(flags):
     problem = Problem.of(heads=4, kv_heads=2, dim=16, **flags)
-    operands, options = make_inputs(problem, "cpu")
+    operands, settings = make_inputs(problem, "cpu")
     entries = [entry for call in peers.baseline(problem)(*operands) for entry in (call if problem.paged else [call])]
     queries = [queries for queries, _ in problem.lengths() if queries]
     out = torch.cat([entry[:, :count].transpose(0, 1) for entry, count in zip(entries, queries, strict=True)])
-    torch.testing.assert_close(out.double(), reference(operands, options).out, atol=5e-3, rtol=0)
+    torch.testing.assert_close(out.double(), reference(operands, settings).out, atol=5e-3, rtol=0)
 
 
 def test_the_baseline_of_a_backward_problem_is_the_backward_pass_alone():
     problem = Problem.of(batch=1, heads=4, kv_heads=2, seq=20, dim=16, window_left=3, backward=True)
-    operands, options = make_inputs(problem, "cpu")
+    operands, settings = make_inputs(problem, "cpu")
     with torch.no_grad():
         backward = peers.baseline(problem).backward(operands)
         for _ in range(2):
-            assert_right(backward(), operands, options)
+            assert_right(backward(), operands, settings)
 
 
 @pytest.fixture

@@ -24,9 +24,9 @@ A, B = Candidate("a", {}), Candidate("b", {})
 class Bench:
     def __init__(self, **flags):
         self.problem = Problem.of(batch=2, heads=2, seq=400, kv_seq=50, dim=8, **flags)
-        operands, options = make_inputs(self.problem, "cpu")
-        self.right = reference(operands, options)
-        self.harness = Harness(Case("normal", self.problem), operands, options)
+        operands, settings = make_inputs(self.problem, "cpu")
+        self.right = reference(operands, settings)
+        self.harness = Harness(Case("normal", self.problem), operands, settings)
         seen = torch.zeros(self.right.out.shape[:-1], dtype=torch.bool)
         seen[self.harness.expected.wanted[0].rows] = True
         self.unseen = tuple((~seen).nonzero()[-1].tolist())
@@ -99,9 +99,9 @@ def test_the_cases_of_a_binary_pose_its_spec_and_have_finite_results(flags):
     spec = Problem.of(seq=1, dim=16, **flags).spec
     spec = spec._replace(mask="additive_fp32") if spec.mask == "additive" else spec
     for case in binary_cases(spec, INTERPRETER):
-        operands, options = make_inputs(case.problem, "cpu", case.kind, case.seed, variations=case.variations)
-        assert describe(operands, options).spec == spec, case.name
-        assert not any(each.values.isnan().any() for each in check.expect(operands, options).wanted), case.name
+        operands, settings = make_inputs(case.problem, "cpu", case.kind, case.seed, variations=case.variations)
+        assert describe(operands, settings).spec == spec, case.name
+        assert not any(each.values.isnan().any() for each in check.expect(operands, settings).wanted), case.name
     on_gpu = [case.problem for case in binary_cases(spec, for_arch("sm_90"))]
     assert {problem.spec for problem in on_gpu} == {Problem.of(seq=1, dim=16, **flags).spec}
     assert max(p.batch * p.heads * -(-p.seq // 256) for p in on_gpu) > 3 * for_arch("sm_90").sms

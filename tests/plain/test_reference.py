@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import Operands, Options, describe, out_dtype
+from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check import reference as reference_module
 from tunekit.tuning.check.check import assert_right, sample_rows
 from tunekit.tuning.check.dropout import kept
@@ -76,8 +77,8 @@ def one_row(problem, operands, entry, head, row):
 @pytest.mark.parametrize("flags", FEATURES, ids=str)
 def test_the_reference_follows_the_definition_in_chunks_of_any_size(flags, monkeypatch):
     problem = small(**flags)
-    operands, options = make_inputs(problem, "cpu")
-    out, lse = reference(operands, options)
+    operands, settings = make_inputs(problem, "cpu")
+    out, lse = reference(operands, settings)
     for entry, head, row in itertools.product(range(problem.batch), range(problem.heads), range(problem.seq)):
         at = lse_at = (entry, head, row)
         if problem.ragged == "packed":
@@ -89,17 +90,17 @@ def test_the_reference_follows_the_definition_in_chunks_of_any_size(flags, monke
         assert torch.allclose(out[at], wanted, rtol=0, atol=1e-12)
         assert float(lse[lse_at]) == pytest.approx(wanted_lse, abs=1e-12)
     monkeypatch.setitem(reference_module.CHUNK, "cpu", 64)
-    torch.testing.assert_close(reference(operands, options), (out, lse))
+    torch.testing.assert_close(reference(operands, settings), (out, lse))
 
 
 @pytest.mark.parametrize("flags", FEATURES, ids=str)
 @pytest.mark.parametrize("kind", ["normal", "uniform", "peaked"])
 def test_inputs_pose_their_problem_and_a_rounded_reference_passes(flags, kind):
     problem = small(**flags)
-    operands, options = make_inputs(problem, "cpu", kind)
-    assert describe(operands, options).problem == problem
-    out, lse = reference(operands, options)
-    assert_right((out.to(out_dtype(operands)), lse.float()), operands, options)
+    operands, settings = make_inputs(problem, "cpu", kind)
+    assert describe(operands, settings).problem == problem
+    out, lse = reference(operands, settings)
+    assert_right((out.to(out_dtype(operands)), lse.float()), operands, settings)
 
 
 def test_inputs_follow_their_seed_and_padding_is_nan():
@@ -112,33 +113,33 @@ def test_inputs_follow_their_seed_and_padding_is_nan():
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("kind", ["normal", "uniform", "peaked"])
 def test_an_output_two_percent_too_large_fails(dtype, kind):
-    operands, options = make_inputs(small(seq=64, kv_seq=257, dtype=dtype), "cpu", kind)
+    operands, settings = make_inputs(small(seq=64, kv_seq=257, dtype=dtype), "cpu", kind)
     with pytest.raises(AssertionError, match=r"out\[\d+, \d+, \d+, \d+\] is"):
-        assert_right((reference(operands, options).out * 1.02).to(operands.v.dtype), operands, options)
+        assert_right((reference(operands, settings).out * 1.02).to(operands.v.dtype), operands, settings)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 7.0])
 def test_one_wrong_element_is_named(value):
-    operands, options = make_inputs(small(), "cpu")
-    out, lse = reference(operands, options)
+    operands, settings = make_inputs(small(), "cpu")
+    out, lse = reference(operands, settings)
     bad_out, bad_lse = out.half(), lse.float()
     bad_out[2, 1, 5, 3] = bad_lse[1, 3, 8] = value
     with pytest.raises(AssertionError, match=r"out\[2, 1, 5, 3\]"):
-        assert_right(bad_out, operands, options)
+        assert_right(bad_out, operands, settings)
     with pytest.raises(AssertionError, match=r"lse\[1, 3, 8\]"):
-        assert_right((out.half(), bad_lse), operands, options)
+        assert_right((out.half(), bad_lse), operands, settings)
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 4, 4), (2, 0, 4), (2, 4, 0)])
 def test_empty_calls_give_nothing_or_zeros(batch, queries, keys):
     q, k = torch.ones(batch, 2, queries, 8).half(), torch.ones(batch, 2, keys, 8).half()
-    assert not reference(Operands(q, k, k), Options(1.0)).out.any()
-    assert_right(torch.zeros_like(q), Operands(q, k, k), Options(1.0))
+    assert not reference(Operands(q, k, k), Settings(scale=1.0)).out.any()
+    assert_right(torch.zeros_like(q), Operands(q, k, k), Settings(scale=1.0))
 
 
 def test_a_sample_of_a_large_call_meets_every_head_tile_and_edge():
     q = torch.zeros(1).half().expand(16, 12, 1024, 64)
-    formula = Formula(Operands(q, q, q), Options(1.0))
+    formula = Formula(Operands(q, q, q), Settings(scale=1.0))
     rows = sample_rows(formula, 2**25, seed=0)
     assert rows.row.numel() * 1024 <= 2**25
     assert len(set(zip(rows.entry.flatten().tolist(), rows.head.flatten().tolist(), strict=True))) == 16 * 12
@@ -153,11 +154,11 @@ def test_no_temporary_of_the_reference_grows_with_the_product_of_the_lengths(mon
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    operands, options = make_inputs(Problem.of(batch=1, heads=2, seq=1024, dim=8, causal=True, alibi=True), "cpu")
+    operands, settings = make_inputs(Problem.of(batch=1, heads=2, seq=1024, dim=8, causal=True, alibi=True), "cpu")
     monkeypatch.setitem(reference_module.CHUNK, "cpu", 2**15)
     sizes = []
     with Sizes():
-        reference(operands, options)
+        reference(operands, settings)
     assert max(sizes) == 2**15
 
 

@@ -40,17 +40,17 @@ class Kernel:
         self.target = target_of(self.device)
 
     def inputs(self, kind="normal", variations=(), **flags):
-        """Operands and options: one head of 64 columns unless the flags say more. The LSE is asked for."""
+        """Operands and settings: one head of 64 columns unless the flags say more. The LSE is asked for."""
         usual = {"batch": 1, "heads": 1, "dim": 64, "backward": self.family.operation == "backward"}
-        operands, options = make_inputs(Problem.of(**usual | flags), self.device, kind, variations=variations)
-        return operands, options._replace(return_lse=True)
+        operands, settings = make_inputs(Problem.of(**usual | flags), self.device, kind, variations=variations)
+        return operands, settings._replace(return_lse=True)
 
     def tensor(self, values, dtype=torch.int32):
         return torch.as_tensor(values).to(self.device, dtype)
 
-    def plan(self, operands, options, **knobs):
+    def plan(self, operands, settings, **knobs):
         """Skips the test if the family is known to lack a feature of the call, or refuses these knobs."""
-        family, (problem, spec, call) = self.family, describe(operands, options)
+        family, (problem, spec, call) = self.family, describe(operands, settings)
         if missing := spec.features & LACKING.get(family.name, set()):
             pytest.skip(f"{family.name} has no {', '.join(missing)}")
         if self.target.arch != "sm_90" and "sm90" in family.name:
@@ -64,12 +64,12 @@ class Kernel:
             pytest.skip(reason)
         return make_plan(Variant(family, spec, family.complete(config), self.target), call, self.device)
 
-    def run(self, operands, options, **knobs):
+    def run(self, operands, settings, **knobs):
         """(out, lse) or the gradients, written over NaN, with every tensor at the edge of a mapping.
 
         A GPU runs the call at both edges. The interpreter is slow, and runs it at the end of the mappings alone.
         """
-        plan = self.plan(operands, options, **knobs)
+        plan = self.plan(operands, settings, **knobs)
         for side in SIDES if self.on_gpu else ["end"]:
             inputs, outputs = Inputs(operands, side), Outputs(plan, side)
             plan.into(outputs.results, inputs.operands, outputs.workspace)
@@ -77,10 +77,10 @@ class Kernel:
             assert not inputs.changed(), "an input was written to"
         return (*outputs.results, None) if len(outputs.results) == 1 else tuple(outputs.results)
 
-    def check(self, operands, options, **knobs):
+    def check(self, operands, settings, **knobs):
         """`run`, and the result is that of the float64 reference."""
-        results = self.run(operands, options, **knobs)
-        assert_right(results, operands, options)
+        results = self.run(operands, settings, **knobs)
+        assert_right(results, operands, settings)
         return results
 
 

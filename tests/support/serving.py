@@ -8,7 +8,8 @@ import torch
 
 import tunekit
 from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.table import Entry, Table
@@ -96,11 +97,13 @@ def kernel_server(request, monkeypatch):
 
 def assert_attention(result, q, k, v, attn_mask=None, *, is_causal=False, scale=None, align="top_left", **extra):
     """Judge the result of `attention` on four-axis tensors with these arguments."""
-    left, right = (None if side < 0 else side for side in extra.pop("window_size", None) or (-1, -1))
+    window = extra.pop("window_size", None)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    options = Options(scale, is_causal, align, left, right, extra.pop("softcap", None))
+    settings = Settings(
+        is_causal=is_causal, scale=scale, window_size=window, softcap=extra.pop("softcap", None), align=align
+    )
     tensors = {name: value for name, value in extra.items() if name not in ("enable_gqa", "return_lse", "table")}
-    assert_right(result, Operands(q, k, v, attn_mask, **tensors), options)
+    assert_right(result, Operands(q, k, v, attn_mask, **tensors), settings)
 
 
 def attend_and_check(*args, **kwargs):

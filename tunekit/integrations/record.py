@@ -19,7 +19,7 @@ from tunekit.problem import Problem
 from tunekit.runtime import dispatch, routes
 from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_no_gradients
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, Options, describe, out_dtype
+from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
 from tunekit.select.choice import padded, simplified
 from tunekit.select.workload import check_writable, grouped
@@ -83,15 +83,17 @@ class Recorder:
             with contextlib.suppress(TunekitError):  # the call itself has succeeded, and must not fail for our sake
                 self._note(*normalised(*accepted(given, settings))[:2])
 
-    def _note(self, operands: Operands, options: Options) -> None:
+    def _note(self, operands: Operands, settings: Settings) -> None:
         trains = needs_gradients(operands) and not why_no_gradients(operands)
         too_wide = out_dtype(operands) not in HALF
-        p = describe(_as_fp16(operands) if too_wide else operands, options).problem
-        if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) == 0 or options.dropout == 1:
+        p = describe(_as_fp16(operands) if too_wide else operands, settings).problem
+        if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) == 0 or settings.dropout_p == 1:
             return
         problems = [simplified(padded(p))]
         if trains:  # the backward pass finds the sinks in the LSE
-            problems.append(replace(problems[0], backward=True, deterministic=options.deterministic, sinks=False))
+            problems.append(
+                replace(problems[0], backward=True, deterministic=bool(settings.deterministic), sinks=False)
+            )
         with self._lock:
             self.too_wide += too_wide
             for problem in problems:

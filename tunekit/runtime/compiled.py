@@ -13,7 +13,7 @@ from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import needs_gradients, why_pytorch
 from tunekit.runtime.fallback import readable
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Operands, Options, feature_flags, mask_kind, sizes_of
+from tunekit.runtime.inputs.operands import Operands, feature_flags, mask_kind, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.operators import attention_op, name_of, table_named
@@ -43,32 +43,32 @@ def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
 
 def by_operator(given: Operands, settings: Settings) -> Result | None:
     """The result of accepted arguments as tunekit's operator, or None where the call is PyTorch's."""
-    operands, options, axes = normalised(given, settings)
+    operands, _, axes = normalised(given, settings)
     # The longest sequences may come from `.item()`, and be unknown until the operator runs.
-    if why_pytorch(operands, options._replace(max_seqlens=None)):
+    if why_pytorch(operands, settings._replace(max_seqlens=None)):
         return None
     table = settings.table
     name = None if table is None else _name(id(table)) if isinstance(table, Table) else str(table)
-    trains = needs_gradients(operands) or options.dropout > 0
-    if trains and not _has_backward_kernel(operands, options, name):
+    trains = needs_gradients(operands) or settings.dropout_p > 0
+    if trains and not _has_backward_kernel(operands, settings, name):
         return None
-    if options.dropout > 0:
+    if settings.dropout_p > 0:
         operands = with_dropout_seed(operands)
     passed = settings._replace(enable_gqa=True, return_lse=settings.return_lse or trains, table=name)
     out, lse = attention_op(*operands, *passed)
     return restored((out, lse) if settings.return_lse else out, axes)
 
 
-def _has_backward_kernel(operands: Operands, options: Options, table: str | None) -> bool:
+def _has_backward_kernel(operands: Operands, settings: Settings, table: str | None) -> bool:
     """The two passes go to kernels or to PyTorch together, so this is decided while tracing, and adds no guard."""
-    flags = feature_flags(operands, options)
+    flags = feature_flags(operands, settings)
     for name in _USUAL_FEATURES:
         flags[name] = flags[name] is not None
-    for name, size in zip(_USUAL_SIZES, sizes_of(operands, options)[:5], strict=True):
+    for name, size in zip(_USUAL_SIZES, sizes_of(operands, settings)[:5], strict=True):
         flags[name] = guard_scalar(size) if has_static_value(size) else None
     flags["dim"], flags["v_dim"] = guard_scalar(operands.q.shape[-1]), guard_scalar(operands.v.shape[-1])
     mask, device = mask_kind(operands), operands.q.device
-    return _kernels_train(table, device, mask, options.return_lse, options.deterministic, **flags)  # type: ignore[no-any-return]
+    return _kernels_train(table, device, mask, settings.return_lse, bool(settings.deterministic), **flags)  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -17,7 +17,7 @@ from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, nested
 from tunekit.runtime.inputs.layout import at_aligned_addresses, for_kernel
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Operands, Options, describe
+from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.planning import planned, why_pytorch_trains
@@ -27,7 +27,7 @@ from tunekit.runtime.torch_private import in_forward_ad
 from tunekit.select.choice import Chooser
 
 # Each is told of every forward call, on normalised operands. While there is one, no route is kept.
-OBSERVERS: list[Callable[[Operands, Options], None]] = []
+OBSERVERS: list[Callable[[Operands, Settings], None]] = []
 
 Run = Callable[..., Any]  # takes the fields of `Operands`; absent last ones may be left out
 
@@ -80,8 +80,8 @@ def explanation_of(given: Operands, settings: Settings) -> Explanation:
 def in_pytorch(given: Operands, settings: Settings) -> Result:
     if any(tensor.is_nested for tensor in given[:3]):
         return nested(given, settings)
-    operands, options, axes = normalised(given, settings)
-    return restored(fallback(operands, options), axes)
+    operands, settings, axes = normalised(given, settings)
+    return restored(fallback(operands, settings), axes)
 
 
 def _in_pytorch(settings: Settings, *tensors: Any) -> Result:
@@ -121,15 +121,15 @@ def _kept(tensors: Sequence[Any], settings: Settings, policy: Policy, tally: Tal
 def _decide(given: Operands, settings: Settings, policy: Policy) -> tuple[Explanation, Run]:
     """The returned function holds no tensor, and serves any that a guard finds to be like the given ones."""
     chooser = chooser_for(policy, settings.table)
-    operands, options, axes = normalised(given, settings)
-    if reason := why_pytorch(operands, options) or why_too_large(operands, options):
+    operands, settings, axes = normalised(given, settings)
+    if reason := why_pytorch(operands, settings) or why_too_large(operands, settings):
         explanation = by_pytorch(reason)
     else:
         laid_out = for_kernel(operands)
-        if _trains(operands, options):
-            explanation, run = _plan_training(chooser, laid_out, options, settings)
+        if _trains(operands, settings):
+            explanation, run = _plan_training(chooser, laid_out, settings)
         else:
-            explanation, run = planned(chooser, describe(laid_out, options), operands.q.device)
+            explanation, run = planned(chooser, describe(laid_out, settings), operands.q.device)
         if run is not None:
             as_given = axes is None and _same(laid_out, given)
             return explanation, run if as_given else partial(_through_copies, run, settings)
@@ -137,28 +137,28 @@ def _decide(given: Operands, settings: Settings, policy: Policy) -> tuple[Explan
         cause = "kernels were chosen for both passes of this call, and now none serves one of them"
         raise TunekitError(f"{cause}: {explanation.reason}")
     if axes is None and _same(operands, given):
-        return explanation, bare_sdpa(operands, options) or (lambda *tensors: fallback(Operands(*tensors), options))
+        return explanation, bare_sdpa(operands, settings) or (lambda *tensors: fallback(Operands(*tensors), settings))
     return explanation, partial(_in_pytorch, settings)
 
 
-def _trains(operands: Operands, options: Options) -> bool:
+def _trains(operands: Operands, settings: Settings) -> bool:
     """Dropout counts also with no gradients: checkpointing runs a call both ways, and must drop the same weights."""
     if operands.d_out is not None or operands.dropout_seed is not None:
         return False
-    return options.dropout > 0 or needs_gradients(operands)
+    return settings.dropout_p > 0 or needs_gradients(operands)
 
 
-def _plan_training(
-    chooser: Chooser, operands: Operands, options: Options, settings: Settings
-) -> tuple[Explanation, Run | None]:
-    description, device = describe(operands, options._replace(return_lse=True)), operands.q.device
+def _plan_training(chooser: Chooser, operands: Operands, settings: Settings) -> tuple[Explanation, Run | None]:
+    description, device = describe(operands, settings._replace(return_lse=True)), operands.q.device
     problem, spec, _ = description
-    if reason := why_pytorch_trains(chooser, problem, spec.mask, options.return_lse, options.deterministic, device):
+    if reason := why_pytorch_trains(
+        chooser, problem, spec.mask, settings.return_lse, bool(settings.deterministic), device
+    ):
         return by_pytorch(reason), None
     explanation, plan = planned(chooser, description, device)
     if plan is None:
         return explanation, None
-    return explanation, Training(plan, _backward, settings._replace(scale=options.scale, enable_gqa=True))
+    return explanation, Training(plan, _backward, settings._replace(enable_gqa=True))
 
 
 def _backward(operands: Operands, settings: Settings) -> Gradients:

@@ -5,8 +5,8 @@ import torch
 from tunekit.kernels.call import UNBOUNDED
 from tunekit.runtime.autograd import DIFFERENTIABLE
 from tunekit.runtime.inputs.layout import is_ordinary, is_readable_in_place
-from tunekit.runtime.inputs.operands import Operands, Options, out_dtype
-from tunekit.runtime.inputs.settings import HALF
+from tunekit.runtime.inputs.operands import Operands, out_dtype
+from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform, in_jit_trace
 
@@ -27,40 +27,40 @@ def pytorchs_own(given: Operands) -> str | None:
     return None
 
 
-def why_pytorch(operands: Operands, options: Options) -> str | None:
+def why_pytorch(operands: Operands, settings: Settings) -> str | None:
     """For normalised operands."""
     q, k, v = operands[:3]
     if q.device.type not in KERNEL_DEVICES:
         return f"the tensors are on {q.device.type}"
     if out_dtype(operands) not in HALF:
         return f"the tensors are {v.dtype}"
-    if _is_empty(operands, options):
+    if _is_empty(operands, settings):
         return "an input is empty"
     if operands.page_table is not None and not (is_readable_in_place(k) and is_readable_in_place(v)):
         return "the paged cache's rows are not contiguous, or its head dim or a stride is no multiple of 16 bytes"
-    if options.dropout == 1:
+    if settings.dropout_p == 1:
         return "dropout drops every weight"
-    if options.dropout > 0 and operands.mask is not None and operands.mask.dtype != torch.bool:
+    if settings.dropout_p > 0 and operands.mask is not None and operands.mask.dtype != torch.bool:
         # Checkpointing may run the call once with no gradients, and then with a bias that needs one.
         return "dropout is on and the mask is additive"
     return why_no_gradients(operands) if needs_gradients(operands) else None
 
 
-def why_too_large(operands: Operands, options: Options) -> str | None:
-    if not abs(options.scale) < 1e30:
+def why_too_large(operands: Operands, settings: Settings) -> str | None:
+    if not abs(settings.scale) < 1e30:
         return "the scale is out of float32's range"
-    if max(*operands.q.shape, *operands.k.shape, *(options.max_seqlens or ())) >= UNBOUNDED:
+    if max(*operands.q.shape, *operands.k.shape, *(settings.max_seqlens or ())) >= UNBOUNDED:
         return "a size is 2**30 or more"
     return None
 
 
-def _is_empty(operands: Operands, options: Options) -> bool:
+def _is_empty(operands: Operands, settings: Settings) -> bool:
     if operands.q.numel() == 0 or operands.k.numel() == 0 or operands.v.numel() == 0:
         return True
-    if options.max_seqlens is None:
+    if settings.max_seqlens is None:
         return False
     no_sequences = operands.q_lengths is not None and operands.q_lengths.shape[0] == 1
-    return no_sequences or options.max_seqlens[0] == 0 or options.max_seqlens[1] == 0
+    return no_sequences or settings.max_seqlens[0] == 0 or settings.max_seqlens[1] == 0
 
 
 def why_no_gradients(operands: Operands) -> str | None:

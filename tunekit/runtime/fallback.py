@@ -18,8 +18,8 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.eligibility import needs_gradients
 from tunekit.runtime.inputs.layout import has_aligned_strides
-from tunekit.runtime.inputs.operands import Operands, Options
-from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
 from tunekit.runtime.unpacking import as_padded_batch
 from tunekit.select.choice import reach
@@ -30,31 +30,31 @@ _GRID_LIMIT = 65535  # PyTorch's fused kernels put batch and heads on grid axes 
 _SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No fused back end errs in fp64
 
 
-def fallback(operands: Operands, options: Options) -> Result:
+def fallback(operands: Operands, settings: Settings) -> Result:
     """Attention on normalised operands of any dtype, layout and device, empty ones included."""
-    if options.numbers is not None:  # its mask is a stand-in, and its function is known only to kernels
+    if settings.numbers is not None:  # its mask is a stand-in, and its function is known only to kernels
         raise TunekitError("no kernel serves this call of flex_attention, though one was expected when it was traced")
-    if options.max_seqlens is not None:
-        return as_padded_batch(fallback, operands, options)
-    options = _simplified(operands, options)
-    if _sdpa_has_the_scores(operands, options) and _sdpa_has_the_keys(operands, options):
-        return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, options)
+    if settings.max_seqlens is not None:
+        return as_padded_batch(fallback, operands, settings)
+    settings = _simplified(operands, settings)
+    if _sdpa_has_the_scores(operands, settings) and _sdpa_has_the_keys(operands, settings):
+        return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, settings)
     device = operands.q.device.type
     with torch.autocast(device, enabled=False) if autocast_dtype(device) else contextlib.nullcontext():
-        out, lse = _in_blocks(operands, options)
+        out, lse = _in_blocks(operands, settings)
     return out if lse is None else (out, lse)
 
 
-def bare_sdpa(operands: Operands, options: Options) -> Callable[..., Tensor] | None:
+def bare_sdpa(operands: Operands, settings: Settings) -> Callable[..., Tensor] | None:
     """All that `fallback` does for operands like these at aligned addresses, if that is one call of SDPA."""
     q, k, v, mask = operands[:4]
-    if options.max_seqlens is not None or options.numbers is not None or not options.scale > 0:
+    if settings.max_seqlens is not None or settings.numbers is not None or not settings.scale > 0:
         return None
-    options = _simplified(operands, options)
-    fused = _sdpa_has_the_scores(operands, options) and _sdpa_has_the_keys(operands, options)
+    settings = _simplified(operands, settings)
+    fused = _sdpa_has_the_scores(operands, settings) and _sdpa_has_the_keys(operands, settings)
     if not fused or not all(map(has_aligned_strides, (q, k, v))) or k.shape[1] == 1 != q.shape[1] or _is_expanded(q):
         return None
-    dropout, causal, scale, grouped = options.dropout, options.causal, options.scale, q.shape[1] != k.shape[1]
+    dropout, causal, scale, grouped = settings.dropout_p, settings.is_causal, settings.scale, q.shape[1] != k.shape[1]
     if mask is None:
         return lambda q, k, v, *_: sdpa(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
     if _may_swamp(mask) or not mask.is_contiguous() or mask.shape[3] != k.shape[2] or mask.stride(3) != 1:
@@ -72,15 +72,15 @@ def nested(given: Operands, settings: Settings) -> Tensor:
     )
 
 
-def _simplified(operands: Operands, options: Options) -> Options:
-    _, causal, align, left, right = options[:5]
-    causal, left, right = reach(causal, left, right, align, operands.q.shape[2], operands.k.shape[2])
-    return options._replace(causal=causal, window_left=left, window_right=right)
+def _simplified(operands: Operands, settings: Settings) -> Settings:
+    causal, left, right = settings.is_causal, settings.window_left, settings.window_right
+    causal, left, right = reach(causal, left, right, settings.align, operands.q.shape[2], operands.k.shape[2])
+    return settings._replace(is_causal=causal, window_size=window_size(left, right))
 
 
-def _sdpa_has_the_scores(operands: Operands, options: Options) -> bool:
+def _sdpa_has_the_scores(operands: Operands, settings: Settings) -> bool:
     q, k, v, mask = operands[:4]
-    if options.softcap is not None or options.return_lse or q.dtype in EIGHT_BIT:
+    if settings.softcap is not None or settings.return_lse or q.dtype in EIGHT_BIT:
         return False
     for name, tensor in zip(Operands._fields, operands, strict=True):
         if tensor is not None and name not in _SDPA_TENSORS:
@@ -94,16 +94,16 @@ def _sdpa_has_the_scores(operands: Operands, options: Options) -> bool:
     return not (q.is_cuda and (q.shape[0] > _GRID_LIMIT or q.shape[1] > _GRID_LIMIT))
 
 
-def _sdpa_has_the_keys(operands: Operands, options: Options) -> bool:
+def _sdpa_has_the_keys(operands: Operands, settings: Settings) -> bool:
     """Whether `attn_mask` or `is_causal` alone says which keys a query sees."""
-    if any(x is not None for x in (operands.q_lengths, operands.kv_lengths, options.window_left, options.window_right)):
+    if operands.q_lengths is not None or operands.kv_lengths is not None or settings.window_size is not None:
         return False
-    top_left = options.align == "top_left" or operands.q.shape[2] == operands.k.shape[2]
-    return not options.causal or (top_left and operands.mask is None)
+    top_left = settings.align == "top_left" or operands.q.shape[2] == operands.k.shape[2]
+    return not settings.is_causal or (top_left and operands.mask is None)
 
 
-def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
-    scale = options.scale
+def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Settings) -> Tensor:
+    scale = settings.scale
     if scale <= 0:  # back ends scale after hiding keys, which turns -inf into NaN or +inf
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
     if _is_expanded(q):
@@ -113,14 +113,14 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options:
         k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
     if mask is None:
-        return sdpa(q, k, v, None, options.dropout, options.causal, scale=scale, enable_gqa=grouped)
+        return sdpa(q, k, v, None, settings.dropout_p, settings.is_causal, scale=scale, enable_gqa=grouped)
 
     if mask.dtype == torch.bool:
         mask = _additive(mask, v.dtype)
     elif _may_swamp(mask):
         q, mask = _unswamped(q, mask)
     mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
-    return sdpa(q, k, v, mask, options.dropout, False, scale=scale, enable_gqa=grouped)
+    return sdpa(q, k, v, mask, settings.dropout_p, False, scale=scale, enable_gqa=grouped)
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -157,10 +157,10 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _in_blocks(operands: Operands, options: Options) -> tuple[Tensor, Tensor | None]:
+def _in_blocks(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:
     q, k, v, q_lengths, kv_lengths = operands.q, operands.k, operands.v, operands.q_lengths, operands.kv_lengths
     (batch, heads, queries, _), keys, dtype = q.shape, k.shape[2], v.dtype
-    fused = _sdpa_has_the_scores(operands, options)
+    fused = _sdpa_has_the_scores(operands, settings)
     if not fused and dtype in HALF:
         q, k, v = q.float(), k.float(), v.float()
     if operands.q_scale is not None:
@@ -176,7 +176,7 @@ def _in_blocks(operands: Operands, options: Options) -> tuple[Tensor, Tensor | N
         kv_lengths = kv_lengths.clamp(0, keys).reshape(batch, 1, 1, 1)
         k, v = _without_padding(k, kv_lengths), _without_padding(v, kv_lengths)
     prepared = operands._replace(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths)
-    block = partial(_block, prepared, options, fused)
+    block = partial(_block, prepared, settings, fused)
 
     # A loop would fix a compiled graph to one length.
     rows = None if torch.compiler.is_compiling() else max(1, BLOCK_SCORES // max(1, batch * heads * keys))
@@ -186,7 +186,7 @@ def _in_blocks(operands: Operands, options: Options) -> tuple[Tensor, Tensor | N
     if needs_gradients(operands) and not in_function_transform():
         block = partial(checkpoint, block, use_reentrant=False)  # or the backward pass would keep every block
     outs, lses = zip(*(block(first, min(first + rows, queries)) for first in range(0, queries, rows)), strict=True)
-    return torch.cat(outs, 2).to(dtype), torch.cat(lses, 2) if options.return_lse else None
+    return torch.cat(outs, 2).to(dtype), torch.cat(lses, 2) if settings.return_lse else None
 
 
 def _without_padding(tensor: Tensor, lengths: Tensor) -> Tensor:
@@ -194,10 +194,10 @@ def _without_padding(tensor: Tensor, lengths: Tensor) -> Tensor:
     return tensor.masked_fill(torch.arange(tensor.shape[2], device=tensor.device)[:, None] >= lengths, 0)
 
 
-def _block(operands: Operands, options: Options, fused: bool, first: int, last: int) -> tuple[Tensor, Tensor | None]:
+def _block(operands: Operands, settings: Settings, fused: bool, first: int, last: int) -> tuple[Tensor, Tensor | None]:
     """Queries `first` to `last` against every key."""
     q, k, v, mask, slopes = operands[:5]
-    visible, ahead = _visible(operands, options, first, last)
+    visible, ahead = _visible(operands, settings, first, last)
     q = q[:, :, first:last]
     if mask is not None:
         mask = mask if mask.shape[2] == 1 else mask[:, :, first:last]
@@ -205,13 +205,13 @@ def _block(operands: Operands, options: Options, fused: bool, first: int, last: 
             visible, mask = visible & mask, None
     if fused:
         mask = visible if mask is None else torch.where(visible, mask, -math.inf)
-        return _guarded_sdpa(q, k, v, mask, options), None
+        return _guarded_sdpa(q, k, v, mask, settings), None
 
     (batch, heads, rows, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     by_group = (batch, kv_heads, heads // max(kv_heads, 1) * rows)
-    scores = (q.reshape(*by_group, dim) @ k.mT).reshape(batch, heads, rows, keys) * options.scale
-    if options.softcap is not None:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = (q.reshape(*by_group, dim) @ k.mT).reshape(batch, heads, rows, keys) * settings.scale
+    if settings.softcap is not None:
+        scores = settings.softcap * torch.tanh(scores / settings.softcap)
     if slopes is not None:
         scores = scores - slopes[..., None, None] * ahead.abs()
     if mask is not None:
@@ -221,9 +221,9 @@ def _block(operands: Operands, options: Options, fused: bool, first: int, last: 
         scores = torch.cat([scores, _sink_scores(operands, first, last).to(scores.dtype)], -1)
     blind = (scores == -math.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
-    weights = functional.dropout(scores.softmax(-1)[..., :keys], options.dropout)
+    weights = functional.dropout(scores.softmax(-1)[..., :keys], settings.dropout_p)
     out = (weights.reshape(*by_group, keys) @ v).reshape(batch, heads, rows, v_dim).masked_fill(blind, 0)
-    if not options.return_lse:
+    if not settings.return_lse:
         return out, None
     return out, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf).float()
 
@@ -237,19 +237,19 @@ def _sink_scores(operands: Operands, first: int, last: int) -> Tensor:
     return sinks.masked_fill(torch.arange(first, last, device=sinks.device)[:, None] >= operands.q_lengths, -math.inf)
 
 
-def _visible(operands: Operands, options: Options, first: int, last: int) -> tuple[Tensor, Tensor]:
+def _visible(operands: Operands, settings: Settings, first: int, last: int) -> tuple[Tensor, Tensor]:
     """For each query at position p and key j: whether lengths, causality and the window let it be seen, and j - p."""
     q, k = operands.q, operands.k
     queries = q.shape[2] if operands.q_lengths is None else operands.q_lengths
     keys = k.shape[2] if operands.kv_lengths is None else operands.kv_lengths
     i = torch.arange(first, last, device=q.device, dtype=torch.int32)[None, None, :, None]
     j = torch.arange(k.shape[2], device=q.device, dtype=torch.int32)
-    ahead = j - (i + (keys - queries) if options.align == "bottom_right" else i)
+    ahead = j - (i + (keys - queries) if settings.align == "bottom_right" else i)
     visible = (i < queries) & (j < keys)
-    if options.causal:
+    if settings.is_causal:
         visible = visible & (ahead <= 0)
-    if options.window_right is not None:
-        visible = visible & (ahead <= options.window_right)
-    if options.window_left is not None:
-        visible = visible & (ahead >= -options.window_left)
+    if settings.window_right is not None:
+        visible = visible & (ahead <= settings.window_right)
+    if settings.window_left is not None:
+        visible = visible & (ahead >= -settings.window_left)
     return visible, ahead

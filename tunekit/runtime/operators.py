@@ -9,19 +9,20 @@ from torch import Tensor
 from tunekit.runtime.autograd import Gradients, gradients, save
 from tunekit.runtime.dispatch import serve, serve_backward
 from tunekit.runtime.inputs.operands import Operands, out_dtype, strides_like
-from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.inputs.settings import Settings, TableSource
 from tunekit.table import Table
 
 _SCHEMA_TYPES: dict[object, str] = {
     float: "float",
     float | None: "float?",
+    Any: "float?",  # the scale
     bool: "bool",
     bool | None: "bool?",
     str: "str",
     tuple[int, int] | None: "SymInt[]?",
     tuple[float, ...] | None: "Scalar[]?",
     str | None: "str?",
-    Any: "str?",  # a table goes by its name
+    TableSource | None: "str?",  # a table goes by its name
 }
 _TABLES: dict[str, Table] = {}  # those that graphs name
 

@@ -9,11 +9,11 @@ import torch
 
 from tunekit.kernels.family import Family
 from tunekit.runtime import routes
+from tunekit.runtime.inputs.settings import TableSource as TableSource
 from tunekit.runtime.inputs.settings import check_table
 from tunekit.select.choice import Chooser
 from tunekit.table import Table, serving_table
 
-TableSource = str | os.PathLike[str] | Table
 # ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
 KERNEL_DEVICES = set() if torch.version.hip else {"cuda"}
 

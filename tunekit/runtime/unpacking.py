@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tunekit.runtime.inputs.operands import Operands, Options
-from tunekit.runtime.inputs.settings import Result
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Result, Settings
 
 
-def as_padded_batch(attend: Callable[[Operands, Options], Result], operands: Operands, options: Options) -> Result:
+def as_padded_batch(attend: Callable[[Operands, Settings], Result], operands: Operands, settings: Settings) -> Result:
     """Gathers the sequences, has `attend` compute them, and puts its result back into rows."""
-    assert operands.kv_lengths is not None and options.max_seqlens is not None
-    queries, keys = options.max_seqlens
+    assert operands.kv_lengths is not None and settings.max_seqlens is not None
+    queries, keys = settings.max_seqlens
     q_offsets, kv_lengths = operands.q_lengths, operands.kv_lengths
     if q_offsets is None:
         q_offsets = torch.arange(kv_lengths.shape[0] + 1, device=kv_lengths.device, dtype=torch.int32) * queries
@@ -23,13 +23,13 @@ def as_padded_batch(attend: Callable[[Operands, Options], Result], operands: Ope
         kv_lengths = kv_lengths.diff()
     else:
         k, v = (_pages(cache, operands.page_table).to(q.dtype) for cache in (operands.k, operands.v))
-        if options.window_left is not None:  # pages before the window may have been freed, and hold NaN
-            first_seen = kv_lengths.clamp(0, keys) - q_lengths - options.window_left
+        if settings.window_left is not None:  # pages before the window may have been freed, and hold NaN
+            first_seen = kv_lengths.clamp(0, keys) - q_lengths - settings.window_left
             freed = torch.arange(k.shape[2], device=k.device)[:, None] < first_seen.reshape(-1, 1, 1, 1)
             k, v = k.masked_fill(freed, 0), v.masked_fill(freed, 0)
 
     padded = operands._replace(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths, page_table=None)
-    result = attend(padded, options._replace(max_seqlens=None))
+    result = attend(padded, settings._replace(max_seqlens=None))
     slots = _slots(operands.q.shape[0], q_offsets, q.shape[2])
     if isinstance(result, Tensor):
         return _rows(result, slots, stray=0)

@@ -55,9 +55,9 @@ def test_one_loop_for_all_tiles(kernel, flags):
 
 @pytest.mark.parametrize("split_keys", [0, 4])
 def test_results_repeat_bit_for_bit_in_any_thread(kernel, split_keys):
-    operands, options = kernel.inputs(seq=9, kv_seq=3000 if kernel.on_gpu else 200)
-    first = kernel.check(operands, options, split_keys=split_keys)
-    plan = kernel.plan(operands, options, split_keys=split_keys)
+    operands, settings = kernel.inputs(seq=9, kv_seq=3000 if kernel.on_gpu else 200)
+    first = kernel.check(operands, settings, split_keys=split_keys)
+    plan = kernel.plan(operands, settings, split_keys=split_keys)
     with ThreadPoolExecutor(3) as pool:
         for again in pool.map(lambda _: plan(*operands), range(3)):
             assert all(map(torch.equal, again, first))
@@ -65,9 +65,9 @@ def test_results_repeat_bit_for_bit_in_any_thread(kernel, split_keys):
 
 @gpu_only
 def test_one_plan_on_several_streams_at_once(kernel):
-    operands, options = kernel.inputs(heads=8, kv_heads=2, seq=1, kv_seq=20000, dim=128, dtype="bf16")
-    kernel.check(operands, options, split_keys=1)
-    plan = kernel.plan(operands, options, split_keys=1)
+    operands, settings = kernel.inputs(heads=8, kv_heads=2, seq=1, kv_seq=20000, dim=128, dtype="bf16")
+    kernel.check(operands, settings, split_keys=1)
+    plan = kernel.plan(operands, settings, split_keys=1)
     calls = [operands._replace(v=operands.v + shift) for shift in range(4)]
     alone = [plan(*call) for call in calls]
     streams, together = [torch.cuda.Stream() for _ in calls], []

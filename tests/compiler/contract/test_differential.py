@@ -107,16 +107,16 @@ def test_one_random_binary_on_random_calls(kernel, seed):
     for _ in range(12 if kernel.on_gpu else 2):
         problem, kind = random_problem(rng, kernel, features), rng.choice(["normal", "peaked", "uniform"])
         variations = random_variations(rng, problem, fp32_mask)
-        operands, options = make_inputs(problem, kernel.device, kind, seed, variations=variations)
-        options = options._replace(return_lse=rng.random() < 0.7)
-        _, spec, call = describe(operands, options)
+        operands, settings = make_inputs(problem, kernel.device, kind, seed, variations=variations)
+        settings = settings._replace(return_lse=rng.random() < 0.7)
+        _, spec, call = describe(operands, settings)
         plan, side = first_that_fits(kernel, spec, call, configs), rng.choice(SIDES)
         print(plan.variant, problem, kind, variations, side, sep="\n")  # shown if it fails
         inputs, outputs = Inputs(operands, side), Outputs(plan, side)
         plan.into(outputs.results, inputs.operands, outputs.workspace)
         assert not outputs.overrun()
         assert not inputs.changed()
-        assert_right(outputs.results, operands, options)
+        assert_right(outputs.results, operands, settings)
 
 
 def first_that_fits(kernel, spec, call, configs):

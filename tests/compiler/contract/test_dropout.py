@@ -7,10 +7,10 @@ from tunekit.tuning.check.dropout import kept
 
 @pytest.mark.parametrize("pack_heads", [False, True])
 def test_the_defined_weights_are_dropped_and_the_lse_counts_them(kernel, pack_heads):
-    operands, options = kernel.inputs(batch=2, heads=2, kv_heads=1, seq=20, kv_seq=128, v_dim=128, dropout=0.25)
+    operands, settings = kernel.inputs(batch=2, heads=2, kv_heads=1, seq=20, kv_seq=128, v_dim=128, dropout=0.25)
     operands.q.zero_()
     operands.v.copy_(torch.eye(128))
-    out, lse = kernel.run(operands, options, pack_heads=pack_heads)
+    out, lse = kernel.run(operands, settings, pack_heads=pack_heads)
     indices = torch.meshgrid(*(torch.arange(size, device=kernel.device) for size in out.shape), indexing="ij")
     torch.testing.assert_close(out, (kept(operands.dropout_seed, 0.25, *indices) / (128 * 0.75)).to(out))
     torch.testing.assert_close(lse, torch.full_like(lse, 128).log())

@@ -16,44 +16,44 @@ def test_scores_far_below_zero_do_not_overflow_in_a_tiles_padding(kernel):
 
 
 def test_scores_in_the_hundreds(kernel):
-    operands, options = kernel.inputs(seq=40, kv_seq=192, dtype="bf16")
+    operands, settings = kernel.inputs(seq=40, kv_seq=192, dtype="bf16")
     operands.q.mul_(16)
     operands.k.mul_(16)
-    gradients = kernel.check(with_saved_results(operands, options), options)
+    gradients = kernel.check(with_saved_results(operands, settings), settings)
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
 def test_empty_sequences_and_stray_rows_get_zeros(kernel):
-    operands, options = kernel.inputs(batch=None, requests="1x0/4 1x5/0 1x7/1", variations=["spare_rows"])
-    dq, dk, dv = kernel.check(operands, options)
+    operands, settings = kernel.inputs(batch=None, requests="1x0/4 1x5/0 1x7/1", variations=["spare_rows"])
+    dq, dk, dv = kernel.check(operands, settings)
     assert len(dq) > 12 and not dq[:5].any() and not dq[12:].any()
     assert not dk[:4].any() and not dk[5:].any()
     assert not dv[:4].any() and dv[4].all() and not dv[5:].any()
 
 
 def test_padding_that_holds_nan_gets_zeros(kernel):
-    operands, options = kernel.inputs(batch=None, requests="1x3/70 1x66/5", ragged="padded")
+    operands, settings = kernel.inputs(batch=None, requests="1x3/70 1x66/5", ragged="padded")
     assert operands.q.isnan().any() and operands.k.isnan().any()
-    dq, dk, dv = kernel.check(operands, options)
+    dq, dk, dv = kernel.check(operands, settings)
     assert not dq[0, :, 3:].any() and not dk[1, :, 5:].any() and not dv[1, :, 5:].any()
 
 
 def test_the_gradient_of_the_lse_alone_is_the_weighted_keys(kernel):
-    operands, options = kernel.inputs(seq=20, kv_seq=150)
+    operands, settings = kernel.inputs(seq=20, kv_seq=150)
     operands = operands._replace(d_out=operands.d_out * 0, d_lse=torch.ones_like(operands.saved_lse))
-    dq, _, dv = kernel.check(operands, options)
+    dq, _, dv = kernel.check(operands, settings)
     q, k = operands.q.float(), operands.k.float()
-    weights = (options.scale * q @ k.mT).softmax(-1)
-    torch.testing.assert_close(dq.float(), options.scale * weights @ k, atol=2e-4, rtol=2e-3)
+    weights = (settings.scale * q @ k.mT).softmax(-1)
+    torch.testing.assert_close(dq.float(), settings.scale * weights @ k, atol=2e-4, rtol=2e-3)
     assert not dv.any()
 
 
 def test_the_strides_of_the_outputs_gradient_change_no_bit(kernel):
-    operands, options = kernel.inputs(batch=2, heads=2, seq=20, kv_seq=40, deterministic=True)
+    operands, settings = kernel.inputs(batch=2, heads=2, seq=20, kv_seq=40, deterministic=True)
     transposed = operands.d_out.transpose(1, 2).contiguous().transpose(1, 2)
     broadcast = operands.d_out[:1, :1, :1].expand_as(operands.d_out)
     for d_out in (transposed, broadcast):
-        strided, dense = (kernel.run(operands._replace(d_out=each), options) for each in (d_out, d_out.contiguous()))
+        strided, dense = (kernel.run(operands._replace(d_out=each), settings) for each in (d_out, d_out.contiguous()))
         assert all(map(torch.equal, strided, dense))
 
 
@@ -64,32 +64,32 @@ def test_keys_and_values_get_the_sum_over_their_group(kernel, dim, knobs):
 
 
 def test_keys_and_values_may_be_broadcast_over_the_batch(kernel):
-    operands, options = kernel.inputs(batch=2, heads=2, kv_heads=1, seq=20, kv_seq=30)
+    operands, settings = kernel.inputs(batch=2, heads=2, kv_heads=1, seq=20, kv_seq=30)
     operands = operands._replace(k=operands.k[:1].expand_as(operands.k), v=operands.v[:1].expand_as(operands.v))
-    kernel.check(with_saved_results(operands, options), options)
+    kernel.check(with_saved_results(operands, settings), settings)
 
 
 def test_a_saturated_softcap_gives_zeros_at_hidden_keys(kernel):
-    operands, options = kernel.inputs(seq=20, kv_seq=70, causal=True, softcap=2.0)
+    operands, settings = kernel.inputs(seq=20, kv_seq=70, causal=True, softcap=2.0)
     operands.q[..., 0] = 20
     operands.k[..., 0] = 20
-    dq, dk, dv = kernel.check(with_saved_results(operands, options), options)
+    dq, dk, dv = kernel.check(with_saved_results(operands, settings), settings)
     assert dq.isfinite().all() and not dk[..., 20:, :].any() and not dv[..., 20:, :].any()
 
 
 def test_the_defined_weights_are_dropped(kernel):
-    operands, options = kernel.inputs(batch=2, heads=2, seq=64, kv_seq=128, dropout=0.25)
+    operands, settings = kernel.inputs(batch=2, heads=2, seq=64, kv_seq=128, dropout=0.25)
     operands.q.zero_()
     operands.d_out.copy_(torch.eye(64))
-    _, _, dv = kernel.run(with_saved_results(operands, options), options)
+    _, _, dv = kernel.run(with_saved_results(operands, settings), settings)
     weights = dv.mT
     indices = torch.meshgrid(*(torch.arange(size, device=kernel.device) for size in weights.shape), indexing="ij")
     torch.testing.assert_close(weights, (kept(operands.dropout_seed, 0.25, *indices) / (128 * 0.75)).to(weights))
 
 
 def test_a_second_run_on_the_same_buffers_does_not_add_to_the_first(kernel):
-    operands, options = kernel.inputs(heads=2, kv_heads=1, seq=20, kv_seq=400)
-    plan = kernel.plan(operands, options, fold_heads=1)
+    operands, settings = kernel.inputs(heads=2, kv_heads=1, seq=20, kv_seq=400)
+    plan = kernel.plan(operands, settings, fold_heads=1)
     results = [result.empty(kernel.device) for result in plan.results]
     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=kernel.device)
     plan.into(results, operands, workspace)

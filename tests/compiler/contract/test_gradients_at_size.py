@@ -12,8 +12,8 @@ SIZES = {"batch": 3, "heads": 6, "kv_heads": 2, "seq": 500, "kv_seq": 700}
 @pytest.mark.parametrize("knobs", [{"fold_heads": 1}, {"fold_heads": 4}], ids=named)
 @pytest.mark.parametrize("causal", [False, True])
 def test_deterministic_gradients_repeat_bit_for_bit(kernel, causal, knobs):
-    operands, options = kernel.inputs(batch=2, heads=16, kv_heads=4, seq=2048, causal=causal, deterministic=True)
-    first, plan = kernel.check(operands, options, **knobs), kernel.plan(operands, options, **knobs)
+    operands, settings = kernel.inputs(batch=2, heads=16, kv_heads=4, seq=2048, causal=causal, deterministic=True)
+    first, plan = kernel.check(operands, settings, **knobs), kernel.plan(operands, settings, **knobs)
     for _ in range(20):
         assert all(map(torch.equal, plan(*operands), first))
 

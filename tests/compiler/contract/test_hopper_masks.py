@@ -28,5 +28,5 @@ def test_schedules_and_loaders(kernel, causal, kind, knobs):
     variations = ["patchy_mask", "fp32_mask"] if kind == "fp32" else ["patchy_mask"]
     for axes, keys in (("bqk", 648), ("hqk", 400), ("bk", 777)):
         problem = Problem.of(**flags, mask_axes=axes, kv_seq=keys)
-        operands, options = make_inputs(problem, kernel.device, variations=variations)
-        kernel.check(operands, options._replace(return_lse=True), **SMALL | knobs)
+        operands, settings = make_inputs(problem, kernel.device, variations=variations)
+        kernel.check(operands, settings._replace(return_lse=True), **SMALL | knobs)

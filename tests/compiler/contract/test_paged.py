@@ -74,72 +74,72 @@ def test_a_mixed_batch_is_right_and_repeats(kernel, requests, split_keys):
 
 
 def test_equal_queries_need_no_offsets(kernel):
-    operands, options = paged(kernel, "1x3/100 2x3/17")
-    kernel.check(operands._replace(q_lengths=None), options)
+    operands, settings = paged(kernel, "1x3/100 2x3/17")
+    kernel.check(operands._replace(q_lengths=None), settings)
 
 
 def test_a_spare_page_in_the_table_has_no_effect(kernel):
-    operands, options = paged(kernel, "1x1/15 1x1/16 1x1/17 1x1/21 1x1/40")
-    expected = kernel.check(operands, options)
+    operands, settings = paged(kernel, "1x1/15 1x1/16 1x1/17 1x1/21 1x1/40")
+    expected = kernel.check(operands, settings)
     operands, spare = with_page(operands, 1e4)
     table = operands.page_table.masked_fill(operands.page_table < 0, spare)
-    assert_same(kernel.run(operands._replace(page_table=table), options), expected)
+    assert_same(kernel.run(operands._replace(page_table=table), settings), expected)
 
 
 @pytest.mark.parametrize("page", [1, 16])
 def test_pages_before_the_window_may_be_freed(kernel, page):
-    operands, options = paged(kernel, "1x1/200 1x20/200", page=page, window_left=30)
-    expected = kernel.check(operands, options)
+    operands, settings = paged(kernel, "1x1/200 1x20/200", page=page, window_left=30)
+    expected = kernel.check(operands, settings)
     operands, freed = with_page(operands, math.nan)
     for number in (freed, -1):
         table = operands.page_table.clone()
         table[0, : (199 - 30) // page], table[1, : (180 - 30) // page] = number, number
-        assert_same(kernel.run(operands._replace(page_table=table), options), expected)
+        assert_same(kernel.run(operands._replace(page_table=table), settings), expected)
 
 
 def test_requests_share_pages(kernel):
-    operands, options = paged(kernel, "1x1/100 1x5/90")
+    operands, settings = paged(kernel, "1x1/100 1x5/90")
     operands.page_table[1, :4] = operands.page_table[0, :4]
-    kernel.check(operands, options)
+    kernel.check(operands, settings)
 
 
 @pytest.mark.parametrize("order", ["side by side", "heads outside"])
 def test_k_and_v_in_one_pool(kernel, order):
-    operands, options = paged(kernel, MIXED, kv_heads=2)
+    operands, settings = paged(kernel, MIXED, kv_heads=2)
     if order == "side by side":
         k, v = torch.cat([operands.k, operands.v], dim=-1).chunk(2, dim=-1)
     else:
         k, v = torch.stack([operands.k, operands.v], dim=1).transpose(2, 3).contiguous().transpose(2, 3).unbind(1)
-    kernel.check(operands._replace(k=k, v=v), options)
+    kernel.check(operands._replace(k=k, v=v), settings)
 
 
 @gpu_only
 @pytest.mark.parametrize("page", [1, 16])
 def test_the_last_page_of_a_huge_pool(kernel, page):
-    operands, options = paged(kernel, f"1x1/{page}", page=page)
+    operands, settings = paged(kernel, f"1x1/{page}", page=page)
     pool = operands.k.new_empty(2**31 // (page * 128) + 9, page, 1, 128)
     k, v = pool.chunk(2, dim=-1)
     k[-1], v[-1] = operands.k[0], operands.v[0]
     far = operands._replace(k=k, v=v, page_table=kernel.tensor([[len(pool) - 1]]))
-    assert_same(kernel.run(far, options), kernel.check(operands, options))
+    assert_same(kernel.run(far, settings), kernel.check(operands, settings))
 
 
 @pytest.mark.parametrize("page", [1, 16])
 def test_bad_page_numbers_and_lengths_spoil_only_their_own_request(kernel, page):
-    operands, options = paged(kernel, "5x1/48", page=page)
-    expected, _ = kernel.check(operands, options)
+    operands, settings = paged(kernel, "5x1/48", page=page)
+    expected, _ = kernel.check(operands, settings)
     operands.page_table[:3, 1] = kernel.tensor([-1, 2**31 - 1, -(2**31)])
     operands.kv_lengths[3] = 2**31 - 1
-    out, _ = kernel.run(operands, options)
+    out, _ = kernel.run(operands, settings)
     assert torch.equal(out[4], expected[4])
 
 
 def test_one_plan_serves_other_lengths_and_tables(kernel):
     """On a GPU, as a captured graph."""
     longest = 4000 if kernel.on_gpu else 400
-    operands, options = paged(kernel, f"4x1/{longest}")
+    operands, settings = paged(kernel, f"4x1/{longest}")
     operands.kv_lengths.fill_(9)
-    plan = kernel.plan(operands, options)
+    plan = kernel.plan(operands, settings)
     results = plan(*operands)
 
     def replay():
@@ -153,39 +153,39 @@ def test_one_plan_serves_other_lengths_and_tables(kernel):
     operands.kv_lengths.copy_(kernel.tensor([longest, 3, 0, 0]))
     operands.page_table.copy_(operands.page_table.flip(0))
     replay()
-    assert_right(results, operands, options)
+    assert_right(results, operands, settings)
     assert not results[0][2:].any()
 
 
 def test_slots_with_no_queries(kernel):
-    operands, options = paged(kernel, "1x5/40 3x1/70")
-    kernel.check(operands._replace(q_lengths=kernel.tensor([0, 0, 5, 5, 8])), options)
+    operands, settings = paged(kernel, "1x5/40 3x1/70")
+    kernel.check(operands._replace(q_lengths=kernel.tensor([0, 0, 5, 5, 8])), settings)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("requests", ["1x70/100", "3x1/50", "1x1/900"], ids=["prefill", "decode", "split"])
 def test_an_8_bit_cache(kernel, requests, dtype):
-    operands, options = paged(kernel, requests, kv_dtype="e4m3", dtype=dtype, kv_heads=2)
+    operands, settings = paged(kernel, requests, kv_dtype="e4m3", dtype=dtype, kv_heads=2)
     k, v = (pool.float().sign().mul(pool.float().abs().log1p() / 4).to(pool.dtype) for pool in (operands.k, operands.v))
     k_scale, v_scale = (kernel.tensor(scale, torch.float32) for scale in ([0.3], [3.0, 0.5]))
-    kernel.check(operands, options)
-    kernel.check(operands._replace(k=k, v=v, k_scale=k_scale, v_scale=v_scale), options)
+    kernel.check(operands, settings)
+    kernel.check(operands._replace(k=k, v=v, k_scale=k_scale, v_scale=v_scale), settings)
 
 
 @gpu_only
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_every_8_bit_number_is_widened_exactly(kernel, dtype):
-    operands, options = paged(kernel, "1x1/1", page=1, kv_dtype="e4m3", dtype=dtype, v_dim=256)
+    operands, settings = paged(kernel, "1x1/1", page=1, kv_dtype="e4m3", dtype=dtype, v_dim=256)
     v = kernel.tensor(range(256), torch.uint8).view(torch.float8_e4m3fn).view(operands.v.shape)
-    out, _ = kernel.run(operands._replace(v=v, v_scale=None), options)
+    out, _ = kernel.run(operands._replace(v=v, v_scale=None), settings)
     torch.testing.assert_close(out[0, 0].float(), v.float().flatten(), rtol=0, atol=0, equal_nan=True)
 
 
 @gpu_only
 @pytest.mark.parametrize("split_keys", [0, 1])
 def test_a_long_8_bit_context_loses_no_weight(kernel, split_keys):
-    operands, options = paged(kernel, "1x1/131072", kv_dtype="e4m3")
+    operands, settings = paged(kernel, "1x1/131072", kv_dtype="e4m3")
     ones = torch.ones_like(operands.v, dtype=torch.float16).to(operands.v.dtype)
     operands = operands._replace(q=torch.zeros_like(operands.q), v=ones, v_scale=None)
-    out, _ = kernel.run(operands, options, split_keys=split_keys)
+    out, _ = kernel.run(operands, settings, split_keys=split_keys)
     assert (out == 1).all()

@@ -27,21 +27,21 @@ def test_other_head_dims_are_refused_with_a_reason(kernel, dim, v_dim):
 
 @LOADS
 def test_columns_beyond_the_head_are_not_read(kernel, knobs):
-    operands, options = kernel.inputs(seq=70, kv_seq=150, dim=64)
+    operands, settings = kernel.inputs(seq=70, kv_seq=150, dim=64)
     for tensor in operands[:3]:
         tensor[..., 40:] = torch.nan
     q, k, v = (tensor[..., :40] for tensor in operands[:3])
-    out, _ = kernel.check(operands._replace(q=q, k=k, v=v), options, **knobs)
+    out, _ = kernel.check(operands._replace(q=q, k=k, v=v), settings, **knobs)
     assert out.isfinite().all()
 
 
 @LOADS
 def test_offsets_beyond_32_bits(kernel, knobs):
-    operands, options = kernel.inputs(seq=129)
-    dense, _ = kernel.check(operands, options, **knobs)
+    operands, settings = kernel.inputs(seq=129)
+    dense, _ = kernel.check(operands, settings, **knobs)
     memory = operands.k.new_empty(128 * 2**24 + 192)  # of which only 129 pages are touched
     q, k, v = (memory.as_strided((1, 1, 129, 64), (0, 0, 2**24, 1), 64 * i).copy_(operands[i]) for i in range(3))
-    assert torch.equal(kernel.run(operands._replace(q=q, k=k, v=v), options, **knobs)[0], dense)
+    assert torch.equal(kernel.run(operands._replace(q=q, k=k, v=v), settings, **knobs)[0], dense)
 
 
 @pytest.mark.parametrize("pack_heads", [False, True])
@@ -54,21 +54,21 @@ def test_grouped_heads(kernel, heads, kv_heads, pack_heads):
 @LOADS
 @pytest.mark.parametrize("axis", ["batch", "head", "row"])
 def test_strides_of_zero(kernel, axis, knobs):
-    operands, options = kernel.inputs(batch=2, heads=2, seq=20, kv_seq=70)
+    operands, settings = kernel.inputs(batch=2, heads=2, seq=20, kv_seq=70)
     index = ["batch", "head", "row"].index(axis)
     q, k, v = (tensor.narrow(index, 0, 1).expand_as(tensor) for tensor in operands[:3])
-    kernel.check(operands._replace(k=k, v=v), options, **knobs)
-    kernel.check(operands._replace(q=q), options, **knobs)
+    kernel.check(operands._replace(k=k, v=v), settings, **knobs)
+    kernel.check(operands._replace(q=q), settings, **knobs)
 
 
 @LOADS
 def test_one_binary_serves_each_layout_in_turn(kernel, knobs):
-    operands, options = kernel.inputs(batch=2, heads=2, seq=40)
-    dense, _ = kernel.check(operands, options, **knobs)
+    operands, settings = kernel.inputs(batch=2, heads=2, seq=40)
+    dense, _ = kernel.check(operands, settings, **knobs)
     for name in ("v", "k", "q"):
         transposed = getattr(operands, name).transpose(1, 2).contiguous().transpose(1, 2)
         operands = operands._replace(**{name: transposed})
-        assert torch.equal(kernel.run(operands, options, **knobs)[0], dense)
+        assert torch.equal(kernel.run(operands, settings, **knobs)[0], dense)
 
 
 def test_sizes_and_strides_are_not_compiled_in(kernel):
@@ -80,8 +80,8 @@ def test_sizes_and_strides_are_not_compiled_in(kernel):
     assert len({Variant(kernel.family, d.spec, config, kernel.target).source_hash for d in (small, large)}) == 1
 
 
-def assert_sampled_rows_right(out, lse, operands, options):
-    formula = Formula(operands, options)
+def assert_sampled_rows_right(out, lse, operands, settings):
+    formula = Formula(operands, settings)
     assert out.isfinite().all()
     assert Expected(formula, sample_rows(formula, 2**18, seed=0)).judge(out, lse).fault is None
 
@@ -89,16 +89,16 @@ def assert_sampled_rows_right(out, lse, operands, options):
 @gpu_only
 @pytest.mark.parametrize(("batch", "heads"), [(65536, 8), (1, 65536)])
 def test_batches_and_heads_beyond_a_grid_axis(kernel, batch, heads):
-    operands, options = kernel.inputs(batch=batch, heads=heads, seq=4)
-    assert_sampled_rows_right(*kernel.run(operands, options), operands, options)
+    operands, settings = kernel.inputs(batch=batch, heads=heads, seq=4)
+    assert_sampled_rows_right(*kernel.run(operands, settings), operands, settings)
 
 
 @gpu_only
 def test_a_causal_call_of_128k_tokens_takes_linear_memory(kernel):
-    operands, options = kernel.inputs(heads=2, seq=131072, causal=True)
-    plan = kernel.plan(operands, options)
+    operands, settings = kernel.inputs(heads=2, seq=131072, causal=True)
+    plan = kernel.plan(operands, settings)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out, lse = plan(*operands)
     assert torch.cuda.max_memory_allocated() - before <= 4 * out.nbytes  # one head's scores are 1,024 times `out`
-    assert_sampled_rows_right(out, lse, operands, options)
+    assert_sampled_rows_right(out, lse, operands, settings)

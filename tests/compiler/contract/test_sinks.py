@@ -8,10 +8,10 @@ from tests.support.contract import gpu_only, named
 
 def with_equal_scores(kernel, sinks, **flags):
     """Every score is 0 and every value 1, so the output is the share of the weight that the keys keep."""
-    operands, options = kernel.inputs(sinks=True, **flags)
+    operands, settings = kernel.inputs(sinks=True, **flags)
     operands.q.zero_()
     operands.v.fill_(1)
-    return operands._replace(sinks=kernel.tensor(sinks, torch.float32)), options
+    return operands._replace(sinks=kernel.tensor(sinks, torch.float32)), settings
 
 
 def assert_all_close(tensor, value):
@@ -34,8 +34,8 @@ def test_a_sink_counts_once_however_the_keys_are_split(kernel, split_keys):
 
 
 def test_a_sink_is_neither_scaled_nor_capped(kernel):
-    operands, options = with_equal_scores(kernel, [math.log(12)], seq=3, kv_seq=4, softcap=1.0)
-    assert_all_close(kernel.check(operands, options._replace(scale=0.1))[0], 0.25)
+    operands, settings = with_equal_scores(kernel, [math.log(12)], seq=3, kv_seq=4, softcap=1.0)
+    assert_all_close(kernel.check(operands, settings._replace(scale=0.1))[0], 0.25)
 
 
 @pytest.mark.parametrize("pack_heads", [False, True])
@@ -47,8 +47,8 @@ def test_each_query_head_has_its_own_sink(kernel, pack_heads):
 
 @pytest.mark.parametrize("split_keys", [0, 2])
 def test_rows_with_no_key_and_sinks_that_take_all_the_weight_give_zeros(kernel, split_keys):
-    operands, options = with_equal_scores(kernel, [0.5, -math.inf, 3e38], batch=2, heads=3, seq=2, kv_seq=300)
-    out, lse = kernel.run(operands._replace(kv_lengths=kernel.tensor([0, 300])), options, split_keys=split_keys)
+    operands, settings = with_equal_scores(kernel, [0.5, -math.inf, 3e38], batch=2, heads=3, seq=2, kv_seq=300)
+    out, lse = kernel.run(operands._replace(kv_lengths=kernel.tensor([0, 300])), settings, split_keys=split_keys)
     assert (out[0] == 0).all() and (out[1, 2] == 0).all() and (out[1, 1] == 1).all()
     assert_all_close(lse[0], operands.sinks[:, None])
     assert_all_close(lse[1, 2], 3e38)

@@ -1,4 +1,4 @@
-"""From any shapes that SDPA takes to `Operands` and `Options`, refusing those that have no meaning.
+"""From any shapes that SDPA takes to those that kernels take, refusing those that have no meaning.
 
 torch.compile traces this module, so sizes may be symbolic: they are compared, never hashed or looped over.
 """
@@ -12,15 +12,15 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets, present
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 Axes = tuple[int, ...] | None  # those of the caller's result before its rows; None where they are the operands' own
 
 
-def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, Axes]:
-    """Accepted arguments with four axes (three when packed) and SDPA's broadcasting spelt out.
+def normalised(given: Operands, settings: Settings) -> tuple[Operands, Settings, Axes]:
+    """Accepted arguments with four axes (three when packed) and SDPA's broadcasting and scale spelt out.
 
     Tensors that are already in this form come back as the same objects.
     """
@@ -46,22 +46,9 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Options, 
     for name, tensor in present(given)[3:]:
         changed[name] = mask if name == "mask" else _small(name, tensor, sizes, given, settings)
 
-    left, right = settings.window_size or (-1, -1)
-    options = Options(
-        scale=settings.scale if settings.scale is not None else 1 / math.sqrt(dim) if dim > 0 else 1.0,
-        causal=settings.is_causal,
-        align=settings.align,
-        window_left=None if left < 0 else left,
-        window_right=None if right < 0 or settings.is_causal else right,
-        softcap=settings.softcap or None,
-        return_lse=settings.return_lse,
-        max_seqlens=longest,
-        dropout=settings.dropout_p,
-        deterministic=bool(settings.deterministic),
-        score_mod=settings.score_mod,
-        numbers=settings.numbers,
-    )
-    return given._replace(**changed) if changed else given, options, axes
+    scale = settings.scale if settings.scale is not None else 1 / math.sqrt(dim) if dim > 0 else 1.0
+    settings = settings._replace(scale=scale, max_seqlens=longest)
+    return given._replace(**changed) if changed else given, settings, axes
 
 
 def restored(result: Result, axes: Axes) -> Result:

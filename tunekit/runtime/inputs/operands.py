@@ -1,4 +1,4 @@
-"""The tensors and options of one call in the form that kernels take, and their description as numbers."""
+"""A normalised call, described as numbers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,24 +10,10 @@ from tunekit.flags import MASK_AXES, NO_AXES, Requests
 from tunekit.kernels.call import Call, Strides, ceil_div, window_side
 from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, Spec, resized
+from tunekit.runtime.inputs.settings import Settings
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-class Options(NamedTuple):
-    scale: float
-    causal: bool = False
-    align: str = "top_left"
-    window_left: int | None = None
-    window_right: int | None = None
-    softcap: float | None = None
-    return_lse: bool = False
-    max_seqlens: tuple[int, int] | None = None  # of queries and keys; given only for a packed or paged batch
-    dropout: float = 0.0
-    deterministic: bool = False
-    score_mod: str | None = None  # these two as in `Settings`
-    numbers: tuple[float, ...] | None = None
 
 
 class Description(NamedTuple):
@@ -41,26 +27,26 @@ def out_dtype(operands: Operands) -> torch.dtype:
     return operands.q.dtype if operands.v.dtype == torch.float8_e4m3fn else operands.v.dtype
 
 
-def describe(operands: Operands, options: Options) -> Description:
+def describe(operands: Operands, settings: Settings) -> Description:
     """Of the backward pass if the operands hold `d_out`, and otherwise of the forward."""
     q, k, v = operands.q, operands.k, operands.v
-    batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = sizes_of(operands, options)
+    batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = sizes_of(operands, settings)
     dim, v_dim, q_strides = q.shape[-1], v.shape[-1], _strides(q)
-    flags = feature_flags(operands, options)
+    flags = feature_flags(operands, settings)
     flags["layout"] = "blhd" if q.ndim == 3 else _layout(q_strides)
     call: dict[str, Any] = {
         "q_strides": q_strides,
         "k_strides": _strides(k),
         "v_strides": _strides(v),
         "out_strides": _dense_like(q, v_dim),
-        "scale": options.scale,
-        "bottom_right": options.align == "bottom_right",
-        "window_left": window_side(options.window_left),
-        "window_right": 0 if options.causal else window_side(options.window_right),
-        "softcap": options.softcap or 0.0,
-        "dropout": options.dropout,
-        "lse": options.return_lse,
-        "numbers": options.numbers or (),
+        "scale": settings.scale,
+        "bottom_right": settings.align == "bottom_right",
+        "window_left": window_side(settings.window_left),
+        "window_right": 0 if settings.is_causal else window_side(settings.window_right),
+        "softcap": settings.softcap or 0.0,
+        "dropout": settings.dropout_p,
+        "lse": settings.return_lse,
+        "numbers": settings.numbers or (),
     }
     if operands.alibi_slopes is not None:
         call["slope_stride"] = heads if operands.alibi_slopes.numel() > heads else 0
@@ -80,7 +66,7 @@ def describe(operands: Operands, options: Options) -> Description:
             call[name] = (by_page, by_head, by_row)
     if operands.d_out is not None:
         assert operands.saved_out is not None
-        flags |= {"backward": True, "deterministic": options.deterministic}
+        flags |= {"backward": True, "deterministic": bool(settings.deterministic)}
         call |= {"out_strides": _strides(operands.saved_out), "d_out_strides": _strides(operands.d_out), "lse": False}
         call |= {f"d{name}_strides": _dense_like(x, x.shape[-1]) for name, x in (("q", q), ("k", k), ("v", v))}
 
@@ -100,22 +86,22 @@ def described_again(earlier: Description, operands: Sequence[Any]) -> Descriptio
     return Description(resized(problem, seq, kv_seq, _layout(q_strides)), spec, call)
 
 
-def feature_flags(operands: Operands, options: Options) -> dict[str, Any]:
+def feature_flags(operands: Operands, settings: Settings) -> dict[str, Any]:
     """The fields of `Problem` that need no size or stride to tell. torch.compile traces this."""
     padded = operands.q_lengths is not None or operands.kv_lengths is not None
     return {
         "dtype": DTYPE_NAMES[out_dtype(operands)],
-        "causal": options.causal,
-        "align": options.align,
-        "window_left": options.window_left,
-        "window_right": None if options.causal else options.window_right,
+        "causal": settings.is_causal,
+        "align": settings.align,
+        "window_left": settings.window_left,
+        "window_right": settings.window_right,
         "alibi": operands.alibi_slopes is not None,
-        "softcap": options.softcap,
-        "ragged": "packed" if options.max_seqlens is not None else "padded" if padded else None,
+        "softcap": settings.softcap,
+        "ragged": "packed" if settings.max_seqlens is not None else "padded" if padded else None,
         "mask": None if operands.mask is None else "bool" if operands.mask.dtype == torch.bool else "additive",
-        "dropout": options.dropout if options.dropout > 0 else None,
+        "dropout": settings.dropout_p if settings.dropout_p > 0 else None,
         "sinks": operands.sinks is not None,
-        "score_mod": options.score_mod,
+        "score_mod": settings.score_mod,
     }
 
 
@@ -126,15 +112,15 @@ def mask_kind(operands: Operands) -> str | None:
     return {torch.bool: "bool", torch.float32: "additive_fp32"}.get(operands.mask.dtype, "additive")
 
 
-def sizes_of(operands: Operands, options: Options) -> tuple[int, int, int, int, int, int, int]:
+def sizes_of(operands: Operands, settings: Settings) -> tuple[int, int, int, int, int, int, int]:
     """The first fields of `Call`."""
-    if options.max_seqlens is None:
+    if settings.max_seqlens is None:
         (batch, heads, q_rows, _), (_, kv_heads, kv_rows, _) = operands.q.shape, operands.v.shape
         return batch, heads, kv_heads, q_rows, kv_rows, q_rows, kv_rows
     assert operands.kv_lengths is not None
     (q_rows, heads, _), (kv_rows, kv_heads, _) = operands.q.shape, operands.v.shape[-3:]
     batch = operands.kv_lengths.shape[0] - (1 if operands.page_table is None else 0)
-    return batch, heads, kv_heads, *options.max_seqlens, q_rows, kv_rows
+    return batch, heads, kv_heads, *settings.max_seqlens, q_rows, kv_rows
 
 
 def strides_like(tensor: Tensor, columns: int) -> tuple[int, ...]:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.kernels.tensors import INPUTS
-from tunekit.problem import CHOICES
-from tunekit.runtime.inputs.operands import Operands
+from tunekit.kernels.tensors import INPUTS, Operands
+from tunekit.problem import CHOICES, Problem
 from tunekit.table import Table
 
 HALF = (torch.float16, torch.bfloat16)
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
+TableSource = str | os.PathLike[str] | Table
 Result = Tensor | tuple[Tensor, Tensor]
 _NAMES = tuple(INPUTS)
 _SCALES = ("q_scale", "k_scale", "v_scale")  # each may be given as a number
@@ -27,17 +27,44 @@ class Settings(NamedTuple):
 
     dropout_p: float = 0.0
     is_causal: bool = False
-    scale: float | None = None
+    scale: Any = None  # a float once normalised
     enable_gqa: bool = False
     window_size: tuple[int, int] | None = None
     softcap: float | None = None
     align: str = "top_left"
     return_lse: bool = False
-    max_seqlens: tuple[int, int] | None = None  # a paged call's second is 0: its page table says
-    table: Any = None
+    max_seqlens: tuple[int, int] | None = None  # a paged call's second is 0 until it is normalised
+    table: TableSource | None = None
     deterministic: bool | None = None
     score_mod: str | None = None  # a digest
     numbers: tuple[float, ...] | None = None  # as in `Call`. Given for every call of `flex_attention`, and for no other
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Settings":
+        """Those that a problem's flags say."""
+        return cls(
+            dropout_p=problem.dropout or 0.0,
+            is_causal=problem.causal,
+            enable_gqa=True,
+            window_size=window_size(problem.window_left, problem.window_right),
+            softcap=problem.softcap,
+            align=problem.align,
+            deterministic=problem.deterministic,
+        )
+
+    @property
+    def window_left(self) -> int | None:
+        return None if self.window_size is None or self.window_size[0] < 0 else self.window_size[0]
+
+    @property
+    def window_right(self) -> int | None:
+        return None if self.window_size is None or self.window_size[1] < 0 or self.is_causal else self.window_size[1]
+
+
+def window_size(left: int | None, right: int | None) -> tuple[int, int] | None:
+    if left is None and right is None:
+        return None
+    return -1 if left is None else left, -1 if right is None else right
 
 
 def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
@@ -117,6 +144,7 @@ def _plain(settings: Settings) -> Settings:
         softcap = _number("softcap", softcap)
         if not 0 <= softcap < 1e30:
             raise TunekitError(f"softcap must be a positive number, not {softcap}")
+        softcap = softcap or None
     if align not in CHOICES["align"]:
         raise unknown("align", align, CHOICES["align"])
     if window is not None:

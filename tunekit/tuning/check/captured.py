@@ -16,7 +16,8 @@ from tunekit.paths import write_atomically
 from tunekit.runtime.flex.entry import traced_for_kernel
 from tunekit.runtime.flex.evaluate import evaluate
 from tunekit.runtime.flex.trace import UntranslatableError
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 
 
 def flags_of(score_mod: Callable[..., Tensor] | str | None, block_mask: Any) -> dict[str, Any]:
@@ -32,20 +33,20 @@ def flags_of(score_mod: Callable[..., Tensor] | str | None, block_mask: Any) -> 
     return flags
 
 
-def with_captured(operands: Operands, options: Options, digest: str) -> tuple[Operands, Options]:
+def with_captured(operands: Operands, settings: Settings, digest: str) -> tuple[Operands, Settings]:
     if not _path(digest).is_file():
         raise TunekitError(f"what the score_mod {digest} captures is not known: give the function to tunekit.search")
     numbers, tensors = torch.load(_path(digest), map_location=operands.q.device, weights_only=True)
     operands = operands._replace(**dict(zip(CAPTURED, tensors, strict=False)))
-    return operands, options._replace(score_mod=digest, numbers=numbers)
+    return operands, settings._replace(score_mod=digest, numbers=numbers)
 
 
-def function_of(operands: Operands, options: Options) -> Callable[..., Tensor] | None:
+def function_of(operands: Operands, settings: Settings) -> Callable[..., Tensor] | None:
     """The call's score_mod, as a function of tensors."""
-    if options.score_mod is None:
+    if settings.score_mod is None:
         return None
     tensors = [getattr(operands, name) for name in CAPTURED]
-    return partial(evaluate, program_of(options.score_mod), options.numbers or (), tensors)
+    return partial(evaluate, program_of(settings.score_mod), settings.numbers or (), tensors)
 
 
 def _kept(score_mod: Callable[..., Tensor]) -> str:

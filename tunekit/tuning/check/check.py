@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check.gradients import cancellation, gradients, largest
 from tunekit.tuning.check.reference import Formula, Functions
 from tunekit.tuning.check.rows import Index, Rows
@@ -150,10 +151,10 @@ class ExpectedGradients(Expectation):
 
 
 def expect(
-    operands: Operands, options: Options, sample_seed: int | None = None, functions: Functions | None = None
+    operands: Operands, settings: Settings, sample_seed: int | None = None, functions: Functions | None = None
 ) -> Expectation:
     """Of the backward pass if the operands hold `d_out`. With a seed, a large call is covered by a sample."""
-    formula = Formula(operands, options, functions)
+    formula = Formula(operands, settings, functions)
     if operands.d_out is None:
         return Expected(formula, None if sample_seed is None else sample_rows(formula, SAMPLED_SCORES, sample_seed))
     groups = None if sample_seed is None else sample_groups(formula, SAMPLED_SCORES, sample_seed)
@@ -161,18 +162,18 @@ def expect(
 
 
 def assert_right(
-    result: Tensor | Sequence[Tensor | None], operands: Operands, options: Options, functions: Functions | None = None
+    result: Tensor | Sequence[Tensor | None], operands: Operands, settings: Settings, functions: Functions | None = None
 ) -> None:
     """Raise AssertionError, naming the worst element, unless every row is right.
 
     `result` is an output or (output, LSE); if the operands hold `d_out`, (dQ, dK, dV), of which any may be None.
     """
     results = [result] if isinstance(result, Tensor) else result
-    formula, rows = Formula(operands, options), operands.q.shape[:-1]
+    formula, rows = Formula(operands, settings), operands.q.shape[:-1]
     forms = [((*rows, operands.v.shape[-1]), formula.dtype), (rows[::-1] if formula.packed else rows, torch.float32)]
     if operands.d_out is not None:
         forms = [(tensor.shape, tensor.dtype) for tensor in (operands.q, operands.k, operands.v)]
-    expected = expect(operands, options, functions=functions)
+    expected = expect(operands, settings, functions=functions)
     for wanted, got, (shape, dtype) in zip(expected.wanted, results, forms, strict=False):
         if got is not None and (got.shape, got.dtype) != (shape, dtype):
             raise AssertionError(f"{wanted.name} is {tuple(got.shape)} {got.dtype}, not {tuple(shape)} {dtype}")

@@ -45,7 +45,7 @@ def _rows_of(formula: Formula, groups: Tensor | None) -> Rows:
 
 def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
     """These rows' dQ, and what they add to dK and dV."""
-    operands, options, ideal = formula.operands, formula.options, dtype == torch.float32
+    operands, settings, ideal = formula.operands, formula.settings, dtype == torch.float32
     assert operands.d_out is not None and operands.saved_out is not None
     q, k, v = formula.load(rows, dtype)
     d_out = formula.load_rows(operands.d_out, rows, dtype)
@@ -55,7 +55,7 @@ def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
     weights = weights_from(scores, formula.with_sinks(scores.logsumexp(-1), rows))
 
     applied, d_weights = weights, d_out @ v.mT
-    if options.dropout:
+    if settings.dropout_p:
         factors = formula.dropout_factors(rows, dtype)
         applied, d_weights = weights * factors, d_weights.mul_(factors)
     out = formula.load_rows(operands.saved_out, rows, dtype) if ideal else applied @ v
@@ -67,14 +67,14 @@ def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
         d_scores.mul_(slope).masked_fill_(weights == 0, 0)  # at a hidden key the slope may be anything
 
     if ideal:
-        gain = 1 / (1 - options.dropout)  # it comes after the rounding, which matters among subnormal numbers
+        gain = 1 / (1 - settings.dropout_p)  # it comes after the rounding, which matters among subnormal numbers
         applied, d_scores = (gain * (x / gain).to(formula.dtype).float() for x in (applied, d_scores))
-    return Gradients(d_scores @ k * options.scale, d_scores.mT @ q * options.scale, applied.mT @ d_out)
+    return Gradients(d_scores @ k * settings.scale, d_scores.mT @ q * settings.scale, applied.mT @ d_out)
 
 
 def _modified_with_slope(formula: Formula, scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
     """And the derivative of each, unless nothing modifies them."""
-    if not (formula.options.softcap or formula.functions.score_mod):
+    if not (formula.settings.softcap or formula.functions.score_mod):
         return scores, None
     with torch.enable_grad():
         modified = formula.modified(scores.requires_grad_(), rows)
@@ -89,7 +89,7 @@ def cancellation(formula: Formula) -> tuple[Tensor, Tensor]:
     operands = formula.operands
     assert operands.d_out is not None and operands.saved_out is not None
     terms = (operands.d_out * operands.saved_out).abs().sum(-1, dtype=torch.float32)
-    of_a_score = _CANCELLATION * abs(formula.options.scale) * largest(terms)
+    of_a_score = _CANCELLATION * abs(formula.settings.scale) * largest(terms)
     rows_for_a_key = max(1, formula.group * formula.seq // max(formula.kv_seq, 1))
     return of_a_score * largest(operands.k.abs()), of_a_score * largest(operands.q.abs()) * rows_for_a_key**0.5
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.runtime.inputs.operands import Operands, Options, describe
+from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.plan import Plan
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.check import Place, Verdict, distance, expect, unravel
@@ -66,11 +67,11 @@ class Outputs:
 class Harness:
     """The reference is computed once, on all rows or on a sample of them, and serves every variant."""
 
-    def __init__(self, case: Case, operands: Operands, options: Options) -> None:
+    def __init__(self, case: Case, operands: Operands, settings: Settings) -> None:
         self.case, self._inputs = case, Inputs(operands, case.side)
         self.operands = self._inputs.operands
-        self.call = describe(self.operands, options._replace(return_lse=case.lse)).call
-        self.expected = expect(self.operands, options, case.seed if case.sampled else None)
+        self.call = describe(self.operands, settings._replace(return_lse=case.lse)).call
+        self.expected = expect(self.operands, settings, case.seed if case.sampled else None)
         self._first: _Run | None = None  # to pass: the others are compared with it
         self.spoiled = False  # a variant wrote where it must not, so nothing in memory can be trusted
 

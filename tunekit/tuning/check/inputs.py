@@ -11,7 +11,8 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ceil_div
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import DTYPES, Operands, Options
+from tunekit.runtime.inputs.operands import DTYPES, Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check.captured import with_captured
 from tunekit.tuning.check.masks import draw_mask
 from tunekit.tuning.check.reference import reference
@@ -35,7 +36,7 @@ def make_inputs(
     seed: int = 0,
     padding: float = math.nan,
     variations: Sequence[str] = (),
-) -> tuple[Operands, Options]:
+) -> tuple[Operands, Settings]:
     """Dense tensors in the problem's layout, changed by the named `variations`.
 
     Each kind of values shows faults that the others hide:
@@ -46,28 +47,19 @@ def make_inputs(
     """
     p, draw = problem, _Draw(problem, torch.device(device), seed, padding)
     operands = _with_features(_q_k_and_v(draw, kind), draw)
-    options = Options(
-        scale=p.dim**-0.5,
-        causal=p.causal,
-        align=p.align,
-        window_left=p.window_left,
-        window_right=p.window_right,
-        softcap=p.softcap,
-        dropout=p.dropout or 0.0,
-        deterministic=p.deterministic,
-    )
+    settings = Settings.of(p)._replace(scale=p.dim**-0.5)
     if p.ragged == "packed":
-        options = options._replace(max_seqlens=(p.seq, ceil_div(p.kv_seq, p.page or 1) * (p.page or 1)))
+        settings = settings._replace(max_seqlens=(p.seq, ceil_div(p.kv_seq, p.page or 1) * (p.page or 1)))
     if p.score_mod:
-        operands, options = with_captured(operands, options, p.score_mod)
+        operands, settings = with_captured(operands, settings, p.score_mod)
     for name in variations:
-        operands, options = VARIATIONS[name](operands, options)
-    return with_saved_results(operands, options) if p.backward else operands, options
+        operands, settings = VARIATIONS[name](operands, settings)
+    return with_saved_results(operands, settings) if p.backward else operands, settings
 
 
-def with_saved_results(operands: Operands, options: Options) -> Operands:
+def with_saved_results(operands: Operands, settings: Settings) -> Operands:
     """With the output and the LSE of an ideal forward pass, laid out as a kernel's."""
-    out, lse = reference(operands, options, ideal=True)
+    out, lse = reference(operands, settings, ideal=True)
     out, q = out.to(operands.q.dtype), operands.q
     if q.dim() == 4 and 0 < q.stride(1) < q.stride(2):
         out = out.transpose(1, 2).contiguous().transpose(1, 2)

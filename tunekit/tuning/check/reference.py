@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tunekit.runtime.inputs.operands import Operands, Options, out_dtype
+from tunekit.runtime.inputs.operands import Operands, out_dtype
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check.captured import function_of
 from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.rows import Rows, Sequences, gather
@@ -34,10 +35,10 @@ class Functions(NamedTuple):
 class Formula(Sequences):
     """One call, to be evaluated on any of its rows."""
 
-    def __init__(self, operands: Operands, options: Options, functions: Functions | None = None) -> None:
+    def __init__(self, operands: Operands, settings: Settings, functions: Functions | None = None) -> None:
         super().__init__(operands)
-        self.options, self.dtype = options, out_dtype(operands)
-        self.functions = functions or Functions(function_of(operands, options))
+        self.settings, self.dtype = settings, out_dtype(operands)
+        self.functions = functions or Functions(function_of(operands, settings))
         self.key = torch.arange(self.kv_seq, device=self.device)
 
     @property
@@ -85,7 +86,7 @@ class Formula(Sequences):
         total = weights.sum(-1, keepdim=True)
         if ideal:
             weights = weights.to(self.dtype).to(v.dtype)
-        if self.options.dropout:
+        if self.settings.dropout_p:
             weights *= self.dropout_factors(rows, v.dtype)
         out = (weights @ v) / total.masked_fill(total == 0, 1)
         if self.operands.v_scale is not None:
@@ -98,8 +99,8 @@ class Formula(Sequences):
         k, v = gather(self.operands.k, index).to(dtype), gather(self.operands.v, index).to(dtype)
         if self.operands.kv_lengths is not None:
             unused = self.key >= keys
-            if self.paged and self.options.window_left is not None:  # a server frees the pages before the window
-                unused |= self.key < keys - self.queries[rows.entry] - self.options.window_left
+            if self.paged and self.settings.window_left is not None:  # a server frees the pages before the window
+                unused |= self.key < keys - self.queries[rows.entry] - self.settings.window_left
             k.masked_fill_(unused[..., None], 0)
             v.masked_fill_(unused[..., None], 0)
         return self.load_rows(self.operands.q, rows, dtype), k, v
@@ -118,20 +119,20 @@ class Formula(Sequences):
         for scale, head in ((self.operands.q_scale, rows.head), (self.operands.k_scale, rows.head // self.group)):
             if scale is not None:
                 scores *= _of_head(scale, head)
-        return scores.mul_(self.options.scale)
+        return scores.mul_(self.settings.scale)
 
     def modified(self, scores: Tensor, rows: Rows) -> Tensor:
         """By the softcap or the user's function."""
         if self.functions.score_mod:
             return self._on_each(self.functions.score_mod, rows, scores).to(scores.dtype).contiguous()
-        cap = self.options.softcap
+        cap = self.settings.softcap
         return (scores / cap).tanh_() * cap if cap else scores
 
     def biased(self, scores: Tensor, rows: Rows) -> Tensor:
         """In place: ALiBi, the mask, and -inf for every hidden key, in that order."""
-        operands, options, key = self.operands, self.options, self.key
+        operands, settings, key = self.operands, self.settings, self.key
         queries, keys = self.queries[rows.entry], self.keys[rows.entry]
-        position = (rows.row + (keys - queries if options.align == "bottom_right" else 0))[..., None]
+        position = (rows.row + (keys - queries if settings.align == "bottom_right" else 0))[..., None]
         if operands.alibi_slopes is not None:
             slopes = operands.alibi_slopes.expand(self.batch, self.heads)[rows.entry, rows.head]
             scores -= slopes[..., None].to(scores.dtype) * (position - key).abs()
@@ -143,10 +144,10 @@ class Formula(Sequences):
                 scores += mask
         if self.functions.mask_mod:
             scores.masked_fill_(~self._on_each(self.functions.mask_mod, rows), -math.inf)
-        if (right := 0 if options.causal else options.window_right) is not None:
+        if (right := 0 if settings.is_causal else settings.window_right) is not None:
             scores.masked_fill_(key > position + right, -math.inf)
-        if options.window_left is not None:
-            scores.masked_fill_(key < position - options.window_left, -math.inf)
+        if settings.window_left is not None:
+            scores.masked_fill_(key < position - settings.window_left, -math.inf)
         if operands.q_lengths is not None or operands.kv_lengths is not None:
             scores.masked_fill_((key >= keys[..., None]) | self.is_padding(rows)[..., None], -math.inf)
         return scores
@@ -169,15 +170,15 @@ class Formula(Sequences):
 
     def dropout_factors(self, rows: Rows, dtype: torch.dtype) -> Tensor:
         """0 for a weight that is dropped, and 1 / (1 - rate) for one that is kept."""
-        seed, rate = self.operands.dropout_seed, self.options.dropout
+        seed, rate = self.operands.dropout_seed, self.settings.dropout_p
         assert seed is not None
         entry, head, row = (index[..., None] for index in rows)
         return kept(seed, rate, entry, head, row, self.key).to(dtype).div_(1 - rate)
 
 
-def reference(operands: Operands, options: Options, *, ideal: bool = False) -> Result:
+def reference(operands: Operands, settings: Settings, *, ideal: bool = False) -> Result:
     """The whole output and LSE in float64, shaped as a kernel returns them."""
-    formula = Formula(operands, options)
+    formula = Formula(operands, settings)
     rows, shape = formula.every_row(), operands.q.shape[:-1]
     out = torch.zeros((*shape, operands.v.shape[-1]), dtype=torch.float64, device=formula.device)
     lse = out.new_full(shape[::-1] if formula.packed else shape, -math.inf)

@@ -13,7 +13,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.inputs.layout import for_kernel
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, Options, describe
+from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.tuning.check.inputs import with_saved_results
 
@@ -39,10 +39,10 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> tuple[Problem, Spec]:
     return problem, spec
 
 
-def read_inputs(path: Path, problem: Problem, device: torch.device) -> tuple[Operands, Options]:
-    operands, options = _inputs(path, _load(path), problem)
+def read_inputs(path: Path, problem: Problem, device: torch.device) -> tuple[Operands, Settings]:
+    operands, settings = _inputs(path, _load(path), problem)
     operands = Operands._make(None if tensor is None else tensor.to(device) for tensor in operands)
-    return with_saved_results(operands, options) if problem.backward else operands, options
+    return with_saved_results(operands, settings) if problem.backward else operands, settings
 
 
 def _load(path: Path) -> dict[str, Tensor]:
@@ -71,25 +71,15 @@ def _is_packed(tensors: Mapping[str, Tensor]) -> bool:
     return tensors["q"].dim() == 3 and "q_lengths" in tensors and "kv_lengths" in tensors
 
 
-def _inputs(path: Path, tensors: Mapping[str, Tensor], features: Problem) -> tuple[Operands, Options]:
+def _inputs(path: Path, tensors: Mapping[str, Tensor], features: Problem) -> tuple[Operands, Settings]:
     p, given = features, Operands._make(map(tensors.get, Operands._fields))
     if p.dropout and given.dropout_seed is None:
         given = given._replace(dropout_seed=torch.tensor([1, 2]))
-    left, right = (-1 if side is None else side for side in (p.window_left, p.window_right))
     try:
         given, longest = _with_longest(given, tensors)
-        settings = Settings(
-            dropout_p=p.dropout or 0.0,
-            is_causal=p.causal,
-            scale=float(tensors["scale"]) if "scale" in tensors else None,
-            enable_gqa=True,
-            window_size=(left, right),
-            softcap=p.softcap,
-            align=p.align,
-            max_seqlens=longest,
-            deterministic=p.deterministic,
-        )
-        operands, options, _ = normalised(given, settings)
+        scale = float(tensors["scale"]) if "scale" in tensors else None
+        settings = Settings.of(p)._replace(scale=scale, max_seqlens=longest)
+        operands, settings, _ = normalised(given, settings)
         _check_gradients(operands)
     except TunekitError as error:
         raise TunekitError(f"{path}: {error}") from None
@@ -98,7 +88,7 @@ def _inputs(path: Path, tensors: Mapping[str, Tensor], features: Problem) -> tup
     if p.layout == "blhd" and longest is None:
         q, k, v = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in operands[:3] if tensor is not None)
         operands = operands._replace(q=q, k=k, v=v)
-    return operands, options
+    return operands, settings
 
 
 def _with_longest(given: Operands, tensors: Mapping[str, Tensor]) -> tuple[Operands, tuple[int, int] | None]:

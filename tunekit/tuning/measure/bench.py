@@ -16,7 +16,8 @@ from tunekit.problem import Problem
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
 from tunekit.runtime.autograd import with_dropout_seed
 from tunekit.runtime.explanation import Explanation
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import sdpa
 from tunekit.table import Table
 from tunekit.tuning.check.check import expect
@@ -65,12 +66,12 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
     require_room(problem, device)
     torch.cuda.empty_cache()
     try:
-        operands, options = make_inputs(problem, device, padding=0)  # a peer multiplies padding by 0, and NaN stays
+        operands, settings = make_inputs(problem, device, padding=0)  # a peer multiplies padding by 0, and NaN stays
         operands = operands if mask is None else operands._replace(mask=mask)
         ours = Contestant(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
         explanation = _explained(problem, table, operands)
         dropped_by_pytorch = problem.dropout and not explanation.family  # with bits that the reference does not know
-        if fault := None if dropped_by_pytorch else fault_of(ours, operands, options):
+        if fault := None if dropped_by_pytorch else fault_of(ours, operands, settings):
             return Row(served_by(explanation), Score(reason=fault), {})
         makers = {name: partial(PEERS[name], problem, operands) for name in peers}
         return race_contestants(problem, operands, ours, makers)._replace(served_by=served_by(explanation))
@@ -172,18 +173,20 @@ def _explained(problem: Problem, table: Table, operands: Operands) -> Explanatio
         return explain(*call.args, **call.keywords)
 
 
-def fault_of(ours: Contestant, operands: Operands, options: Options, functions: Functions | None = None) -> str | None:
+def fault_of(
+    ours: Contestant, operands: Operands, settings: Settings, functions: Functions | None = None
+) -> str | None:
     """What is wrong with the output or, in a backward problem, with the gradients."""
     device, trains = operands.q.device, operands.d_out is not None
     call: Callable[[], Any] = ours.both_passes(operands) if trains else ours.forward(operands)
-    if options.dropout:
+    if settings.dropout_p:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # the call will draw this very seed
             operands = with_dropout_seed(operands)
     out, *gradients = call() if trains else [call()]
     out = out.reshape(*operands.q.shape[:-1], -1)
-    fault = expect(operands._replace(d_out=None), options, 0, functions).judge(out).fault
+    fault = expect(operands._replace(d_out=None), settings, 0, functions).judge(out).fault
     if trains:
-        fault = fault or expect(operands._replace(saved_out=out), options, 0, functions).judge(*gradients).fault
+        fault = fault or expect(operands._replace(saved_out=out), settings, 0, functions).judge(*gradients).fault
     return fault or (None if all(result.isfinite().all() for result in (out, *gradients)) else "a result is not finite")
 
 

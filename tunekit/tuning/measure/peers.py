@@ -15,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from tunekit.problem import SDPA_FEATURES, Problem
-from tunekit.runtime.inputs.operands import Operands, Options
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import sdpa
 from tunekit.tuning.check.captured import function_of, with_captured
 from tunekit.tuning.check.rows import gather
@@ -163,7 +164,7 @@ def _flex(problem: Problem, operands: Operands) -> Contestant:
     if p.softcap or p.alibi or bias is not None:
         arguments["score_mod"] = score_mod
     if p.score_mod:
-        arguments["score_mod"] = function_of(*with_captured(operands, Options(scale=1.0), p.score_mod))
+        arguments["score_mod"] = function_of(*with_captured(operands, Settings(scale=1.0), p.score_mod))
     if visibility.hides:
         axes = (p.mask_axes or "bqk") if p.mask == "bool" else ""
         entries, heads = p.batch if p.ragged or "b" in axes else None, p.heads if "h" in axes else None

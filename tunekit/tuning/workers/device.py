@@ -132,8 +132,8 @@ _binary_harness = functools.lru_cache(maxsize=32)(_new_harness)  # they are smal
 
 @functools.lru_cache(maxsize=1)
 def _timed_inputs(problem: Problem) -> tuple[Call, list[Operands]]:
-    operands, options = make_inputs(problem, _device)
-    return describe(operands, options).call, rotation(problem, operands)
+    operands, settings = make_inputs(problem, _device)
+    return describe(operands, settings).call, rotation(problem, operands)
 
 
 def _plan(built: Built, call: Call) -> Plan:
