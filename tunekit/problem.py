@@ -73,7 +73,7 @@ class Problem:
     heads: Annotated[int, Flag("size", "Query heads. Default: 12.")]
     kv_heads: Annotated[int, Flag("size", "K/V heads. Default: --heads.")]
     seq: Annotated[int, Flag("size", "Query length.")]
-    kv_seq: Annotated[int, Flag("size", "Key length. Default: --seq.")]
+    kv_seq: Annotated[int, Flag("size", "Key length, or what a page table can hold. Default: --seq.")]
     dim: Annotated[int, Flag("size", "Head dim of Q and K.")]
     v_dim: Annotated[int, Flag("size", "Head dim of V. Default: --dim.")]
     dtype: Annotated[str, Flag("choice", "The type of Q, K and V. Default: fp16.", ("fp16", "bf16"))] = "fp16"
@@ -196,7 +196,7 @@ class Problem:
         implied = Problem.of(seq=self.seq, dim=self.dim, heads=self.heads, ragged=self.ragged).flags()
         implied |= {"seq": None, "dim": None, "heads": 12, "ragged": "packed" if self.paged else None}
         if self.requests:
-            implied |= {"batch": self.batch, "seq": self.seq, "kv_seq": self.kv_seq}
+            implied |= {"batch": self.batch, "seq": self.seq, "kv_seq": max(group.keys for group in self.groups)}
         words = []
         for name in sorted(FIELDS, key=lambda name: name not in ("seq", "dim")):
             value = getattr(self, name)
@@ -250,10 +250,12 @@ def _fill_in_sizes(values: dict[str, Any]) -> None:
 def _take_sizes_from_requests(values: dict[str, Any]) -> None:
     groups = parse_requests(values["requests"])
     entries, queries, keys = zip(*groups, strict=True)
-    for name, size in (("batch", sum(entries)), ("seq", max(queries)), ("kv_seq", max(keys))):
+    has_room = "page" in values and values.get("kv_seq", 0) > max(keys)  # the page table is wider than any request
+    kv_seq = values["kv_seq"] if has_room else max(keys)
+    for name, size in (("batch", sum(entries)), ("seq", max(queries)), ("kv_seq", kv_seq)):
         if values.setdefault(name, FLAGS[name].checked(f"the {name} of requests", size)) != size:
             raise TunekitError(f"{name} is {values[name]}, but requests makes it {size}: leave {name} out")
-    if "page" in values and len(groups) == 1:
+    if "page" in values and len(groups) == 1 and not has_room:
         del values["requests"]  # a paged batch has equal lengths unless it says otherwise
     values.setdefault("ragged", "packed")
 

@@ -68,6 +68,7 @@ def test_sdpa_is_always_the_baseline_and_gets_a_mask_where_it_needs_one(flags, n
     [
         {"requests": "1x3/9 2x5/5", "causal": True, "alibi": True},
         {"requests": "2x1/9 1x0/4 2x5/5", "causal": True, "page": 4},
+        {"requests": "2x1/9", "causal": True, "page": 4, "kv_seq": 64},
         {"requests": "1x3/9 2x5/5", "page": 2, "kv_dtype": "e4m3"},
     ],
     ids=str,
@@ -79,6 +80,14 @@ def test_sdpa_computes_packed_and_paged_problems_on_tensors_of_its_own(flags):
     queries = [queries for queries, _ in problem.lengths() if queries]
     out = torch.cat([entry[:, :count].transpose(0, 1) for entry, count in zip(entries, queries, strict=True)])
     torch.testing.assert_close(out.double(), reference(operands, settings).out, atol=5e-3, rtol=0)
+
+
+def test_a_page_table_may_be_wider_than_its_requests_need():
+    problem = Problem.of(requests="2x1/9", kv_seq=64, page=4, dim=16)
+    operands, _ = make_inputs(problem, "cpu")
+    assert (operands.page_table.shape, operands.kv_lengths.tolist(), len(operands.k)) == ((2, 16), [9, 9], 6)
+    assert Problem.of(**problem.flags()) == problem
+    assert "--kv-seq 64" in str(problem)
 
 
 def test_the_baseline_of_a_backward_problem_is_the_backward_pass_alone():

@@ -175,7 +175,7 @@ class _Draw:
     def page_table(self, page: int) -> Tensor:
         """Each request's pages lie scattered over the pool, and its row is padded with -1."""
         needs = [ceil_div(keys, page) for keys in self.keys]
-        used = torch.arange(max(needs), device=self.device) < self.integers(needs)[:, None]
+        used = torch.arange(ceil_div(self.problem.kv_seq, page), device=self.device) < self.integers(needs)[:, None]
         table = torch.full(used.shape, -1, dtype=torch.int32, device=self.device)
         table[used] = torch.randperm(sum(needs), generator=self.generator, dtype=torch.int32, device=self.device)
         return table

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
+from tunekit.kernels.call import ceil_div
 from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -106,7 +107,8 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Contestant:
         calls = []
         for group, q, table in zip(p.groups, queries, tables, strict=True):
             if group.queries and group.keys:
-                k, v = (gather(pool, (table,)).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])
+                used = table[:, : ceil_div(group.keys, operands.k.shape[1])]
+                k, v = (gather(pool, (used,)).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])
                 if operands.k_scale is not None and operands.v_scale is not None:
                     k, v = k * operands.k_scale[:, None].to(q.dtype), v * operands.v_scale[:, None].to(q.dtype)
                 calls.append([x.transpose(1, 2).contiguous() for x in (q.unflatten(0, (group.entries, -1)), k, v)])
