@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from tunekit.cli.options import ProblemFlags, TableOption, problem_flags
-from tunekit.errors import unknown
-from tunekit.shapes import Shape
+from tunekit.errors import TunekitError, unknown
+from tunekit.shapes import MAX_SHAPES, Shape
 from tunekit.table import serving_table
 
 
@@ -26,24 +26,40 @@ def bench(
     host: Annotated[bool, typer.Option("--host", help="Also time the host's part of a call, against SDPA's.")] = False,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each problem and peer.")] = None,
     shipped: Annotated[bool, typer.Option(help="The shipped table serves what --table has no entry for.")] = True,
+    random: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MAX_SHAPES, help="Time N random calls that nobody tuned for.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="With --random: which calls. Default: 0.")] = None,
+    worst: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --random: write the worst calls as a shapes file.")
+    ] = None,
 ) -> None:
     """Time tunekit against PyTorch's functions, its peers. A ratio above 1 means that tunekit is faster.
 
     With --backward, both passes are timed together. The exit status is 1 if a result is wrong.
     """
-    loaded = serving_table(table, shipped=shipped)
+    if random:
+        from tunekit.cli.bench_random import bench_random
+        from tunekit.tuning.measure.survey import Serving
 
-    import torch
+        if flags or peers or host:
+            raise TunekitError(
+                "--random draws the problems and their peers: it takes no problem flags, --peers or --host"
+            )
+        all_right = bench_random(random, seed or 0, Serving(table, tuple(family or ()), shipped), csv, worst)
+        raise typer.Exit(0 if all_right else 1)
+    if seed is not None or worst:
+        raise TunekitError("--seed and --worst go with --random")
+    loaded = serving_table(table, shipped=shipped)
 
     from tunekit.cli.bench_screen import Scoreboard
     from tunekit.runtime.policy import use_table
-    from tunekit.tuning.measure.bench import host_times, race
+    from tunekit.tuning.measure.bench import current_device, host_times, race
 
     if family:
         use_table(loaded, families=family)
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    small = {} if on_gpu else {"batch": 1, "heads": max(flags.given.get("kv_heads", [1]))}
+    device = current_device()
+    small = {} if device.type == "cuda" else {"batch": 1, "heads": max(flags.given.get("kv_heads", [1]))}
     shapes = flags.shapes(seq=1024, dim=64, **small)
     rivals = [_peers_of(shape, peers) for shape in shapes]
     scoreboard = Scoreboard(shapes, device, csv)

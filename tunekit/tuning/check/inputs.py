@@ -36,8 +36,12 @@ def make_inputs(
     seed: int = 0,
     padding: float = math.nan,
     variations: Sequence[str] = (),
+    *,
+    with_forward_pass: bool = True,
 ) -> tuple[Operands, Settings]:
     """Dense tensors in the problem's layout, changed by the named `variations`.
+
+    A backward problem gets the results of its forward pass too, unless the caller will run that itself.
 
     Each kind of values shows faults that the others hide:
 
@@ -54,7 +58,9 @@ def make_inputs(
         operands, settings = with_captured(operands, settings, p.score_mod)
     for name in variations:
         operands, settings = VARIATIONS[name](operands, settings)
-    return with_saved_results(operands, settings) if p.backward else operands, settings
+    if p.backward and with_forward_pass:
+        operands = with_saved_results(operands, settings)
+    return operands, settings
 
 
 def with_saved_results(operands: Operands, settings: Settings) -> Operands:

@@ -24,7 +24,7 @@ from tunekit.tuning.check.check import expect
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.contestant import Contestant
-from tunekit.tuning.measure.effort import BENCH, estimate_us
+from tunekit.tuning.measure.effort import BENCH, Effort, estimate_us
 from tunekit.tuning.measure.peers import PEERS, sdpa_flags
 from tunekit.tuning.measure.timing import Run, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Conditions, Timing
@@ -58,7 +58,18 @@ class HostTimes(NamedTuple):
     sdpa_new_length_us: float | None = None
 
 
-def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.device, mask: Tensor | None = None) -> Row:
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def race(
+    problem: Problem,
+    peers: Sequence[str],
+    table: Table,
+    device: torch.device,
+    mask: Tensor | None = None,
+    effort: Effort = BENCH,
+) -> Row:
     """Check our results, then time them and the peers that can run in the same rounds.
 
     A backward problem is raced with its forward pass. `mask` takes the place of the drawn one.
@@ -66,7 +77,8 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
     require_room(problem, device)
     torch.cuda.empty_cache()
     try:
-        operands, settings = make_inputs(problem, device, padding=0)  # a peer multiplies padding by 0, and NaN stays
+        # The padding is 0, since a peer multiplies it by 0, and NaN would stay.
+        operands, settings = make_inputs(problem, device, padding=0, with_forward_pass=False)
         operands = operands if mask is None else operands._replace(mask=mask)
         ours = Contestant(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
         explanation = _explained(problem, table, operands)
@@ -74,7 +86,8 @@ def race(problem: Problem, peers: Sequence[str], table: Table, device: torch.dev
         if fault := None if dropped_by_pytorch else fault_of(ours, operands, settings):
             return Row(served_by(explanation), Score(reason=fault), {})
         makers = {name: partial(PEERS[name], problem, operands) for name in peers}
-        return race_contestants(problem, operands, ours, makers)._replace(served_by=served_by(explanation))
+        row = race_contestants(problem, operands, ours, makers, effort=effort)
+        return row._replace(served_by=served_by(explanation))
     except torch.OutOfMemoryError:
         raise too_large(problem) from None
 
@@ -87,6 +100,7 @@ def race_contestants(
     peers: Mapping[str, Callable[[], Contestant]],
     *,
     eager: bool = False,
+    effort: Effort = BENCH,
 ) -> Row:
     """Each peer is made by its function. One that fails has its reason in place of a time."""
     inputs = rotation(problem, operands)
@@ -99,7 +113,7 @@ def race_contestants(
             except Exception as error:
                 refused[name] = Score(reason=_why(error, [str(hint.message) for hint in hints]))
     runs, peaks = zip(first, *entered.values(), strict=True)
-    timings, conditions = timer_on(operands.q.device).race(runs, len(inputs), BENCH)
+    timings, conditions = timer_on(operands.q.device).race(runs, len(inputs), effort)
     our_score, *scores = map(Score, timings, peaks)
     results = refused | dict(zip(entered, scores, strict=True))
     return Row("", our_score, {name: results[name] for name in peers}, conditions)

@@ -16,6 +16,7 @@ class Effort(NamedTuple):
 
 
 TRIAL = Effort(3, 5, 3_000, 1, telemetry=False)
+BRIEF = Effort(5, 9, 4_000, 1, telemetry=False)  # for each of hundreds of problems
 FINAL = Effort(7, 21, 15_000, 3)
 BENCH = Effort(11, 41, 60_000, 3)
 

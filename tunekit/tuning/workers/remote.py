@@ -31,10 +31,10 @@ class Remote:
     def versions(self) -> dict[str, str | None]:
         return dict(self._greeting(1))
 
-    def call(self, function: str, *arguments: Any, timeout_s: float) -> Any:
+    def call(self, function: str, *arguments: Any, timeout_s: float, module: str = _DEVICE_MODULE) -> Any:
         self._greeting(1)
         try:
-            return self._child.call(f"{_DEVICE_MODULE}:{function}", *arguments, timeout_s=timeout_s)
+            return self._child.call(f"{module}:{function}", *arguments, timeout_s=timeout_s)
         except ChildError:
             try:
                 self._child.call(f"{_DEVICE_MODULE}:recover", timeout_s=timeout_s)

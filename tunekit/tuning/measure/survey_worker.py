@@ -1,0 +1,50 @@
+"""What the worker process of a survey does."""
+
+import os
+from functools import cache
+
+import torch
+
+from tunekit.problem import Problem
+from tunekit.runtime.explanation import stats
+from tunekit.runtime.policy import use_table
+from tunekit.table import Table
+from tunekit.tuning.check.inputs import make_inputs
+from tunekit.tuning.measure.bench import current_device, race
+from tunekit.tuning.measure.effort import BRIEF
+from tunekit.tuning.measure.peers import PEERS
+from tunekit.tuning.measure.survey import Result, Serving
+
+_WIDEST_VARLEN_HEAD = 256
+
+
+def warm_peer(problem: Problem) -> None:
+    """SDPA takes longer to plan for a new shape than to be raced on it."""
+    operands, _ = make_inputs(problem, current_device(), padding=0, with_forward_pass=False)
+    peer = PEERS[_peer_of(problem)](problem, operands)
+    (peer.both_passes if problem.backward else peer.forward)(operands)()
+
+
+def race_briefly(problem: Problem, serving: Serving) -> Result:
+    name = _peer_of(problem)
+    stats(reset=True)
+    row = race(problem, [name], _table(serving), current_device(), effort=BRIEF)
+    counts = stats()
+    served = Result(on_kernels=not counts["fallbacks"], served_by="; ".join([*counts["kernels"], *counts["fallbacks"]]))
+    if row.ours.timing is None:
+        return served._replace(reason=f"wrong: {row.ours.reason}")
+    timing, _, reason = row.peers[name]
+    peer_us = timing.time_us if timing else None
+    return served._replace(time_us=row.ours.timing.time_us, peer=name, peer_us=peer_us, reason=reason)
+
+
+def _peer_of(problem: Problem) -> str:
+    """A packed batch is padded for SDPA only where `varlen_attn` cannot take it."""
+    suits_varlen = problem.dim == problem.v_dim <= _WIDEST_VARLEN_HEAD and torch.cuda.is_available()
+    return "varlen" if problem.ragged == "packed" and not problem.paged and suits_varlen else "sdpa"
+
+
+@cache
+def _table(serving: Serving) -> Table:
+    os.environ["TUNEKIT_BUILD_CORES"] = "0"  # no other sizes will follow
+    return use_table(serving.table, families=serving.families, shipped=serving.shipped)
