@@ -31,7 +31,7 @@ class Spec(NamedTuple):
     alibi: bool = False
     softcap: bool = False
     ragged: str | None = None
-    mask: str | None = None  # "bool", "additive" (in `dtype`) or "additive_fp32"
+    mask: str | None = None
     qk_dtype: str | None = None
     sinks: bool = False
     dropout: bool = False
@@ -86,7 +86,10 @@ class Problem:
     alibi: Annotated[bool, Flag("switch", "Add ALiBi biases.")] = False
     softcap: Annotated[float | None, Flag("positive", "Cap the scores at X * tanh(score / X).")] = None
     ragged: Annotated[str | None, Flag("choice", "Unequal lengths, up to --seq.", ("packed", "padded"))] = None
-    mask: Annotated[str | None, Flag("choice", "Take an attn_mask.", ("bool", "additive"))] = None
+    mask: Annotated[
+        str | None,
+        Flag("choice", "Take an attn_mask. `additive` is in --dtype.", ("bool", "additive", "additive_fp32")),
+    ] = None
     qk_dtype: Annotated[str | None, Flag("choice", "8-bit Q and K.", ("int8", "e4m3"))] = None
     layout: Annotated[str, Flag("choice", "The order of the axes in memory. Default: bhld.", ("bhld", "blhd"))] = "bhld"
     backward: Annotated[bool, Flag("switch", "The backward pass, in place of the forward.")] = False
@@ -268,7 +271,7 @@ def _reconcile_features(values: dict[str, Any]) -> None:
         for other in others:
             if values.get(name) and values.get(other):
                 raise TunekitError(f"{name} does not combine with {other}")
-    if values.get("score_mod") and values.get("mask") == "additive":
+    if values.get("score_mod") and values.get("mask") not in (None, "bool"):
         raise TunekitError("score_mod does not combine with an additive mask: let the function add it")
     if values.get("causal"):
         values["window_right"] = None

@@ -111,14 +111,14 @@ def test_a_users_own_tensors_are_checked(verify, family, tmp_path):
 
 def test_a_file_may_pose_a_backward_or_a_paged_call(tmp_path):
     save_file(tensors() | {"d_out": tensors()["q"]}, tmp_path / "backward")
-    problem, _ = describe_file(tmp_path / "backward", {"dropout": 0.1, "deterministic": True})
+    problem = describe_file(tmp_path / "backward", {"dropout": 0.1, "deterministic": True})
     assert problem == Problem.of(batch=1, heads=2, seq=20, dim=16, backward=True, dropout=0.1, deterministic=True)
     operands, settings = read_inputs(tmp_path / "backward", problem, torch.device("cpu"))
     assert_right((operands.saved_out, operands.saved_lse), operands._replace(d_out=None), settings)
 
     pages = {"page_table": torch.tensor([[2, -1], [0, 1]]), "kv_lengths": torch.tensor([3, 7])}
     save_file(tensors((3, 4, 2, 16)) | pages | {"q": torch.ones(2, 1, 4, 16).half()}, tmp_path / "paged")
-    problem, _ = describe_file(tmp_path / "paged", {})
+    problem = describe_file(tmp_path / "paged", {})
     assert problem == Problem.of(requests="2x1/8", heads=4, kv_heads=2, dim=16, page=4)
 
 

@@ -61,6 +61,13 @@ def test_a_feature_borrows_the_plain_entry(feature):
     assert pick([tuned(causal=True), tuned(dtype="bf16")], **feature).entry is None
 
 
+@pytest.mark.parametrize(("seq", "match"), [(1024, "exact"), (1100, "near")])
+def test_an_fp32_mask_is_served_by_the_entries_of_an_additive_one(seq, match):
+    found = pick([tuned(), tuned("own", mask="additive", seq=1024)], mask="additive_fp32", seq=seq)
+    assert (found.entry.name, found.entry.match, found.borrowed) == ("own", match, False)
+    assert found.variant.spec.mask == "additive_fp32"
+
+
 def test_a_plain_call_borrows_nothing():
     assert pick([tuned(softcap=30), tuned(dtype="bf16")]).variant is None
 

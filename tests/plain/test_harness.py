@@ -87,7 +87,7 @@ def test_a_write_before_the_output_is_found(bench):
 
 SPECS = [
     {"causal": True, "window_left": 1, "alibi": True, "softcap": 1.0, "sinks": True},
-    {"ragged": "padded", "mask": "additive", "qk_dtype": "e4m3", "window_right": 1},
+    {"ragged": "padded", "mask": "additive_fp32", "qk_dtype": "e4m3", "window_right": 1},
     {"ragged": "packed", "backward": True, "deterministic": True, "dropout": 0.1, "dtype": "bf16"},
     {"page": 16, "kv_dtype": "e4m3", "causal": True, "window_left": 1},
     {"backward": True, "mask": "bool"},
@@ -97,10 +97,9 @@ SPECS = [
 @pytest.mark.parametrize("flags", SPECS, ids=str)
 def test_the_cases_of_a_binary_pose_its_spec_and_have_finite_results(flags):
     spec = Problem.of(seq=1, dim=16, **flags).spec
-    spec = spec._replace(mask="additive_fp32") if spec.mask == "additive" else spec
     for case in binary_cases(spec, INTERPRETER):
         operands, settings = make_inputs(case.problem, "cpu", case.kind, case.seed, variations=case.variations)
-        assert describe(operands, settings).spec == spec, case.name
+        assert describe(operands, settings).problem.spec == spec, case.name
         assert not any(each.values.isnan().any() for each in check.expect(operands, settings).wanted), case.name
     on_gpu = [case.problem for case in binary_cases(spec, for_arch("sm_90"))]
     assert {problem.spec for problem in on_gpu} == {Problem.of(seq=1, dim=16, **flags).spec}

@@ -50,7 +50,8 @@ class Kernel:
 
     def plan(self, operands, settings, **knobs):
         """Skips the test if the family is known to lack a feature of the call, or refuses these knobs."""
-        family, (problem, spec, call) = self.family, describe(operands, settings)
+        family, (problem, call) = self.family, describe(operands, settings)
+        spec = problem.spec
         if missing := spec.features & LACKING.get(family.name, set()):
             pytest.skip(f"{family.name} has no {', '.join(missing)}")
         if self.target.arch != "sm_90" and "sm90" in family.name:

@@ -68,8 +68,8 @@ def _posed(flags: ProblemFlags, inputs: Path | None, target: Target) -> list[Sub
 
         if flags.file or any(len(values) > 1 for values in flags.given.values()):
             raise TunekitError("--inputs holds one problem: it takes no --shapes and no lists")
-        problem, spec = describe_file(inputs, {name: value for name, (value,) in flags.given.items()})
-        return [Subject(problem, (), file=inputs, spec=spec)]
+        problem = describe_file(inputs, {name: value for name, (value,) in flags.given.items()})
+        return [Subject(problem, (), file=inputs)]
     small = {"seq": 256, "batch": 1, "heads": max(flags.given.get("kv_heads", [1]))} if target == INTERPRETER else {}
     return [Subject(shape.problem, (), shape.name) for shape in flags.shapes(**{"seq": 1024, "dim": 64} | small)]
 
@@ -97,8 +97,7 @@ def _report(worker: Worker, subjects: list[Subject], csv: Path | None, verbose: 
     if csv:
         write_csv(csv, columns, rows)  # an unwritable path shows before the work, not after it
     for subject in subjects:
-        if subject.spec is None:
-            worker.precompile(subject.problem, subject.candidates)
+        worker.precompile(subject.problem, subject.candidates)
     total = sum(len(each.candidates) for each in subjects)
     print(f"checking {total} variant{'' if total == 1 else 's'} on {target.gpu}", file=sys.stderr)
     try:

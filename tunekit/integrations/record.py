@@ -103,8 +103,12 @@ class Recorder:
 
 
 def _as_fp16(operands: Operands) -> Operands:
-    q, k, v = (torch.empty_strided(x.shape, x.stride(), dtype=torch.float16, device="meta") for x in operands[:3])
-    return operands._replace(q=q, k=k, v=v)
+    def narrowed(x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=torch.float16, device="meta")
+
+    if operands.mask is not None and operands.mask.is_floating_point():
+        operands = operands._replace(mask=narrowed(operands.mask))
+    return operands._replace(q=narrowed(operands.q), k=narrowed(operands.k), v=narrowed(operands.v))
 
 
 def _is_readable(mask: Tensor) -> bool:

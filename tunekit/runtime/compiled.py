@@ -13,7 +13,7 @@ from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import needs_gradients, why_pytorch
 from tunekit.runtime.fallback import readable
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Operands, feature_flags, mask_kind, sizes_of
+from tunekit.runtime.inputs.operands import Operands, feature_flags, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.operators import attention_op, name_of, table_named
@@ -67,22 +67,19 @@ def _has_backward_kernel(operands: Operands, settings: Settings, table: str | No
     for name, size in zip(_USUAL_SIZES, sizes_of(operands, settings)[:5], strict=True):
         flags[name] = guard_scalar(size) if has_static_value(size) else None
     flags["dim"], flags["v_dim"] = guard_scalar(operands.q.shape[-1]), guard_scalar(operands.v.shape[-1])
-    mask, device = mask_kind(operands), operands.q.device
-    return _kernels_train(table, device, mask, settings.return_lse, bool(settings.deterministic), **flags)  # type: ignore[no-any-return]
+    return _kernels_train(table, operands.q.device, settings.return_lse, bool(settings.deterministic), **flags)  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _kernels_train(
-    table: str | None, device: torch.device, spec_mask: str | None, lse: bool, deterministic: bool, **flags: Any
-) -> bool:
+def _kernels_train(table: str | None, device: torch.device, lse: bool, deterministic: bool, **flags: Any) -> bool:
     flags |= {name: usual if flags[name] else None for name, usual in _USUAL_FEATURES.items()}
     flags |= {name: flags[name] or usual for name, usual in _USUAL_SIZES.items()}
     if flags["heads"] % flags["kv_heads"]:  # only one of them is known
         flags["kv_heads"] = flags["heads"]
     chooser, problem = chooser_for(current_policy(), table_named(table)), padded(Problem(**flags))
-    if why_pytorch_trains(chooser, problem, spec_mask, lse, deterministic, device):
+    if why_pytorch_trains(chooser, problem, lse, deterministic, device):
         return False
-    forward, _ = chooser.choose(problem, spec_mask, True, target_of(device))
+    forward, _ = chooser.choose(problem, problem.mask, True, target_of(device))
     return forward.variant is not None
 
 

@@ -150,9 +150,8 @@ def _trains(operands: Operands, settings: Settings) -> bool:
 
 def _plan_training(chooser: Chooser, operands: Operands, settings: Settings) -> tuple[Explanation, Run | None]:
     description, device = describe(operands, settings._replace(return_lse=True)), operands.q.device
-    problem, spec, _ = description
     if reason := why_pytorch_trains(
-        chooser, problem, spec.mask, settings.return_lse, bool(settings.deterministic), device
+        chooser, description.problem, settings.return_lse, bool(settings.deterministic), device
     ):
         return by_pytorch(reason), None
     explanation, plan = planned(chooser, description, device)

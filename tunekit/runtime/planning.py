@@ -24,9 +24,9 @@ _name = lru_cache(maxsize=1024)(str)
 
 def planned(chooser: Chooser, description: Description, device: torch.device) -> tuple[Explanation, Plan | None]:
     """No plan means PyTorch. A backward pass follows a forward kernel, so SDPA can no longer take it over."""
-    problem, spec, call = description
+    problem, call = description
     while True:
-        pick, binary = chooser.choose(problem, spec.mask, call.lse or spec.backward, target_of(device))
+        pick, binary = chooser.choose(problem, problem.mask, call.lse or problem.backward, target_of(device))
         variant, match = pick.variant, None if pick.entry is None else pick.entry.match
         if variant is None:
             return Explanation("torch", pick.reason, match=match), None
@@ -42,12 +42,12 @@ def planned(chooser: Chooser, description: Description, device: torch.device) ->
 
 
 def why_pytorch_trains(
-    chooser: Chooser, forward: Problem, mask: str | None, lse: bool, deterministic: bool, device: torch.device
+    chooser: Chooser, forward: Problem, lse: bool, deterministic: bool, device: torch.device
 ) -> str | None:
     """Why PyTorch serves both passes of this call, or None if a kernel serves its backward pass."""
     beyond_sdpa = lse or deterministic or not forward.spec.features <= SDPA_FEATURES  # SDPA has only a global switch
     backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
-    pick, _ = chooser.choose(backward, mask, beyond_sdpa, target_of(device))
+    pick, _ = chooser.choose(backward, backward.mask, beyond_sdpa, target_of(device))
     return None if pick.variant else f"for the backward pass, {pick.reason}"
 
 
@@ -77,14 +77,14 @@ def _warm_up(chooser: Chooser, problem: Problem, device: torch.device) -> Explan
     """A backward problem brings its forward pass along, which then gives the LSE."""
     if problem.backward:
         problem, forward = passes(problem)
-        if reason := why_pytorch_trains(chooser, forward, problem.mask, False, problem.deterministic, device):
+        if reason := why_pytorch_trains(chooser, forward, False, problem.deterministic, device):
             return by_pytorch(reason)
         _load(chooser, forward, Call.typical(forward)._replace(lse=True), device)
     return _load(chooser, problem, Call.typical(problem), device)
 
 
 def _load(chooser: Chooser, problem: Problem, call: Call, device: torch.device) -> Explanation:
-    explanation, _ = planned(chooser, Description(problem, problem.spec, call), device)
+    explanation, _ = planned(chooser, Description(problem, call), device)
     if device.type == "cuda":
         pick, _ = chooser.choose(problem, problem.mask, call.lse, target_of(device))
         for variant in chooser.stand_ins(pick):

@@ -14,7 +14,7 @@ from tunekit.problem import Problem, Spec
 from tunekit.select.bundled import Default
 from tunekit.select.fit import Fit
 from tunekit.table import SHIPPED_NAME, TORCH, Choice, Entry, Table
-from tunekit.table.distance import BOUND, point
+from tunekit.table.distance import BOUND, features, point
 
 MAX_CONFIGS = 4096  # whose verdict under the rules is remembered
 MAX_ENTRIES = 1024  # whose kinds of tile are
@@ -151,7 +151,7 @@ class Ranking:
         def distance(default: Default) -> float:
             return math.dist(point(problem, target.sms, spec), point(default.problem, target.sms, spec))
 
-        bundled = [d for d in self._bundled_defaults if d.arch == target.arch and d.problem.spec == problem.spec]
+        bundled = [d for d in self._bundled_defaults if d.arch == target.arch and _is_alike(d.problem, problem)]
         for default in sorted(bundled, key=distance):
             if self._at_hand or distance(default) <= BOUND:
                 yield default.family, default.config
@@ -190,6 +190,10 @@ class Ranking:
             if isinstance(fault, str):
                 self._warn(f"skipping a {choice.family} entry of the table: {fault}")
         return None
+
+
+def _is_alike(ours: Problem, theirs: Problem) -> bool:
+    return (ours.dim, ours.v_dim, features(ours)) == (theirs.dim, theirs.v_dim, features(theirs))
 
 
 def _is_borrowed(entry: Entry, spec: Spec) -> bool:

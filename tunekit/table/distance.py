@@ -27,16 +27,16 @@ Point = tuple[float, ...]
 
 
 def features(problem: Problem) -> Spec:
-    """What must be equal between a problem and its own entries: the spec without its head dims."""
-    return problem.spec._replace(dim=0, v_dim=0)
+    """What must be equal between a problem and its own entries: the spec without head dims or a mask's width."""
+    return lenders(problem.spec)[0]
 
 
 @lru_cache(maxsize=1024)
 def lenders(spec: Spec) -> tuple[Spec, ...]:
     """The `features` of the entries whose configs a call may borrow: its own first, and the plain problem's last."""
-    own = spec._replace(dim=0, v_dim=0)
+    own = spec._replace(dim=0, v_dim=0, mask=spec.mask and spec.mask.removesuffix("_fp32"))
     plain = Spec(0, 0, spec.dtype, causal=spec.causal, backward=spec.backward)
-    same_loads = plain._replace(**{name: getattr(spec, name) for name in _LOADING})
+    same_loads = plain._replace(**{name: getattr(own, name) for name in _LOADING})
     only_pages = plain._replace(ragged=spec.ragged, paged=True) if spec.paged else plain
     kinds = []
     for kind in (own, same_loads, only_pages, plain):

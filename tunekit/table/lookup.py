@@ -1,6 +1,7 @@
 """A table in memory, and finding the entries that serve a problem."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -87,7 +88,10 @@ class Table:
         borrow: bool = False,
     ) -> Iterator[Entry]:
         """Every entry within the bound, best first. With `borrow`, also those with fewer features."""
-        if exact := self.get(problem, gpu):
+        exact = self.get(problem, gpu)
+        if exact is None and problem.mask == "additive_fp32":
+            exact = self.get(replace(problem, mask="additive"), gpu)
+        if exact:
             yield exact
         key = (gpu, arch, same_arch)
         index = self._indexes.get(key)

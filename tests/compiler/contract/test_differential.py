@@ -109,8 +109,8 @@ def test_one_random_binary_on_random_calls(kernel, seed):
         variations = random_variations(rng, problem, fp32_mask)
         operands, settings = make_inputs(problem, kernel.device, kind, seed, variations=variations)
         settings = settings._replace(return_lse=rng.random() < 0.7)
-        _, spec, call = describe(operands, settings)
-        plan, side = first_that_fits(kernel, spec, call, configs), rng.choice(SIDES)
+        problem, call = describe(operands, settings)
+        plan, side = first_that_fits(kernel, problem.spec, call, configs), rng.choice(SIDES)
         print(plan.variant, problem, kind, variations, side, sep="\n")  # shown if it fails
         inputs, outputs = Inputs(operands, side), Outputs(plan, side)
         plan.into(outputs.results, inputs.operands, outputs.workspace)

@@ -9,16 +9,16 @@ from torch import Tensor
 from tunekit.flags import MASK_AXES, NO_AXES, Requests
 from tunekit.kernels.call import Call, Strides, ceil_div, window_side
 from tunekit.kernels.tensors import Operands as Operands
-from tunekit.problem import Problem, Spec, resized
+from tunekit.problem import Problem, resized
 from tunekit.runtime.inputs.settings import Settings
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MASK_KINDS = {torch.bool: "bool", torch.float32: "additive_fp32"}
 
 
 class Description(NamedTuple):
-    problem: Problem  # what to look up
-    spec: Spec  # what to build: the problem's, told apart by the mask's dtype
+    problem: Problem
     call: Call
 
 
@@ -71,19 +71,18 @@ def describe(operands: Operands, settings: Settings) -> Description:
         call |= {f"d{name}_strides": _dense_like(x, x.shape[-1]) for name, x in (("q", q), ("k", k), ("v", v))}
 
     problem = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **flags)
-    spec = problem.spec if operands.mask is None else problem.spec._replace(mask=mask_kind(operands))
-    return Description(problem, spec, Call(*sizes, **call))
+    return Description(problem, Call(*sizes, **call))
 
 
 def described_again(earlier: Description, operands: Sequence[Any]) -> Description:
     """`describe` for a dense forward call with no mask, where only the lengths and strides of Q, K and V are new."""
-    problem, spec, call = earlier
+    problem, call = earlier
     q, k, v = operands[:3]
     seq, kv_seq, q_strides = q.shape[2], k.shape[2], _strides(q)
     sizes = call.batch, call.heads, call.kv_heads, seq, kv_seq, seq, kv_seq
-    changed = *sizes, q_strides, _strides(k), _strides(v), _dense_like(q, spec.v_dim)
+    changed = *sizes, q_strides, _strides(k), _strides(v), _dense_like(q, problem.v_dim)
     call = Call._make(changed + call[len(changed) :])
-    return Description(resized(problem, seq, kv_seq, _layout(q_strides)), spec, call)
+    return Description(resized(problem, seq, kv_seq, _layout(q_strides)), call)
 
 
 def feature_flags(operands: Operands, settings: Settings) -> dict[str, Any]:
@@ -98,18 +97,11 @@ def feature_flags(operands: Operands, settings: Settings) -> dict[str, Any]:
         "alibi": operands.alibi_slopes is not None,
         "softcap": settings.softcap,
         "ragged": "packed" if settings.max_seqlens is not None else "padded" if padded else None,
-        "mask": None if operands.mask is None else "bool" if operands.mask.dtype == torch.bool else "additive",
+        "mask": None if operands.mask is None else _MASK_KINDS.get(operands.mask.dtype, "additive"),
         "dropout": settings.dropout_p if settings.dropout_p > 0 else None,
         "sinks": operands.sinks is not None,
         "score_mod": settings.score_mod,
     }
-
-
-def mask_kind(operands: Operands) -> str | None:
-    """As `Spec.mask`."""
-    if operands.mask is None:
-        return None
-    return {torch.bool: "bool", torch.float32: "additive_fp32"}.get(operands.mask.dtype, "additive")
 
 
 def sizes_of(operands: Operands, settings: Settings) -> tuple[int, int, int, int, int, int, int]:

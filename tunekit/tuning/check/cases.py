@@ -136,7 +136,7 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
         sizes = recipe.interpreted if target == INTERPRETER else recipe.on_gpu
         if sizes is None or (recipe.after_a_kernel and target.capability < 90):  # older cards start none early
             continue
-        variations = ["fp32_mask"] * (spec.mask == "additive_fp32") + recipe.variations.split()
+        variations = recipe.variations.split()
         # An LSE in the billions has too few bits left to give the weights back, and a score_mod may add to scores.
         if spec.backward or spec.score_mod:
             variations = ["low_scores" if name == "huge_scores" else name for name in variations]
@@ -182,7 +182,7 @@ def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
     if spec.dropout:
         flags["dropout"] = 0.5 if recipe.kind == "peaked" else 0.1
     if spec.mask:
-        flags["mask"] = spec.mask.removesuffix("_fp32")
+        flags["mask"] = spec.mask
         flags["mask_axes"], flags["mask_hidden"] = recipe.mask
     if spec.paged:
         flags |= {"page": recipe.page, "align": "bottom_right"}

@@ -22,7 +22,9 @@ def draw_mask(problem: Problem, dtype: torch.dtype, generator: torch.Generator) 
     shape = [size if axis in (p.mask_axes or "bqk") else 1 for axis, size in zip(MASK_AXES, sizes, strict=True)]
 
     def bias() -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device).normal_(generator=generator)
+        return torch.empty(shape, dtype=torch.float32 if p.mask == "additive_fp32" else dtype, device=device).normal_(
+            generator=generator
+        )
 
     if p.mask_axes is None and p.mask_hidden is None:
         noise = bias()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.problem import Problem, Spec
+from tunekit.problem import Problem
 from tunekit.runtime.inputs.layout import for_kernel
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe
@@ -24,7 +24,7 @@ _NAMES = (*_ALIASES, *(name for name in Operands._fields if name not in _DERIVED
 _NOT_IN_TENSORS = ("causal", "align", "window_left", "window_right", "softcap", "layout", "dropout", "deterministic")
 
 
-def describe_file(path: Path, flags: Mapping[str, Any]) -> tuple[Problem, Spec]:
+def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
     """The flags give what tensors cannot. Any other flag must agree with the tensors."""
     tensors = _load(path)
     if flags.get("backward") and "d_out" not in tensors:
@@ -32,11 +32,11 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> tuple[Problem, Spec]:
     implied: dict[str, Any] = {"ragged": "packed" if _is_packed(tensors) else None, "backward": "d_out" in tensors}
     implied["page"] = 1 if "page_table" in tensors else None
     features = Problem.of(seq=1, dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
-    problem, spec, _ = describe(*_inputs(path, tensors, features))
+    problem = describe(*_inputs(path, tensors, features)).problem
     for name, value in flags.items():
         if name not in _NOT_IN_TENSORS and value != (found := getattr(problem, name)):
             raise TunekitError(f"--{name.replace('_', '-')} is {value}, but the tensors of {path} make it {found}")
-    return problem, spec
+    return problem
 
 
 def read_inputs(path: Path, problem: Problem, device: torch.device) -> tuple[Operands, Settings]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import Problem, Spec
+from tunekit.problem import Problem
 from tunekit.table import TORCH, Entry
 from tunekit.tuning.check.cases import Case, problem_cases
 from tunekit.tuning.search.final import candidate_of
@@ -29,8 +29,7 @@ class Subject(NamedTuple):
     candidates: Sequence[Candidate]
     name: str = ""
     unusable: Sequence[Outcome] = ()  # a table's configs that can no longer be built
-    file: Path | None = None  # a user's tensors, and their spec
-    spec: Spec | None = None
+    file: Path | None = None  # a user's tensors
 
     @property
     def cases(self) -> list[Case]:
@@ -76,7 +75,7 @@ def examine(worker: Worker, subject: Subject) -> Iterator[Outcome]:
     anchor: list[Candidate] = []
     for start in range(0, len(subject.candidates), size):
         group = subject.candidates[start : start + size]
-        outcomes = worker.check(subject.problem, [*anchor, *group], subject.cases, subject.spec)
+        outcomes = worker.check(subject.problem, [*anchor, *group], subject.cases)
         yield from (outcome for outcome in outcomes if outcome.candidate not in anchor or outcome.status != "ok")
         anchor = [outcome.candidate for outcome in outcomes if outcome.status == "ok"][:1]
 

@@ -66,7 +66,10 @@ class Visibility:
         conditions = self.by_position(entry, row, key)
         terms: list[Tensor] = []
         if operands.mask is not None:
-            (conditions if p.mask == "bool" else terms).append(operands.mask)
+            if p.mask == "bool":
+                conditions.append(operands.mask)
+            else:
+                terms.append(operands.mask.to(operands.v.dtype))  # SDPA's fused back ends take no other
         if operands.alibi_slopes is not None:
             terms.append((-operands.alibi_slopes[head] * (self.position(entry, row) - key).abs()).to(operands.v.dtype))
         zero = operands.v.new_zeros(())

@@ -152,7 +152,7 @@ def _flex(problem: Problem, operands: Operands) -> Contestant:
 
     p, slopes, visibility = problem, operands.alibi_slopes, Visibility(problem, operands)
     _require(p, _BY_A_MASK - {"dropout"} | {"softcap", "score_mod"})
-    bias = visibility.mask if p.mask == "additive" else None
+    bias = None if p.mask == "bool" else visibility.mask
 
     def score_mod(score: Tensor, entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         if p.softcap:

@@ -158,17 +158,15 @@ class Worker:
         except ChildError as error:
             warnings.warn(f"PyTorch's SDPA fails on {problem}: {error}", stacklevel=2)
 
-    def check(
-        self, problem: Problem, candidates: Iterable[Candidate], cases: Sequence[Case] = (), spec: Spec | None = None
-    ) -> list[Outcome]:
-        """The full check, in which the candidates are also compared with each other. A user's tensors bring a spec.
+    def check(self, problem: Problem, candidates: Iterable[Candidate], cases: Sequence[Case] = ()) -> list[Outcome]:
+        """The full check, in which the candidates are also compared with each other.
 
         A lone candidate on a GPU is compared with another that has passed the gate, since the reference may skip rows.
         """
         asked = list(candidates)
         alone = len(asked) == 1 and problem == self._problem and self.target != INTERPRETER
         compared = [other for other in self._gated if other not in asked][:1] if alone else []
-        spec, cases = spec or problem.spec, cases or problem_cases(problem)
+        spec, cases = problem.spec, cases or problem_cases(problem)
         orders = [self._order(spec, candidate) for candidate in asked + compared]
         self._remote.prepare(cases[0])
         entrants = [order.collect(reject_flawed=False) for order in orders]
