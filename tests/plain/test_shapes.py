@@ -6,7 +6,7 @@ from tests.support.results import run
 from tunekit import TunekitError
 from tunekit.problem import Problem
 from tunekit.shapes import MAX_SHAPES, Shape, expand, read_shapes, write_shapes
-from tunekit.spreadsheet import MAX_BYTES
+from tunekit.shapes.file import MAX_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only carried along")
 CLEAN = "name,seq,dim,dtype,causal,softcap,note\ncafé,1024,64,fp16,1,,x\nb,512,128,bf16,0,30.5,\n"
@@ -39,6 +39,13 @@ def read(tmp_path, data, **flags):
 @pytest.mark.parametrize("form", SAVED)
 def test_files_are_read_as_people_save_them(tmp_path, form):
     assert read(tmp_path, SAVED[form]) == SHAPES
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["œ €", "größer", "½ µs", "™"])
+def test_names_keep_their_letters(tmp_path, name, encoding):
+    (shape,) = read(tmp_path, f'"name",seq,dim\n{name},8,8'.encode(encoding))
+    assert shape.name == name
 
 
 @pytest.mark.parametrize(
@@ -80,10 +87,10 @@ def test_files_are_read_as_people_save_them(tmp_path, form):
         ('seq,dim,name\n1,8,"open\n2,8,b\n', "row 2: .*quote"),
         ("seq,dim\n", "no shapes"),
         ("", "header"),
-        (b"PK\x03\x04", "save it as CSV"),
+        (b"PK\x03\x04\x14\x00", "save it as CSV"),
         pytest.param("seq,dim" + ",x" * 300, "more columns than the limit", id="columns"),
         pytest.param("seq,dim\n" + "1,8\n" * (MAX_SHAPES + 1), "more shapes than the limit", id="rows"),
-        pytest.param(b" " * (MAX_BYTES + 1), "larger than the limit", id="bytes"),
+        pytest.param(b" " * (MAX_BYTES + 1), "larger than a shapes file can be", id="bytes"),
     ],
 )
 def test_anything_doubtful_is_refused_with_its_place(tmp_path, data, message):

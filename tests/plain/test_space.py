@@ -62,7 +62,7 @@ def test_a_space_is_read_as_people_save_it(tmp_path, content):
         ("", "must hold version, family and knobs"),
         (b"PK\x03\x04\x00", "not a text file"),
         ("[" * 2000, "nested too deeply"),
-        (CLEAN + "#" * MAX_FILE_BYTES, "at most 64 KB"),
+        (CLEAN + "#" * MAX_FILE_BYTES, r"larger than a search space can be \(64 KB\)"),
     ],
     ids=lambda value: value[:20],
 )

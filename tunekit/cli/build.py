@@ -14,7 +14,7 @@ from tunekit.kernels.build.binary import BuildError, RejectedError
 from tunekit.kernels.build.cache import SOURCE_SUFFIX
 from tunekit.kernels.build.cache import build as binary_of
 from tunekit.kernels.build.render import render
-from tunekit.spreadsheet import write_output
+from tunekit.user_files import write_output
 
 
 @problem_flags

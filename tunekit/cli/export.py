@@ -12,10 +12,10 @@ from tunekit.cli.options import ProblemFlags, problem_filters
 from tunekit.errors import TunekitError, unknown
 from tunekit.export.winner import cuda_winner
 from tunekit.kernels.target import for_arch
-from tunekit.spreadsheet import write_output
 from tunekit.table import SHIPPED_NAME, Table, dumps, load_table
 from tunekit.table.gpus import model
 from tunekit.tuning.store.derive import derive_table
+from tunekit.user_files import write_output
 
 _FORMATS = ("json", "csv", "bundle", "cpp")
 

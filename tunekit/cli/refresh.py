@@ -14,9 +14,9 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.family import format_config
 from tunekit.kernels.registry import BUILT_IN
 from tunekit.paths import SHIPPED
-from tunekit.spreadsheet import write_output
 from tunekit.table import TABLE_FILE, TORCH, load_table
 from tunekit.table.gpus import model
+from tunekit.user_files import write_output
 
 if TYPE_CHECKING:
     from tunekit.tuning.search.refresh import Review

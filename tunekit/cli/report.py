@@ -10,10 +10,10 @@ from tunekit.cli.options import ProblemFlags, problem_filters
 from tunekit.errors import TunekitError
 from tunekit.reports.ceilings import Ceilings
 from tunekit.reports.wording import count
-from tunekit.spreadsheet import write_output
 from tunekit.table.gpus import model
 from tunekit.tuning.store.derive import derive_table
 from tunekit.tuning.store.log import read_logs
+from tunekit.user_files import write_output
 
 
 @problem_filters

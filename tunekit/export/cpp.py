@@ -11,7 +11,7 @@ from tunekit.kernels.build.render import environment, render
 from tunekit.kernels.cuda.forward import work
 from tunekit.kernels.family import Variant
 from tunekit.paths import TEMPLATES
-from tunekit.spreadsheet import write_output
+from tunekit.user_files import write_output
 from tunekit.version import __version__
 
 _FAMILIES = ("cuda_sm90", "cuda_sm80")

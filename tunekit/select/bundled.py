@@ -12,9 +12,9 @@ from tunekit.kernels.build.identity import family_hash
 from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
-from tunekit.table.files import read_limited
 from tunekit.table.format import check_header
 from tunekit.table.stored import UnknownFeatureError, format_version, problem_from_json, problem_to_json
+from tunekit.user_files import read_limited
 
 MANIFEST, FORMAT = "bundle.json", "tunekit-bundle"
 MAX_BYTES = 64 * 2**20  # of a manifest

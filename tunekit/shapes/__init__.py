@@ -1,4 +1,4 @@
-"""Lists of problems, from flags that take lists and from shapes files. Needs the standard library only."""
+"""Lists of problems, from flags that take lists and from shapes files."""
 
 from tunekit.shapes.file import ShapesFileError, read_shapes, write_shapes
 from tunekit.shapes.shape import INTERPRETED_SIZES, MAX_SHAPES, Shape, as_interpreted, expand

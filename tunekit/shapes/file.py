@@ -13,9 +13,11 @@ from tunekit.problem import FIRST_FIELDS, LATER_FIELDS
 from tunekit.shapes.columns import Column, column_of, from_spare_columns, problem_flags, read_cell, read_header
 from tunekit.shapes.shape import MAX_SHAPES, Shape, expand
 from tunekit.shapes.values import without_separators
-from tunekit.spreadsheet import DELIMITERS, read_rows, read_text, write_csv
+from tunekit.spreadsheet import DELIMITERS, csv_text, read_rows, write_csv
 from tunekit.terminal import printable
+from tunekit.user_files import read_limited
 
+MAX_BYTES = 8 * 2**20
 MAX_COLUMNS = 256
 _HEADER_WITHIN = 50  # rows
 _MOST_FAULTS = 20  # that are listed
@@ -31,7 +33,7 @@ def read_shapes(file: str | os.PathLike[str], **flags: Any) -> list[Shape]:
     """The rows of a shapes file, in order. Problem flags, which may be lists, replace the file's values."""
     path = Path(file).expanduser()
     reader = _Reader(path, {name: value for name, value in flags.items() if value is not None})
-    reader.read(read_text(path))
+    reader.read(csv_text(read_limited(path, MAX_BYTES, "shapes file"), path))
     if reader.faults:
         raise ShapesFileError("\n".join(map(printable, reader.faults)))
     if not reader.shapes:

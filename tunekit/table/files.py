@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from tunekit.errors import TunekitError
 from tunekit.paths import SHIPPED
 from tunekit.table.entry import SHIPPED_NAME
 from tunekit.table.format import MAX_BYTES, loads
 from tunekit.table.lookup import Table
+from tunekit.user_files import read_limited
 
 TABLE_FILE = "best.json"  # in a results folder, and in a bundle
 TableSource = str | os.PathLike[str] | Table
@@ -50,18 +50,6 @@ def read_table(path: Path) -> Table:
     """One table file."""
     table = loads(read_limited(path, MAX_BYTES, "table"), path)
     return Table(table, sources=[path.absolute()], unknown=table.unknown)
-
-
-def read_limited(path: Path, limit: int, kind: str) -> bytes:
-    """A device or a pipe has no size to check first, and may never end."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise TunekitError(f"cannot read the {kind} {path}: {error.strerror}") from None
-    if len(data) > limit:
-        raise TunekitError(f"{path} is larger than a {kind} can be ({limit >> 20} MB)")
-    return data
 
 
 def _open(source: str | os.PathLike[str]) -> Table:

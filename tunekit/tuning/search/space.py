@@ -10,7 +10,7 @@ import yaml
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.family import Family, Value
-from tunekit.spreadsheet import decode
+from tunekit.user_files import decode, read_limited
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * 1024
@@ -69,13 +69,7 @@ class SpaceFile:
         return Space(family, values)
 
     def _parse(self) -> yaml.Node | None:
-        try:
-            with open(self.path, "rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            raise TunekitError(f"cannot read the search space {self.path}: {error.strerror}") from error
-        if len(data) > MAX_FILE_BYTES:
-            raise TunekitError(f"{self.path}: a search space may be at most {MAX_FILE_BYTES // 1024} KB")
+        data = read_limited(self.path, MAX_FILE_BYTES, "search space")
         text = decode(data).translate(_TYPOGRAPHY).expandtabs(2)
         try:
             node: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
