@@ -23,7 +23,7 @@ def main(shapes_path: str, results: str, table: str = "shipped") -> None:
     with Worker() as worker:
         for shape in read_shapes(shapes_path):
             problem, target = shape.problem, worker.target
-            pick, fresh = chooser.choose(problem, problem.mask, False, target)[0], searched.get(problem, target.gpu)
+            pick, fresh = chooser.choose(problem, False, target)[0], searched.get(problem, target.gpu)
             if fresh is None:
                 print(f"{results} has no entry for {shape.name}", file=sys.stderr)
                 continue

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.problem import Problem
-from tunekit.select.choice import passes, simplified
+from tunekit.select.forms import passes, simplified
 from tunekit.shapes import Shape, read_shapes, write_shapes
 
 DIMS = (32, 40, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512)

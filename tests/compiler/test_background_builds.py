@@ -36,7 +36,7 @@ def test_the_first_prefill_orders_what_later_requests_choose_and_changes_no_choi
     monkeypatch.setattr(choice, "build", lambda variant: Binary({}, "none"))
     monkeypatch.setattr(background, "build_in_background", lambda variants: orders.append(list(variants)))
     ahead, on_demand = (Chooser(load_table("shipped"), ahead=flag) for flag in (True, False))
-    own = ahead.choose(PREFILL, None, False, CARD)[0].variant.source_hash
+    own = ahead.choose(PREFILL, False, CARD)[0].variant.source_hash
     ordered = {variant.source_hash for variant in orders[0]}
     assert own not in ordered and len(ordered) == len(orders[0]) < 48
 
@@ -45,15 +45,15 @@ def test_the_first_prefill_orders_what_later_requests_choose_and_changes_no_choi
         batch, length = rng.randint(1, 16), round(30 * 130 ** rng.random())
         for seq in (length, 1):
             call = replace(PREFILL, batch=batch, seq=seq, kv_seq=length, causal=seq > 1)
-            pick = ahead.choose(call, None, False, CARD)[0]
-            assert pick == on_demand.choose(call, None, False, CARD)[0]
+            pick = ahead.choose(call, False, CARD)[0]
+            assert pick == on_demand.choose(call, False, CARD)[0]
             chosen += [pick.variant.source_hash] if pick.variant else []
     assert sum(name in {own, *ordered} for name in chosen) >= 0.98 * len(chosen) > 150
     assert len(orders) == 2  # a prefill and a decode step
 
 
 def test_the_builder_fills_the_cache_and_is_not_started_for_what_is_there():
-    variant = Chooser(load_table("shipped")).likely_variants(PREFILL, None, False, CARD)[0]
+    variant = Chooser(load_table("shipped")).likely_variants(PREFILL, False, CARD)[0]
     assert background.build_in_background([variant]).wait(timeout=120) == 0
     assert cached(variant).cubins
     assert background.build_in_background([variant]) is None
@@ -61,7 +61,7 @@ def test_the_builder_fills_the_cache_and_is_not_started_for_what_is_there():
 
 def test_the_builder_is_not_started_where_the_cache_cannot_be_written(tmp_path):
     (tmp_path / "cache").write_text("a file")
-    variants = Chooser(load_table("shipped")).likely_variants(PREFILL, None, False, CARD)
+    variants = Chooser(load_table("shipped")).likely_variants(PREFILL, False, CARD)
     assert background.build_in_background(variants) is None
 
 
@@ -71,7 +71,7 @@ import os
 from tunekit.kernels.build.background import build_in_background
 from tunekit.select.choice import Chooser, Problem, Target
 from tunekit.table import load_table
-variants = Chooser(load_table("shipped")).likely_variants({PREFILL!r}, None, False, {CARD!r})
+variants = Chooser(load_table("shipped")).likely_variants({PREFILL!r}, False, {CARD!r})
 builder = build_in_background(variants)
 if os.fork():
     assert os.wait()[1] == 0

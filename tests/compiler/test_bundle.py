@@ -49,7 +49,7 @@ def bundle(original, tmp_path, monkeypatch):
 
 
 def choose(chooser, problem, target=H100):
-    return chooser.choose(problem, None, False, target)
+    return chooser.choose(problem, False, target)
 
 
 def in_a_fresh_process(code, **environment):
@@ -68,7 +68,7 @@ from tunekit.select.choice import Chooser, Problem, Target
 from tunekit.runtime.launch import launcher
 chooser = Chooser(tunekit.use_table({str(bundle)!r}))
 for problem in ({TUNED!r}, {replace(CAPPED, seq=300)!r}):
-    assert chooser.choose(problem, None, False, {H100!r})[1].cubins
+    assert chooser.choose(problem, False, {H100!r})[1].cubins
 tunekit.attention(*torch.randn(3, 1, 1, 8, 8))
 """
     assert in_a_fresh_process(code) == []
@@ -130,7 +130,7 @@ def test_a_shape_is_served_with_the_lse_and_with_an_fp32_mask(tmp_path, monkeypa
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))
     chooser = Chooser(tunekit.load_table(tmp_path / "bundle"), compile=False)
     for problem, mask, lse in ((TUNED, None, True), (masked, "additive", True), (masked, "additive_fp32", False)):
-        assert chooser.choose(problem, mask, lse, H100)[1].cubins
+        assert chooser.choose(replace(problem, mask=mask), lse, H100)[1].cubins
 
 
 def test_a_config_that_does_not_fit_the_card_is_skipped(bundle):
@@ -234,5 +234,5 @@ def test_a_bundle_holds_both_passes_of_a_backward_shape_and_a_paged_ones_kernel(
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))
     chooser = Chooser(serving_table(tmp_path / "bundle"), compile=False)
     for problem in (backward, small, paged):
-        pick, binary = chooser.choose(problem, None, True, H100)
+        pick, binary = chooser.choose(problem, True, H100)
         assert pick.variant.spec == problem.spec and binary.cubins

@@ -32,7 +32,7 @@ ENTRY = entry(choice(101.0, block_m=256, stages=2), choice(103.0, split_keys=1),
 
 def served(chooser, **sizes):
     problem = replace(TUNED, **sizes)
-    config = next(chooser.picks(problem, None, False, CARD)).variant.config
+    config = next(chooser.picks(problem, False, CARD)).variant.config
     return config["block_m"], config["split_keys"], config["stages"]
 
 

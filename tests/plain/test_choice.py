@@ -13,6 +13,7 @@ from tunekit.kernels.registry import BACKWARD, supporting
 from tunekit.kernels.target import for_arch
 from tunekit.select import choice, ranking
 from tunekit.select.choice import Chooser
+from tunekit.select.forms import simplified
 from tunekit.table import Choice, Table, load_table
 
 CARD = for_arch("sm_90")._replace(gpu=H100)
@@ -50,7 +51,7 @@ def lost(time_us, **flags):
 
 def pick(entries, target=CARD, lse=False, **flags):
     posed = problem(**flags)
-    return Chooser(Table(entries)).choose(posed, posed.mask, lse, target)[0]
+    return Chooser(Table(entries)).choose(posed, lse, target)[0]
 
 
 @pytest.mark.parametrize("feature", FEATURES, ids=str)
@@ -164,15 +165,15 @@ def test_the_choice_does_not_depend_on_the_calls_before_it():
     calls = [replace(llama, seq=rng.choice((1, 2, keys - 1, keys)), kv_seq=keys) for keys in lengths]
     chooser, unused = Chooser(table), Chooser(table)
     for call in calls:
-        found, afresh = chooser.choose(call, None, False, CARD)[0], next(unused.picks(call, None, False, CARD))
+        found, afresh = chooser.choose(call, False, CARD)[0], next(unused.picks(call, None, False, CARD))
         assert found == afresh
-        assert found.entry is None or (found.entry.match == "near" or found.entry.problem == choice.simplified(call))
+        assert found.entry is None or (found.entry.match == "near" or found.entry.problem == simplified(call))
 
 
 def test_close_lengths_do_not_pass_for_an_exact_entry():
     chooser = Chooser(Table([tuned(seq=1, kv_seq=keys) for keys in (511, 517)]))
     matches = {
-        keys: chooser.choose(problem(seq=1, kv_seq=keys), None, False, CARD)[0].entry.match for keys in range(500, 530)
+        keys: chooser.choose(problem(seq=1, kv_seq=keys), False, CARD)[0].entry.match for keys in range(500, 530)
     }
     assert [keys for keys, match in matches.items() if match == "exact"] == [511, 517]
 
@@ -183,7 +184,7 @@ def test_many_shapes_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(ranking, "MAX_CONFIGS", 5)
     chooser = Chooser(load_table("shipped"))
     for batch in range(1, 200):
-        assert chooser.choose(problem(batch=batch, dim=64 + 8 * (batch % 9)), None, False, CARD)[1]
+        assert chooser.choose(problem(batch=batch, dim=64 + 8 * (batch % 9)), False, CARD)[1]
     members = [*vars(chooser).values(), *vars(chooser._ranking).values()]
     caches = [member for member in members if isinstance(member, dict)]
     assert max(map(len, caches)) <= 50
@@ -193,9 +194,9 @@ def test_a_card_with_no_entries_is_told_once_how_to_tune_it():
     chooser = Chooser(load_table("shipped"))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for seq in (100, 200):
-            chooser.choose(problem(seq=seq), None, False, A100)
-            chooser.choose(problem(seq=seq), None, False, CARD._replace(gpu="NVIDIA H200"))
-        Chooser(Table()).choose(problem(), None, False, A100)
+            chooser.choose(problem(seq=seq), False, A100)
+            chooser.choose(problem(seq=seq), False, CARD._replace(gpu="NVIDIA H200"))
+        Chooser(Table()).choose(problem(), False, A100)
     assert len(caught) == 1 and "no entries for NVIDIA A100" in str(caught[0].message)
     assert "tunekit run --tune" in str(caught[0].message)
 

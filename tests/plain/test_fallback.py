@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tunekit
 from tests.support.serving import assert_attention, attend_and_check
 from tunekit.runtime import fallback
-from tunekit.select.choice import reach
+from tunekit.select.forms import reach
 
 
 @pytest.fixture

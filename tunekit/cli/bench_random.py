@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import FIELDS
-from tunekit.select.choice import passes
+from tunekit.select.forms import passes
 from tunekit.shapes import Shape, write_shapes
 from tunekit.spreadsheet import csv_bytes, write_csv
 from tunekit.tuning.measure.draws import KINDS, ON_A_CPU, ON_A_GPU, draw_shapes

@@ -9,7 +9,7 @@ import typer
 
 from tunekit.cli.options import ProblemFlags, TableOption, problem_flags
 from tunekit.kernels.family import format_config
-from tunekit.select.choice import simplified
+from tunekit.select.forms import simplified
 from tunekit.select.stale import staleness
 from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, Entry, Table, serving_table

@@ -21,7 +21,7 @@ from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_no_gr
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
-from tunekit.select.choice import padded, simplified
+from tunekit.select.forms import padded, simplified
 from tunekit.select.workload import check_writable, grouped
 from tunekit.shapes import write_shapes
 

@@ -20,7 +20,7 @@ from tunekit.runtime.operators import attention_op, name_of, table_named
 from tunekit.runtime.planning import why_pytorch_trains
 from tunekit.runtime.policy import chooser_for, current_policy
 from tunekit.runtime.torch_private import in_function_transform
-from tunekit.select.choice import padded
+from tunekit.select.forms import padded
 from tunekit.table import Table
 
 # What stands for a number that the graph leaves open, when it is decided who serves a call with gradients.
@@ -79,7 +79,7 @@ def _kernels_train(table: str | None, device: torch.device, lse: bool, determini
     chooser, problem = chooser_for(current_policy(), table_named(table)), padded(Problem(**flags))
     if why_pytorch_trains(chooser, problem, lse, deterministic, device):
         return False
-    forward, _ = chooser.choose(problem, problem.mask, True, target_of(device))
+    forward, _ = chooser.choose(problem, True, target_of(device))
     return forward.variant is not None
 
 

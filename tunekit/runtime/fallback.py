@@ -22,7 +22,7 @@ from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
 from tunekit.runtime.unpacking import as_padded_batch
-from tunekit.select.choice import reach
+from tunekit.select.forms import reach
 
 BLOCK_SCORES = 2**26  # scores held at once
 _SDPA_TENSORS = ("q", "k", "v", "mask", "q_lengths", "kv_lengths")  # lengths become part of its mask

@@ -15,7 +15,8 @@ from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.launch.planner import make_plan
 from tunekit.runtime.policy import KERNEL_DEVICES, chooser_for, current_policy
-from tunekit.select.choice import Chooser, padded, passes
+from tunekit.select.choice import Chooser
+from tunekit.select.forms import padded, passes
 from tunekit.shapes import read_shapes
 from tunekit.table import SHIPPED_NAME
 
@@ -26,7 +27,7 @@ def planned(chooser: Chooser, description: Description, device: torch.device) ->
     """No plan means PyTorch. A backward pass follows a forward kernel, so SDPA can no longer take it over."""
     problem, call = description
     while True:
-        pick, binary = chooser.choose(problem, problem.mask, call.lse or problem.backward, target_of(device))
+        pick, binary = chooser.choose(problem, call.lse or problem.backward, target_of(device))
         variant, match = pick.variant, None if pick.entry is None else pick.entry.match
         if variant is None:
             return Explanation("torch", pick.reason, match=match), None
@@ -47,7 +48,7 @@ def why_pytorch_trains(
     """Why PyTorch serves both passes of this call, or None if a kernel serves its backward pass."""
     beyond_sdpa = lse or deterministic or not forward.spec.features <= SDPA_FEATURES  # SDPA has only a global switch
     backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
-    pick, _ = chooser.choose(backward, backward.mask, beyond_sdpa, target_of(device))
+    pick, _ = chooser.choose(backward, beyond_sdpa, target_of(device))
     return None if pick.variant else f"for the backward pass, {pick.reason}"
 
 
@@ -86,7 +87,7 @@ def _warm_up(chooser: Chooser, problem: Problem, device: torch.device) -> Explan
 def _load(chooser: Chooser, problem: Problem, call: Call, device: torch.device) -> Explanation:
     explanation, _ = planned(chooser, Description(problem, call), device)
     if device.type == "cuda":
-        pick, _ = chooser.choose(problem, problem.mask, call.lse, target_of(device))
+        pick, _ = chooser.choose(problem, call.lse, target_of(device))
         for variant in chooser.stand_ins(pick):
             chooser.binary(variant)
     return explanation

@@ -14,7 +14,8 @@ from tunekit.kernels.target import INTERPRETER, Target, for_arch, known_target
 from tunekit.paths import write_atomically
 from tunekit.problem import Problem
 from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest_bytes
-from tunekit.select.choice import Chooser, padded, passes, simplified
+from tunekit.select.choice import Chooser
+from tunekit.select.forms import padded, passes, simplified
 from tunekit.select.ranking import Pick
 from tunekit.table import SHIPPED_NAME, TABLE_FILE, Table, dumps, load_table
 from tunekit.terminal import printable
@@ -60,13 +61,13 @@ def _contents(table: Table, problems: Sequence[Problem], archs: Sequence[str]) -
     # An architecture's bare target stands for its models that have no entries.
     targets = wanted + [card for card in cards.values() if any(card.arch == target.arch for target in wanted)]
     of_entries = [
-        (p, p.mask, entry.problem.backward and not p.backward, cards[entry.gpu])  # training needs the forward's LSE
+        (p, entry.problem.backward and not p.backward, cards[entry.gpu])  # training needs the forward's LSE
         for entry in table
         if entry.gpu in cards
         for p in passes(entry.problem)
     ]
     posed = [each for problem in problems for each in passes(padded(problem))]
-    of_problems = [(p, *form, target) for p in posed for form in _forms(p) for target in targets]
+    of_problems = [(*form, target) for p in posed for form in _forms(p) for target in targets]
 
     # Without the bundles that the table may have come from, and as its entries will be when read from this one.
     alone = Table((replace(entry, source="") for entry in table), same_arch=table.same_arch)
@@ -74,9 +75,9 @@ def _contents(table: Table, problems: Sequence[Problem], archs: Sequence[str]) -
     defaults: dict[tuple[str, Problem], Default] = {}
     for layers, questions in ((alone, of_entries + of_problems), (load_table(alone, SHIPPED_NAME), of_problems)):
         chooser = Chooser(layers)
-        for problem, mask, lse, target in questions:
-            pick = _pick(chooser, problem, mask, lse, target)
-            if pick is None and (mask, lse) == (problem.mask, False) and layers is alone:
+        for problem, lse, target in questions:
+            pick = _pick(chooser, problem, lse, target)
+            if pick is None and not lse and problem.mask != "additive_fp32" and layers is alone:
                 warnings.warn(f"no kernel serves {problem} on {target.arch}", stacklevel=3)
             if pick is not None and (variant := pick.variant):
                 stand_ins = chooser.stand_ins(pick) if layers is alone and not pick.borrowed else []
@@ -87,16 +88,16 @@ def _contents(table: Table, problems: Sequence[Problem], archs: Sequence[str]) -
     return list(variants.values()), list(defaults.values())
 
 
-def _pick(chooser: Chooser, problem: Problem, mask: str | None, lse: bool, target: Target) -> Pick | None:
+def _pick(chooser: Chooser, problem: Problem, lse: bool, target: Target) -> Pick | None:
     """Whether a borrowed config serves depends on how it compiles."""
-    pick = next(chooser.picks(problem, mask, lse, target), None)
-    return chooser.choose(problem, mask, lse, target)[0] if pick and pick.borrowed else pick
+    pick = next(chooser.picks(problem, lse, target), None)
+    return chooser.choose(problem, lse, target)[0] if pick and pick.borrowed else pick
 
 
-def _forms(problem: Problem) -> list[tuple[str | None, bool]]:
-    """A problem names neither its mask's width nor the LSE, and either can call for a kernel where SDPA would do."""
+def _forms(problem: Problem) -> list[tuple[Problem, bool]]:
+    """The LSE and an fp32 mask can each call for a kernel where SDPA would do."""
     masks = [problem.mask, "additive_fp32"] if problem.mask == "additive" else [problem.mask]
-    return [(mask, lse) for mask in masks for lse in (False, True)]
+    return [(replace(problem, mask=mask), lse) for mask in masks for lse in (False, True)]
 
 
 def _cards(table: Table) -> dict[str, Target]:

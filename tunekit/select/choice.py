@@ -4,7 +4,6 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from operator import attrgetter
 
 from tunekit.bounded import Bounded
@@ -12,12 +11,12 @@ from tunekit.kernels.build import background
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build, cache_path, cached
 from tunekit.kernels.build.compilers import compiler_version
-from tunekit.kernels.call import ALIGNMENT
 from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import FIELDS, SDPA_FEATURES, Problem, Spec, resized
+from tunekit.problem import FIELDS, Problem, resized
 from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
+from tunekit.select.forms import pytorch_fuses, reach, simplified
 from tunekit.select.ranking import MAX_CONFIGS, Pick, Question, Ranking
 from tunekit.table import SHIPPED_NAME, Table
 from tunekit.table.distance import TILE
@@ -30,52 +29,6 @@ _FINE_STEP = 32
 
 _all_but_lengths = attrgetter(*(name for name in FIELDS if name not in ("seq", "kv_seq")))
 Answer = tuple[Pick, Binary | None]
-
-
-def reach(
-    causal: bool, left: int | None, right: int | None, align: str, seq: int, kv_seq: int
-) -> tuple[bool, int | None, int | None]:
-    """Causality and the window's sides, less those that hide no key at these lengths or at shorter ones."""
-    behind, ahead = (seq, kv_seq) if align == "top_left" else (kv_seq, seq)
-    right = 0 if causal else right
-    if left is not None and left >= behind - 1:
-        left = None
-    if right is not None and right >= ahead - 1:
-        right = None
-    return (True, left, None) if right == 0 else (False, left, right)
-
-
-def simplified(problem: Problem) -> Problem:
-    p = problem
-    causal, left, right = reach(p.causal, p.window_left, p.window_right, p.align, p.seq, p.kv_seq)
-    if (causal, left, right) == (p.causal, p.window_left, p.window_right):
-        return p
-    return replace(p, causal=causal, window_left=left, window_right=right)
-
-
-def padded_dim(dim: int, element_bytes: int) -> int:
-    return dim + -dim % (ALIGNMENT // element_bytes)
-
-
-def padded(problem: Problem) -> Problem:
-    """With the head dims that a kernel is given."""
-    return replace(problem, dim=padded_dim(problem.dim, problem.spec.qk_bytes), v_dim=padded_dim(problem.v_dim, 2))
-
-
-def passes(problem: Problem) -> list[Problem]:
-    """What the runtime poses for a problem: itself, and after a backward one its forward pass."""
-    if not problem.backward:
-        return [problem]
-    backward = replace(problem, sinks=False)  # sinks reach it only through the LSE
-    return [backward, replace(problem, backward=False, deterministic=False)]
-
-
-def pytorch_fuses(problem: Problem, mask: str | None, lse: bool) -> bool:
-    """Whether SDPA's own arguments express this, so that it runs with no score matrix in memory."""
-    spec = problem.spec
-    if lse or not spec.features <= SDPA_FEATURES or mask == "additive_fp32":
-        return False
-    return not spec.causal or (mask is None and (problem.align == "top_left" or problem.seq == problem.kv_seq))
 
 
 class Chooser:
@@ -106,38 +59,38 @@ class Chooser:
                 f"their calls. Export it again: tunekit export --table {folder} --format bundle --out NEW_FOLDER"
             )
 
-    def choose(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> Answer:
-        """The first of `picks` that can run, with its binary. `mask` is as in `Spec`; `lse` rules SDPA out."""
+    def choose(self, problem: Problem, lse: bool, target: Target) -> Answer:
+        """The first of `picks` that can run, with its binary. `lse` rules SDPA out."""
         p = problem
         hidden = reach(p.causal, p.window_left, p.window_right, p.align, p.seq, p.kv_seq)
-        key = (_all_but_lengths(p), self._rounded_lengths(p), p.seq == p.kv_seq, hidden, mask, lse, target)
+        key = (_all_but_lengths(p), self._rounded_lengths(p), p.seq == p.kv_seq, hidden, lse, target)
         if answer := self._answers.get(key):
             return answer
         if target != INTERPRETER and self._is_first(target):
             self._suggest_tuning(target)
 
         def before_compiling(variant: Variant) -> None:
-            if self._ahead and self._is_first((kind_of(p), mask, lse, target)):
-                likely = self.likely_variants(p, mask, lse, target)
+            if self._ahead and self._is_first((kind_of(p), lse, target)):
+                likely = self.likely_variants(p, lse, target)
                 background.build_in_background(each for each in likely if each.source_hash != variant.source_hash)
 
-        return self._answers.keep(key, self._first_that_runs(self.picks(p, mask, lse, target), before_compiling))
+        return self._answers.keep(key, self._first_that_runs(self.picks(p, lse, target), before_compiling))
 
-    def picks(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> Iterator[Pick]:
+    def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
         plain, lengths = simplified(problem), self._rounded_lengths(problem)
-        fused = pytorch_fuses(plain, mask, lse)
+        fused = pytorch_fuses(plain, lse)
         questions = [
-            Question(resized(posed, *lengths, posed.layout), _spec(posed, mask), target, fused)
+            Question(resized(posed, *lengths, posed.layout), posed.spec, target, fused)
             for posed in ((plain,) if plain is problem else (plain, problem))
         ]
         for pick in self._ranking.picks(questions):
             if not (self._broken and pick.variant and pick.variant.source_hash in self._broken):
                 yield pick
 
-    def likely_variants(self, problem: Problem, mask: str | None, lse: bool, target: Target) -> list[Variant]:
+    def likely_variants(self, problem: Problem, lse: bool, target: Target) -> list[Variant]:
         """What this call's model will ask for at other sizes and no bundle holds, the most often chosen first."""
-        picks = (next(self.picks(each, mask, lse, target), None) for each in likely_problems(problem))
+        picks = (next(self.picks(each, lse, target), None) for each in likely_problems(problem))
         variants = [pick.variant for pick in picks if pick and pick.variant]
         counts = Counter(variant.source_hash for variant in variants)
         by_hash = {variant.source_hash: variant for variant in variants}
@@ -232,8 +185,3 @@ def _rounded(length: int, widest_step: int) -> int:
         return length
     step = min(max(16, 1 << (length.bit_length() - 5)), widest_step)
     return length | (step - 1) if length % step else length
-
-
-def _spec(problem: Problem, mask: str | None) -> Spec:
-    spec = problem.spec
-    return spec if spec.mask == mask else spec._replace(mask=mask)

@@ -6,7 +6,7 @@ from torch import Tensor
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.torch_private import has_no_memory
-from tunekit.select.choice import padded_dim
+from tunekit.select.forms import padded_dim
 
 _MATRICES = ("q", "k", "v", "saved_out", "d_out")  # the operands that kernels load in pieces of 16 bytes
 

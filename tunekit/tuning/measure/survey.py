@@ -12,7 +12,8 @@ from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.select.choice import Chooser, padded, passes
+from tunekit.select.choice import Chooser
+from tunekit.select.forms import padded, passes
 from tunekit.table import serving_table
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.process import ChildError, first_line
@@ -101,6 +102,6 @@ class Survey:
 
     def _variants(self, problem: Problem) -> Iterator[Variant]:
         for each in passes(padded(problem)) if self.target != INTERPRETER else ():
-            pick = next(self._chooser.picks(each, each.mask, problem.backward, self.target), None)
+            pick = next(self._chooser.picks(each, problem.backward, self.target), None)
             if pick and pick.variant:
                 yield pick.variant

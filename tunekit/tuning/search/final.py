@@ -9,8 +9,8 @@ from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.select.choice import pytorch_fuses, simplified
 from tunekit.select.fit import best_of_each_kind
+from tunekit.select.forms import pytorch_fuses, simplified
 from tunekit.table import TORCH, Choice
 from tunekit.tuning.store.records import Contestant, Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate, Outcome, Timing
@@ -48,7 +48,7 @@ def stored_family(name: str, families: Mapping[str, str]) -> Family:
 
 
 def sdpa_serves(problem: Problem) -> bool:
-    return pytorch_fuses(simplified(problem), problem.mask, lse=False)
+    return pytorch_fuses(simplified(problem), lse=False)
 
 
 def versions(worker: Worker) -> dict[str, str]:

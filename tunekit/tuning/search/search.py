@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import Problem, Spec
-from tunekit.select.choice import passes
+from tunekit.select.forms import passes
 from tunekit.shapes import Shape, as_interpreted
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
 from tunekit.tuning.store.records import Final, Trial
