@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import tunekit
 from tests.support.serving import servers, serving
@@ -144,6 +145,69 @@ def test_packed_documents_need_no_mask(seen, kind):
     eager, ours = (model(prompts("none")[0], position_ids=positions, use_cache=False)[0] for model in twins(kind))
     torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
     assert seen and not any("attn_mask" in arguments for arguments in seen)
+
+
+DOCUMENTS = [[5, 9, 4, 7, 8, 3, 6, 11], [12], [20, 21, 9, 30]]
+
+
+def flattened(device="cpu"):
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(
+        [{"input_ids": x} for x in DOCUMENTS]
+    )
+    del batch["labels"]
+    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
+
+
+def each_alone(model):
+    return torch.cat([model(torch.tensor([tokens], device=model.device))[0] for tokens in DOCUMENTS], 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "modernbert"])
+def test_documents_with_offsets_are_kept_apart_with_no_mask(server, seen, kind):
+    exact = server == ("cpu", None)
+    eager, ours = twins(kind, server.device, torch.float32 if exact else torch.float16)
+    results = []
+    for model, out in ((eager, each_alone(eager)), (ours, ours(**flattened(server.device))[0])):
+        results.append((out, torch.autograd.grad(out[..., 0].mean(), model.get_input_embeddings().weight)))
+    torch.testing.assert_close(results[1], results[0], atol=1e-4 if exact else 3e-2, rtol=0)
+    assert seen and not any("attn_mask" in arguments for arguments in seen)
+
+
+@pytest.mark.parametrize("way", ["a static cache", "padding", "no longest", "compiled", "compiled with no cache"])
+@torch.no_grad()
+def test_documents_with_offsets_are_kept_apart_beside_any_mask(way):
+    (eager, ours), batch = twins("gemma2"), flattened()
+    if way == "a static cache":
+        batch["past_key_values"] = transformers.StaticCache(ours.config, 16)
+    elif way == "padding":
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        batch |= {name: pad(batch[name], (0, 3)) for name in ("input_ids", "position_ids", "attention_mask")}
+    elif way == "no longest":
+        del batch["max_length_q"], batch["max_length_k"]
+    else:
+        ours = torch.compile(ours, fullgraph=True, backend="eager")
+        batch["use_cache"] = way == "compiled"
+    torch.testing.assert_close(ours(**batch)[0][:, :13], each_alone(eager), atol=1e-4, rtol=0)
+
+
+def test_chunks_that_would_not_start_with_each_document_are_refused():
+    with pytest.raises(tunekit.TunekitError, match="use use_cache=False"):
+        twins("llama4_text")[1](**flattened())
+
+
+def test_offsets_apply_to_the_rows_that_they_count():
+    q, k, v = torch.randn(3, 1, 1, 6, 8)
+    bias = torch.randn(1, 1, 4, 6)
+
+    def attend(q_offsets, k_offsets):
+        offsets = {"cu_seq_lens_q": torch.tensor(q_offsets), "cu_seq_lens_k": torch.tensor(k_offsets)}
+        layer = torch.nn.Identity()
+        return huggingface.attention_forward(layer, q[:, :, :4], k, v, None, position_bias=bias, **offsets)[0]
+
+    same = torch.tensor([0, 1, 1, 1])[:, None] == torch.tensor([0, 0, 0, 0, 1, 1])
+    apart = tunekit.attention(q[:, :, :4], k, v, bias.masked_fill(~same, -torch.inf))
+    torch.testing.assert_close(attend([0, 1, 4], [0, 4, 6]).transpose(1, 2), apart)
+    torch.testing.assert_close(attend([0, 1, 4], [0, 1, 4]).transpose(1, 2), tunekit.attention(q[:, :, :4], k, v, bias))
 
 
 def test_a_copy_of_a_mask_is_still_unwritten(seen):

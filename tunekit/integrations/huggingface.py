@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.huggingface_batching import attend_batched, is_batched, keep_for_batching
+from tunekit.integrations.huggingface_documents import check_chunks, has_documents, within_documents
 from tunekit.integrations.huggingface_masks import Arguments, arguments_of, as_tensor, make_mask
 from tunekit.runtime.attention import attention, attention_varlen, traced_or_served
 from tunekit.runtime.inputs.operands import Operands
@@ -108,12 +109,17 @@ def attention_forward(
         arguments = _without_mask(module, is_causal, query.shape[2], key.shape[2])
     else:
         arguments = arguments_of(attention_mask, query, key)
-        if "offsets" in arguments and plain_scores:
-            return _packed(query, key, value, **arguments, **common), None
-        if "mask_plan" in arguments and plain_scores:
-            return _planned(query, key, value, **arguments, **common).transpose(1, 2).contiguous(), None
-        if "offsets" in arguments or "mask_plan" in arguments:
+        if "offsets" in arguments and not plain_scores:
             arguments = {"attn_mask": as_tensor(attention_mask)}
+    if has_documents(module, query, key, arguments, others):
+        check_chunks(module, key.shape[2], others)
+        arguments = within_documents(query, key, attention_mask, arguments, others, may_pack=plain_scores)
+    if "offsets" in arguments:
+        return _packed(query, key, value, **arguments, **common), None
+    if "mask_plan" in arguments:
+        if plain_scores:
+            return _planned(query, key, value, **arguments, **common).transpose(1, 2).contiguous(), None
+        arguments = {"attn_mask": arguments["attn_mask"]}
     arguments = arguments | common
     mask = _with_bias(arguments.get("attn_mask"), position_bias)
     if mask is not None:
@@ -148,9 +154,16 @@ def _has_fused_attention(module_name: str) -> bool:
     return not models or any(model._supports_sdpa or model._supports_attention_backend for model in models)
 
 
-def _packed(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, **arguments: Any) -> Tensor:
+def _packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    **arguments: Any,
+) -> Tensor:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    out: Tensor = attention_varlen(q, k, v, offsets, offsets, longest, longest, **arguments)
+    out: Tensor = attention_varlen(q, k, v, *offsets, *longest, **arguments)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[1:]).contiguous()
 
 

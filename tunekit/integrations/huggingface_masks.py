@@ -16,7 +16,7 @@ from torch import Tensor
 from tunekit.runtime import torch_private
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 
-# Those of `attention`, with "mask_plan" beside a full mask; or with "offsets" and "longest", of `attention_varlen`.
+# Those of `attention`, with "mask_plan" beside a full mask; or `attention_varlen`'s pairs "offsets" and "longest".
 Arguments = dict[str, Any]
 aten = torch.ops.aten
 torch.compiler.allow_in_graph(torch_private.write_count)
@@ -92,7 +92,7 @@ def make_mask(**request: Any) -> Tensor | None:
         unskipped["q_offset"] = offset.clone()
     if arguments is None:
         visible = masks.sdpa_mask(**unskipped)
-        arguments, write = _full_mask(visible), partial(_additive, visible, dtype)
+        arguments, write = full_mask(visible), partial(_additive, visible, dtype)
     else:
         write = partial(masks.eager_mask, **unskipped)
     if not torch.compiler.is_compiling():
@@ -108,7 +108,7 @@ def _needs_boolean_mask(config_name: str) -> bool:
     return config_name == "Gemma4AudioConfig" and bool(sys.modules["transformers"].Gemma4AudioModel._supports_sdpa)
 
 
-def _full_mask(visible: Tensor) -> Arguments:
+def full_mask(visible: Tensor) -> Arguments:
     """In a compiled graph, with its plan: there that is one fused pass, which spares each layer its own."""
     if not torch.compiler.is_dynamo_compiling() or _is_exporting():
         return {"attn_mask": visible}
@@ -271,4 +271,5 @@ def _packed(arguments: Arguments, documents: Tensor) -> Arguments | None:
         return None
     starts = steps.flatten().nonzero()[:, 0]
     offsets = torch.cat([starts, torch.tensor([steps.numel()], device="cpu")]).int()
-    return arguments | {"offsets": offsets.to(documents.device), "longest": int(offsets.diff().max())}
+    on_device, longest = offsets.to(documents.device), int(offsets.diff().max())
+    return arguments | {"offsets": (on_device, on_device), "longest": (longest, longest)}
