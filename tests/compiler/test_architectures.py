@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from tests.support import architectures
-from tunekit.integrations import huggingface
+from tunekit.integrations import huggingface, huggingface_batching
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -27,6 +27,33 @@ def test_an_architecture_matches_eager_or_is_refused(name):
     if verdict == architectures.NOT_RUN and name in SAMPLE:
         pytest.skip(detail)
     assert verdict not in (architectures.WRONG, architectures.CRASHES, architectures.NOT_RUN), detail
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("exaone4", "generate_batch"),
+        ("phimoe+window", "generate_batch"),
+        ("doge", "generate_batch (refused)"),
+        ("modernbert", "offsets"),
+    ],
+)
+def test_requests_and_documents_that_share_a_row_match_eager(name, case):
+    verdict, detail = architectures.compare(name)
+    assert verdict == architectures.MATCHES and case in detail.split(", "), detail
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "wrong", "case"),
+    [
+        (huggingface_batching, "_layer_type", "full_attention", "generate_batch"),
+        (huggingface, "has_documents", False, "offsets"),
+    ],
+)
+def test_the_sweep_notices_a_lost_window_and_lost_offsets(monkeypatch, module, function, wrong, case):
+    monkeypatch.setattr(module, function, lambda *_: wrong)
+    verdict, detail = architectures.compare("mistral")
+    assert verdict == architectures.WRONG and detail.startswith(case)
 
 
 def test_the_sweep_notices_a_lost_padding_mask(monkeypatch):

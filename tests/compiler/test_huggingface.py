@@ -13,6 +13,8 @@ from tunekit.runtime.inputs.operands import Operands
 
 transformers = pytest.importorskip("transformers")
 
+from tests.support.token_batches import known_memory  # noqa: E402
+
 SIZES = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = SIZES | {"vocab_size": 50, "num_key_value_heads": 1, "head_dim": 64, "initializer_range": 0.1}
 CONFIGS = {
@@ -316,7 +318,8 @@ def test_generate_batch_gives_the_tokens_of_generate(server, kind):
     requests = [prompts("none", length=length)[0][0].tolist() for length in (3, 21, 9)]
     generation = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
-    results = ours.generate_batch(requests, generation, batching, progress_bar=False)
+    with known_memory():
+        results = ours.generate_batch(requests, generation, batching, progress_bar=False)
     assert ours.config._attn_implementation == "tunekit"
     server.assert_served()
     for request, result in zip(requests, results.values(), strict=True):

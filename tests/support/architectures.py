@@ -2,8 +2,8 @@
 
     python -m tests.support.architectures sweep.jsonl --jobs 4
 
-Each is built small and run unpadded, padded on each side, and with a cache. A sweep that is stopped goes on from its
-file. The exit status is 1 if any architecture is wrong or crashes.
+Each is built small and run unpadded, padded on each side, with a cache, with several documents in a row, and by
+`generate_batch`. A sweep that is stopped goes on from its file. The exit status is 1 if any is wrong or crashes.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 import tunekit
-from tests.support import small_models
+from tests.support import small_models, token_batches
 from tests.support.small_models import BATCH, LENGTH
 from tunekit.integrations.huggingface_masks import LazyMask
 
@@ -50,6 +50,8 @@ VARIANTS = {
     "llama+bidirectional": {"is_causal": False},
     "mllama_text_model+cross": {"cross_attention_layers": [1]},
 }
+WINDOWED = ["doge", "minimax", "ministral3", "mixtral", "phi3", "phi4_multimodal", "phimoe", "starcoder2"]
+VARIANTS |= {f"{kind}+window": {"sliding_window": 4} for kind in WINDOWED}
 # Where eager attention and "sdpa" differ, eager is taken to be right, except here.
 AS_SDPA = {
     "blt_global_transformer",  # an inner part that is always given a mask. With none, only eager is not causal
@@ -77,6 +79,7 @@ def compare(name):
         reads_padding = max(errors.values()) > TOLERANCE
         if reads_padding:
             errors = _errors(name, eager, config, inputs, _ZerosForEmptyRows)
+        errors |= token_batches.errors(eager, config, inputs, TOLERANCE)
     except NotRun as error:
         return NOT_RUN, str(error)
     except tunekit.TunekitError as error:

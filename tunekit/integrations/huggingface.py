@@ -101,8 +101,8 @@ def attention_forward(
         common["sinks"] = sinks.reshape(-1)
     plain_scores = position_bias is None and not by_row
     if is_batched(others):
-        if not plain_scores:
-            raise TunekitError('continuous batching on tunekit takes no position bias or sinks by token: use "eager"')
+        if attention_mask is not None or not plain_scores:
+            raise TunekitError("continuous batching takes no mask, bias or sinks by token from a layer: use generate")
         return attend_batched(module, query, key, value, others, **common), None
 
     if attention_mask is None:

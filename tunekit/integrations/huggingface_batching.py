@@ -6,7 +6,6 @@ It offers its page tables only to flash-attn. Other back ends get each request's
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
@@ -18,24 +17,24 @@ def is_batched(others: dict[str, Any]) -> bool:
 
 
 def attend_batched(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, others: dict[str, Any], **arguments: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, others: dict[str, Any], **arguments: Any
 ) -> Tensor:
     """Takes (1, heads, tokens, dim), and returns (1, tokens, heads, dim)."""
     if others.get("block_table") is not None:
         raise TunekitError("transformers has passed a page table: use max_blocks_per_request=0")
+    layer_type = _layer_type(module.config, module.layer_idx)
+    if layer_type not in ("full_attention", "sliding_attention"):
+        raise TunekitError(f"continuous batching has no cache for layers of {layer_type}: use generate")
+    window = module.config.sliding_window if layer_type == "sliding_attention" else None
     if (cache := others.get("cache")) is not None:  # later releases update the cache themselves
         k, v = cache.update(key, value, module.layer_idx, others["read_index"], others["write_index"])
-        window = cache.sliding_windows[module.layer_idx]
-        window = None if window == 1 else window
         longest_query, longest_key = others["max_seqlen_q"], others["max_seqlen_k"]
     else:
         k, v = key[0].transpose(0, 1), value[0].transpose(0, 1)
-        window = others.get("sliding_window") or getattr(module, "sliding_window", None)
         longest_query, longest_key = others["max_length_q"], others["max_length_k"]
     key_offsets = others["cu_seq_lens_k"]
     if isinstance(key_offsets, dict):
-        kind = "sliding_attention" if window else "full_attention"
-        key_offsets, longest_key = key_offsets[kind], longest_key[kind]
+        key_offsets, longest_key = key_offsets[layer_type], longest_key[layer_type]
     out: Tensor = attention_varlen(
         query[0].transpose(0, 1),
         k,
@@ -49,6 +48,13 @@ def attend_batched(
         **arguments,
     )
     return out[None]
+
+
+def _layer_type(config: Any, layer: int) -> str:
+    """As the cache has it. A layer's own `sliding_window` is set in some global layers, and missing in local ones."""
+    if layer_types := getattr(config, "layer_types", None):
+        return str(layer_types[layer])
+    return "full_attention" if getattr(config, "sliding_window", None) is None else "sliding_attention"
 
 
 @functools.cache
