@@ -211,9 +211,6 @@ class Problem:
 
 FLAGS: dict[str, Flag] = {field.name: field.type.__metadata__[0] for field in fields(Problem)}  # type: ignore[union-attr]
 FIELDS = tuple(FLAGS)
-# Those of the first release. In CSV files the later ones follow all of that release's columns.
-FIRST_FIELDS = FIELDS[: FIELDS.index("backward")]
-LATER_FIELDS = FIELDS[len(FIRST_FIELDS) :]
 CHOICES = {name: flag.choices for name, flag in FLAGS.items() if flag.choices}
 
 _CACHED_BY_SIZE = [name for name, member in vars(Problem).items() if type(member) is cached_property and name != "spec"]

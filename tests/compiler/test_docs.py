@@ -18,7 +18,7 @@ import tunekit
 from tunekit.cli import COMMANDS, main
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import for_arch
-from tunekit.problem import FIELDS, LATER_FIELDS, Problem
+from tunekit.problem import FIELDS, Problem
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
@@ -136,11 +136,6 @@ def test_the_reference_lists_every_environment_variable():
     source = "".join(path.read_text() for path in ROOT.glob("tunekit/**/*.py"))
     read = {name for name in re.findall(r'environ\.get\("(TUNEKIT_\w+)', source) if not name.startswith("TUNEKIT_RUN_")}
     assert names_under("docs/reference.md", "Environment variables") == read
-
-
-def test_the_fields_that_need_format_version_2_are_listed_in_their_order():
-    listed = re.search(r"The new fields are (.*?)\.", text_of("docs/formats.md"), re.DOTALL)[1]
-    assert tuple(re.findall(r"`(\w+)`", listed)) == LATER_FIELDS
 
 
 def spelt(values):

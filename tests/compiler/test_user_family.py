@@ -108,7 +108,6 @@ def test_the_interpreter_takes_what_the_compiler_takes(edited, old, new):
         ('language = "triton"', 'language = "hip"', "language must be cuda or triton"),
         ('space = "space.yaml"', "", "must set space"),
         ('"attention.py.j2"', '"gone.j2"', "template .*gone.j2 does not exist"),
-        ('Knob("block_n"', 'Knob("dim"', "knob name dim is taken"),
         ('Knob("block_n"', 'Knob("block_m"', "knob name block_m is taken"),
         ('(32, 64, 128), "keys', '(0.5, 1.0), "keys', "knob block_n needs a tuple"),
     ],

@@ -11,7 +11,7 @@ import pytest
 import tunekit
 from tests.support.results import final, run, trial
 from tunekit.errors import TunekitError
-from tunekit.problem import FIRST_FIELDS, Problem
+from tunekit.problem import Problem
 from tunekit.tuning.store.log import MAX_LINE_BYTES, LogWriter, decode, encode, read_logs
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "log-v1.jsonl"
@@ -141,8 +141,9 @@ def test_lines_with_features_of_a_later_release_are_skipped_with_one_warning(tmp
     assert err == "warning: skipping the log lines with features that this tunekit lacks ('rotary', mask 'sparse')\n"
 
 
-def test_a_line_with_no_later_feature_has_only_the_first_releases_fields():
-    assert set(json.loads(encode(trial()))["problem"]) <= set(FIRST_FIELDS)
+def test_a_line_leaves_out_the_features_that_are_off():
+    sizes = {"batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim"}
+    assert set(json.loads(encode(trial()))["problem"]) == sizes | {"dtype", "align", "layout"}
 
 
 def test_copies_count_once_and_inner_folders_not_at_all(tmp_path):

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.results import H100, entry, final, logged, problem, run, trial
-from tunekit.problem import LATER_FIELDS
+from tunekit.problem import FIELDS
 from tunekit.reports import analysis, charts
 from tunekit.reports.ceilings import Ceilings, nominal
-from tunekit.reports.frames import entries_frame, trials_frame
+from tunekit.reports.frames import trials_frame
 from tunekit.reports.html import page
+from tunekit.table.frame import entries_frame
 from tunekit.tuning.store.records import Contestant, History
 
 FORMULA, MARKUP = "=1+1", "<b>x</b> $\\oops$"
@@ -44,16 +45,15 @@ def rows_of(path):
 
 def test_the_fixed_columns_are_the_documented_ones():
     manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
-    documented = re.findall(r"^    (name,gpu,.*?)\n\n", manual, re.MULTILINE | re.DOTALL)
+    documented = re.findall(r"^    (family,.*?)\n\n", manual, re.MULTILINE | re.DOTALL)
     fixed = [list(frame.columns) for frame in (trials_frame([]), entries_frame([]))]
-    first = [[name for name in re.findall(r"\w+", columns) if name not in LATER_FIELDS] for columns in documented]
-    assert [[*columns, *LATER_FIELDS] for columns in first] == fixed
+    assert [["name", "gpu", *FIELDS, *re.findall(r"\w+", columns)] for columns in documented] == fixed
 
 
-def test_later_flags_go_last_and_take_no_name_from_a_knob_or_a_label():
+def test_a_knob_or_a_label_takes_no_name_from_a_field():
     frame = trials_frame([trial(problem(page=16), config={"page": "big"}, labels={"dropout": "none"})])
-    assert list(frame.columns[-len(LATER_FIELDS) - 3 : -len(LATER_FIELDS)]) == ["measured", "page", "dropout"]
-    assert list(frame.loc[0, ["page", "dropout", "problem_page", "backward"]]) == ["big", "none", 16, False]
+    assert list(frame.columns[-3:]) == ["measured", "knob_page", "shape_dropout"]
+    assert list(frame.loc[0, ["knob_page", "shape_dropout", "page", "backward"]]) == ["big", "none", 16, False]
 
 
 def test_a_frame_keeps_types_and_only_the_newest_of_a_repeat():

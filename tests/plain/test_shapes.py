@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.results import run
 from tunekit import TunekitError
-from tunekit.problem import Problem
+from tunekit.problem import FIELDS, Problem
 from tunekit.shapes import MAX_SHAPES, Shape, expand, read_shapes, write_shapes
 from tunekit.shapes.file import MAX_BYTES
 
@@ -152,12 +152,11 @@ def test_a_huge_packed_batch_is_described_without_listing_it(tmp_path):
     assert shape.problem.batch == 2 * 10**9 and shape.problem.flops > 10**17
 
 
-def test_later_flags_are_written_last_and_only_if_used(tmp_path):
+def test_a_written_file_has_a_column_for_every_field(tmp_path):
     shapes = [Shape(Problem.of(seq=5, dim=8)), Shape(Problem.of(requests="2x1/9 3/4", dim=8, page=4), calls=2)]
-    for count, last in ((1, ",layout,calls"), (2, ",layout,calls,page,requests")):
-        write_shapes(tmp_path / "s.csv", shapes[:count])
-        assert (tmp_path / "s.csv").read_text().splitlines()[0].endswith(last)
-        assert read_shapes(tmp_path / "s.csv") == shapes[:count]
+    write_shapes(tmp_path / "s.csv", shapes)
+    assert (tmp_path / "s.csv").read_text().splitlines()[0].split(",") == ["name", *FIELDS, "calls"]
+    assert read_shapes(tmp_path / "s.csv") == shapes
 
 
 def test_other_columns_are_carried(tmp_path):

@@ -102,17 +102,6 @@ def test_new_cards_are_known_by_name_and_an_unknown_one_by_its_driver(monkeypatc
         target.for_arch("sm_131")
 
 
-@pytest.mark.parametrize(
-    ("flags", "version"),
-    [({"softcap": 30, "mask": "bool"}, 1), ({"backward": True}, 2), ({"page": 16}, 2), ({"sinks": True}, 2)],
-)
-def test_only_a_new_feature_raises_the_version(flags, version):
-    document = json.loads(dumps([entry(), entry(problem(**flags))]))
-    assert document["version"] == version
-    first_release = json.loads((SAMPLES / "bundle-v1" / "bundle.json").read_text())["defaults"][0]["problem"]
-    assert all(row["problem"].keys() <= first_release.keys() for row in document["entries"]) == (version == 1)
-
-
 def test_version_2_opens():
     backward, paged = sorted(load_table(SAMPLES / "table-v2.json"), key=lambda each: each.name)
     assert (backward.problem, backward.family) == (problem(backward=True, dropout=0.1), "triton_backward")
@@ -120,7 +109,7 @@ def test_version_2_opens():
 
 
 def test_entries_of_a_later_release_are_skipped_with_one_warning_and_survive_a_rewrite(tmp_path):
-    document = json.loads(dumps([entry(problem(seq=seq)) for seq in (8, 16, 32, 64)])) | {"version": 2}
+    document = json.loads(dumps([entry(problem(seq=seq)) for seq in (8, 16, 32, 64)]))
     for row, flags in zip(document["entries"], ({"rope": 1}, {"dtype": "fp4"}, {"rope": False}, {}), strict=True):
         row["problem"] |= flags
     (tmp_path / "best.json").write_text(json.dumps(document))

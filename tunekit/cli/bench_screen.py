@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tunekit.errors import TunekitError
-from tunekit.problem import FIRST_FIELDS, LATER_FIELDS
+from tunekit.problem import FIELDS
 from tunekit.runtime.launch.driver import target_of
 from tunekit.shapes import Shape
 from tunekit.spreadsheet import write_csv
@@ -20,10 +20,10 @@ from tunekit.tuning.measure.bench import HostTimes, Row
 from tunekit.tuning.measure.peers import usual_peer
 
 COLUMNS = (
-    *("name", "gpu", *FIRST_FIELDS, "served_by", "time_us", "spread_us", "tflops", "peak_bytes"),
+    *("name", "gpu", *FIELDS, "served_by", "time_us", "spread_us", "tflops", "peak_bytes"),
     *("peer", "peer_us", "peer_spread_us", "peer_peak_bytes", "ratio", "target", "met", "reason"),
     *("repeated_us", "new_length_us", "sdpa_repeated_us", "sdpa_new_length_us"),
-    *("sm_clock_mhz", "temperature_c", "throttling", "torch", "cudnn", *LATER_FIELDS),
+    *("sm_clock_mhz", "temperature_c", "throttling", "torch", "cudnn"),
 )
 Record = dict[str, Any]  # a row of the CSV: one problem and one peer
 

@@ -64,9 +64,9 @@ def export(
         if kind == "json":
             write_output(out, dumps(entries))
         else:
-            from tunekit.reports.frames import entries_frame, write_frame
+            from tunekit.reports.frames import write_frame
 
-            write_frame(entries_frame(entries), out)
+            write_frame(entries.to_frame(), out)
         written = _count(entries) + _origins(entries)
     print(f"wrote {written} to {out}", file=sys.stderr)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tunekit.kernels.family import format_config
 from tunekit.kernels.target import Target
 from tunekit.kernels.tensors import RESULTS
-from tunekit.problem import FIRST_FIELDS, LATER_FIELDS
+from tunekit.problem import FIELDS
 from tunekit.tuning.check.verify import Subject
 from tunekit.tuning.workers.outcomes import Finding, Measure, Outcome
 
@@ -39,9 +39,9 @@ def lines_of(outcome: Outcome, verbose: bool) -> Iterator[str]:
 
 def csv_columns(subject: Subject) -> list[str]:
     cases = ["given"] if subject.file else [*_KINDS, *(f"{kind} off-tile" for kind in _KINDS)]
-    first = ["name", "gpu", *FIRST_FIELDS, "family", "config", "status", "reason", "used", "apart"]
+    first = ["name", "gpu", *FIELDS, "family", "config", "status", "reason", "used", "apart"]
     of_results = [f"{name}_{figure}" for results in RESULTS.values() for name in results for figure in _OF_A_RESULT]
-    return [*first, *map(_error_column, cases), *LATER_FIELDS, *of_results]
+    return [*first, *map(_error_column, cases), *of_results]
 
 
 def csv_record(subject: Subject, target: Target, outcome: Outcome) -> dict[str, object]:

@@ -11,12 +11,9 @@ from pathlib import Path
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import API_VERSION, Family, Knob
 from tunekit.kernels.registry import BUILT_IN, built_in
-from tunekit.problem import FIRST_FIELDS
 
 _LANGUAGES = ("cuda", "triton")
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
-# Knobs are columns of the trials' data frame, beside these.
-_COLUMNS = (*FIRST_FIELDS, "gpu", "name", "family", "status", "reason", "time_us", "tflops", "error", "registers")
 
 
 def resolve_family(name_or_path: str | Path) -> Family:
@@ -76,12 +73,12 @@ def _fault(family: Family) -> str | None:
     knobs = getattr(family, "knobs", None)
     if not isinstance(knobs, tuple | list) or not all(isinstance(knob, Knob) for knob in knobs):
         return "the family must set knobs, as a tuple of Knob"
-    taken = set(_COLUMNS)
+    taken: set[str] = set()
     for knob in knobs:
         if not _NAME.fullmatch(str(knob.name)):
             return f"the knob name {knob.name!r} must be lower-case letters, digits and underscores"
         if knob.name in taken:
-            return f"the knob name {knob.name} is taken by another knob or a column of the results"
+            return f"the knob name {knob.name} is taken by another knob"
         if not _are_values(knob.values):
             return f"the knob {knob.name} needs a tuple of whole numbers from 0, of booleans, or of lower-case words"
         taken.add(knob.name)

@@ -49,7 +49,7 @@ class GpuResults:
 
     def __init__(self, gpu: str, trials: Sequence[Trial], finals: Sequence[Final], entries: Sequence[Entry]) -> None:
         self.gpu = gpu
-        names = {trial.problem: trial.labels.get("name", "") for trial in trials}
+        names = {trial.problem: trial.name for trial in trials}
         names |= {entry.problem: entry.name or names.get(entry.problem, "") for entry in entries}
         places = {problem: place for place, problem in enumerate(names)}
 

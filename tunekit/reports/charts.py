@@ -45,7 +45,7 @@ def roofline(group: Sequence[ProblemResults], ceilings: Ceilings | None, colours
     """Each winner's rate against its operations for each byte, under the card's ceilings."""
     with _axes(11.2, 4.4, "operations for each byte that the pass must move", "TFLOP/s") as axes:
         points = [
-            (each.problem.flops / each.problem.bytes_moved, each.problem.flops / each.entry.time_us / 1e6, each)
+            (each.problem.flops / each.problem.bytes_moved, each.entry.tflops, each)
             for each in group
             if each.entry and each.problem.flops
         ]

@@ -38,6 +38,5 @@ def _row(results: ProblemResults) -> tuple[str, ...]:
     last = (f"{len(results.trials):,}", results.title)
     if (entry := results.entry) is None:
         return ("none", "-", "-", "-", *last)
-    tflops = number(results.problem.flops / entry.time_us / 1e6)
     speedup = ratio(entry.speedup) if entry.speedup else "-"
-    return (family_name(entry.family), f"{entry.time_us:,.1f}", tflops, speedup, *last)
+    return (family_name(entry.family), f"{entry.time_us:,.1f}", number(entry.tflops), speedup, *last)

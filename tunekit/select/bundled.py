@@ -13,7 +13,7 @@ from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
 from tunekit.table.format import check_header
-from tunekit.table.stored import UnknownFeatureError, format_version, problem_from_json, problem_to_json
+from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_from_json, problem_to_json
 from tunekit.user_files import read_limited
 
 MANIFEST, FORMAT = "bundle.json", "tunekit-bundle"
@@ -62,7 +62,7 @@ def manifest_bytes(defaults: Sequence[Default], variants: Iterable[Variant]) -> 
     kinds = {(variant.family.name, variant.target.arch): variant.family for variant in variants}
     document = {
         "format": FORMAT,
-        "version": format_version(default.problem for default in defaults),
+        "version": NEWEST_VERSION,
         "built_from": [
             {"family": name, "arch": arch, "hash": family_hash(kinds[name, arch], arch)} for name, arch in sorted(kinds)
         ],

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
-from tunekit.problem import FIELDS, FIRST_FIELDS, FLAGS
+from tunekit.problem import FIELDS, FLAGS
 from tunekit.shapes.values import parse_value
 
 OWN_COLUMNS = ("name", *FIELDS, "calls")
@@ -86,12 +86,12 @@ def read_header(titles: Sequence[str]) -> tuple[list[Column], list[tuple[int, st
 
 def _misspelt(name: str, present: Sequence[str]) -> str | None:
     """The flag that this column is nearly named after. Carried along, it would leave that flag's default in force."""
-    for flag in FIRST_FIELDS:
+    for flag in FIELDS:
         swapped = sorted(name) == sorted(flag)
         one_letter = len(name) == len(flag) > 4 and sum(a != b for a, b in zip(name, flag, strict=True)) == 1
         if flag not in present and (swapped or one_letter):
             return flag
-    return next(iter(difflib.get_close_matches(name[:64], FIRST_FIELDS, n=1, cutoff=0.8)), None)
+    return next(iter(difflib.get_close_matches(name[:64], FIELDS, n=1, cutoff=0.8)), None)
 
 
 def read_cell(meaning: str, cell: str) -> Any:

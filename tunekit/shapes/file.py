@@ -9,8 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.problem import FIRST_FIELDS, LATER_FIELDS
-from tunekit.shapes.columns import Column, column_of, from_spare_columns, problem_flags, read_cell, read_header
+from tunekit.shapes.columns import (
+    OWN_COLUMNS,
+    Column,
+    column_of,
+    from_spare_columns,
+    problem_flags,
+    read_cell,
+    read_header,
+)
 from tunekit.shapes.shape import MAX_SHAPES, Shape, expand
 from tunekit.shapes.values import without_separators
 from tunekit.spreadsheet import DELIMITERS, csv_text, read_rows, write_csv
@@ -44,11 +51,9 @@ def read_shapes(file: str | os.PathLike[str], **flags: Any) -> list[Shape]:
 
 
 def write_shapes(file: str | os.PathLike[str], shapes: Iterable[Shape]) -> None:
-    """Write a file that `read_shapes` reads back. A flag that the first release lacked goes last, and only if used."""
+    """Write a file that `read_shapes` reads back."""
     rows = [{"name": shape.name, **shape.problem.flags(), "calls": shape.calls, **shape.extra} for shape in shapes]
-    carried = (name for row in rows for name in row if name not in LATER_FIELDS)
-    later = [name for name in LATER_FIELDS if any(row[name] for row in rows)]
-    columns = list(dict.fromkeys(["name", *FIRST_FIELDS, "calls", *carried, *later]))
+    columns = list(dict.fromkeys(itertools.chain(OWN_COLUMNS, *rows)))
     write_csv(Path(file), columns, ([row.get(column) for column in columns] for row in rows))
 
 

@@ -1,4 +1,4 @@
-"""The table of winners: its entries, its format and its lookup. Needs the standard library only."""
+"""The table of winners: its entries, its format and its lookup. Only `frame` needs more than the standard library."""
 
 from tunekit.table.entry import SHIPPED_NAME, TORCH, Choice, Entry
 from tunekit.table.files import TABLE_FILE, load_table, serving_table

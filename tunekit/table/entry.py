@@ -47,3 +47,13 @@ class Entry(Choice):
     def speedup(self) -> float | None:
         """SDPA's time over the winner's."""
         return self.sdpa_us / self.time_us if self.sdpa_us else None
+
+    @property
+    def tflops(self) -> float:
+        return self.problem.flops / self.time_us / 1e6
+
+
+def order(entry: Entry) -> tuple[object, ...]:
+    """The key by which files and data frames sort entries."""
+    p = entry.problem
+    return entry.gpu, p.dim, p.v_dim, repr(p.spec), p.seq, p.kv_seq, p.batch, p.heads, p.kv_heads, repr(p)

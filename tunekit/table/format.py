@@ -6,15 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.table.entry import Choice, Entry
+from tunekit.table.entry import Choice, Entry, order
 from tunekit.table.lookup import Table
-from tunekit.table.stored import (
-    NEWEST_VERSION,
-    UnknownFeatureError,
-    format_version,
-    problem_from_json,
-    problem_to_json,
-)
+from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_from_json, problem_to_json
 
 FORMAT = "tunekit-table"
 MAX_BYTES = 256 * 2**20  # some 50,000 entries with their runners-up
@@ -63,10 +57,9 @@ def dumps(entries: Iterable[Entry]) -> bytes:
     """
     readable = _readable_rows(entries)
     unknown = entries.unknown if isinstance(entries, Table) else ()
-    version = NEWEST_VERSION if unknown else format_version(entry.problem for entry, _ in readable)
-    lines = [*(_line(row) for _, row in readable), *sorted(unknown)]
+    lines = [*(_line(row) for row in readable), *sorted(unknown)]
     body = ",\n".join(lines) + "\n" if lines else ""
-    data = f'{{"format":"{FORMAT}","version":{version},"entries":[\n{body}]}}\n'.encode()
+    data = f'{{"format":"{FORMAT}","version":{NEWEST_VERSION},"entries":[\n{body}]}}\n'.encode()
     if len(data) > MAX_BYTES:
         raise TunekitError(f"a table of {len(lines)} entries would be larger than {MAX_BYTES >> 20} MB: split it")
     return data
@@ -104,11 +97,6 @@ def check_header(document: object, kind: str, source: object) -> dict[str, Any]:
     return document
 
 
-def order(entry: Entry) -> tuple[Any, ...]:
-    p = entry.problem
-    return entry.gpu, p.dim, p.v_dim, repr(p.spec), p.seq, p.kv_seq, p.batch, p.heads, p.kv_heads, repr(p)
-
-
 def entry_to_json(entry: Entry) -> dict[str, Any]:
     return _to_json(entry, _ENTRY) | {
         "problem": problem_to_json(entry.problem),
@@ -137,7 +125,7 @@ def _rows(data: bytes, source: object) -> list[object]:
     return rows
 
 
-def _readable_rows(entries: Iterable[Entry]) -> list[tuple[Entry, dict[str, Any]]]:
+def _readable_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     rows = []
     for entry in sorted(entries, key=order):
         row = entry_to_json(entry)
@@ -146,7 +134,7 @@ def _readable_rows(entries: Iterable[Entry]) -> list[tuple[Entry, dict[str, Any]
         except TunekitError as error:
             warnings.warn(f"leaving the entry for {entry.problem} out of the table: {error}", stacklevel=3)
         else:
-            rows.append((entry, row))
+            rows.append(row)
     return rows
 
 

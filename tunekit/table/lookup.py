@@ -60,7 +60,7 @@ class Table:
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas data frame with one row an entry, in the columns of `tunekit export --format csv`."""
-        from tunekit.reports.frames import entries_frame
+        from tunekit.table.frame import entries_frame
 
         return entries_frame(self)
 

@@ -1,10 +1,10 @@
-"""A problem as tables, bundles and logs store it, and which format version that takes."""
+"""A problem as tables, bundles and logs store it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.problem import CHOICES, FLAGS, LATER_FIELDS, Problem
+from tunekit.problem import CHOICES, FLAGS, Problem
 
 # Version 2 is version 1 with any features: its readers skip those that they do not know, so a new one needs no third.
 NEWEST_VERSION = 2
@@ -34,12 +34,6 @@ def problem_from_json(row: Mapping[str, Any]) -> Problem:
             except TunekitError:
                 raise UnknownFeatureError(f"{name} {value!r:.40}") from None
     return Problem.of(**flags)
-
-
-def format_version(problems: Iterable[Problem]) -> int:
-    """The oldest version that holds these problems."""
-    later = any(getattr(problem, name) for problem in problems for name in LATER_FIELDS)
-    return NEWEST_VERSION if later else 1
 
 
 def _is_on(value: object) -> bool:

@@ -78,7 +78,7 @@ def _entry(final: Final) -> Entry | None:
         arch=final.arch,
         sms=final.sms,
         problem=final.problem,
-        name=final.labels.get("name", ""),
+        name=final.name,
         sdpa_us=final.baseline.time_us if final.baseline else None,
         runners_up=tuple(runners_up),
         versions=final.versions,

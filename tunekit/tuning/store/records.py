@@ -49,6 +49,10 @@ class _Event:
     versions: Mapping[str, str] = field(default_factory=dict)  # tunekit, torch, cudnn, driver
     at: str = field(default_factory=now)
 
+    @property
+    def name(self) -> str:
+        return self.labels.get("name", "")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial(Measurement, _Event):
@@ -56,6 +60,10 @@ class Trial(Measurement, _Event):
 
     registers: int | None = None
     shared_bytes: int | None = None
+
+    @property
+    def tflops(self) -> float | None:
+        return self.problem.flops / self.time_us / 1e6 if self.time_us else None
 
     @property
     def identity(self) -> tuple[object, ...]:
