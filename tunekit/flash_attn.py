@@ -50,6 +50,7 @@ def flash_attn_func(
     `return_attn_probs` gives (output, log-sum-exp, None): the weights themselves are never stored.
     """
     _require_axes(4, q=q, k=k, v=v)
+    _check_order(dropout_p, softmax_scale, causal, softcap, "v, dropout_p, softmax_scale, causal")
     options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
     options |= _training(dropout_p, deterministic, return_attn_probs)
     result = _attend_by_rows(q, k, v, return_lse=return_attn_probs or return_softmax_lse, **options)
@@ -86,6 +87,7 @@ def flash_attn_varlen_func(
     Neither of the two takes dropout or gradients.
     """
     table = _one_of(block_table=block_table, page_table=page_table)
+    _check_order(dropout_p, softmax_scale, causal, softcap, "max_seqlen_k, dropout_p, softmax_scale, causal")
     _require_axes(3, q=q)
     _require_axes(3 if table is None else 4, k=k, v=v)
     options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
@@ -155,6 +157,7 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         raise TunekitError("rotary_cos and rotary_sin are not supported: rotate q and k before the call")
     table = _one_of(block_table=block_table, page_table=page_table)
+    _check_order(0.0, softmax_scale, causal, softcap, "cache_leftpad, block_table, softmax_scale, causal")
     _require_axes(4 if cu_seqlens_q is None else 3, q=q)
     _require_axes(4, k_cache=k_cache, v_cache=v_cache)
     options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
@@ -220,6 +223,15 @@ def _returned(result: Any, out: Tensor | None, return_attn_probs: bool = False) 
     if return_attn_probs:
         return output, *lse, None
     return (output, *lse) if lse else output
+
+
+def _check_order(dropout_p: object, scale: object, causal: object, softcap: object, order: str) -> None:
+    """Other releases order their arguments otherwise, and a flag in the place of the scale would pass for 0 or 1."""
+    if dropout_p is None or isinstance(scale, bool) or isinstance(causal, float | tuple) or isinstance(softcap, Tensor):
+        raise TunekitError(
+            f"the positional arguments must be in FlashAttention-2's order (..., {order}, window_size, softcap). "
+            "FlashAttention-3 and others have another order: pass these arguments by name"
+        )
 
 
 def _options(

@@ -168,6 +168,7 @@ def test_an_8_bit_cache_with_descales(server):
 
 
 Q, CACHE, INDEX = torch.ones(1, 1, 1, 8), torch.zeros(1, 4, 1, 8), torch.zeros(1, dtype=torch.int32)
+OFFSETS = torch.tensor([0, 1], dtype=torch.int32)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +200,23 @@ def test_training_options_that_cannot_be_honoured_are_named():
         flash_attn_varlen_func(Q[0], Q[0], Q[0], offsets, offsets, 1, 1, seqused_q=INDEX)
     with pytest.raises(tunekit.TunekitError, match="block_table does not combine with dropout_p"):
         flash_attn_varlen_func(Q[0], CACHE, CACHE, offsets, offsets, 1, 1, 0.1, block_table=INDEX[None])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: flash_attn_func(Q, Q, Q, 0.25, True),
+        lambda: flash_attn_func(Q, Q, Q, 0.25, False),
+        lambda: flash_attn_func(Q, Q, Q, None, causal=True),
+        lambda: flash_attn_func(Q, Q, Q, 0.0, None, True, (-1, -1), torch.ones(1)),  # slopes, before there was softcap
+        lambda: flash_attn_varlen_func(Q[0], Q[0], Q[0], OFFSETS, OFFSETS, 1, 1, 0.25, True),
+        lambda: flash_attn_varlen_func(Q[0], Q[0], Q[0], OFFSETS, OFFSETS, 1, 1, None, None, 0.25, True),
+        lambda: flash_attn_with_kvcache(Q, CACHE, CACHE, *[None] * 8, True),
+    ],
+)
+def test_the_order_of_another_release_is_refused(call):
+    with pytest.raises(tunekit.TunekitError, match="must be in FlashAttention-2's order"):
+        call()
 
 
 def test_a_decode_step_compiles_into_one_graph(server):
