@@ -22,10 +22,13 @@ from tunekit.runtime.attention import attention, attention_paged, attention_varl
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
-_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "fa_version")
+_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "fa_version", "ver", "min_seqlen_k")
+# These qualify what is refused (rotation, context parallelism, packed new keys) or absent (gradients over a cache).
+_IDLE = ("rotary_interleaved", "rotary_seqlens", "cp_tot_seqused_k", "deterministic", "cu_seqlens_k_new")
+_TAKEN = ("return_lse", "max_seqlen_k")
 _SINKS = ("sinks", "s_aux", "learnable_sink")
 _DESCALES = ("q_descale", "k_descale", "v_descale")  # as in FlashAttention-3, they apply only to 8-bit tensors
-_Window = tuple[int | None, int | None] | None
+_Window = tuple[int | None, int | None] | Tensor | None
 
 
 def flash_attn_func(
@@ -53,7 +56,8 @@ def flash_attn_func(
     _check_order(dropout_p, softmax_scale, causal, softcap, "v, dropout_p, softmax_scale, causal")
     options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
     options |= _training(dropout_p, deterministic, return_attn_probs)
-    result = _attend_by_rows(q, k, v, return_lse=return_attn_probs or return_softmax_lse, **options)
+    options["return_lse"] |= return_attn_probs or return_softmax_lse
+    result = _attend_by_rows(q, k, v, **options)
     return _returned(result, out, return_attn_probs)
 
 
@@ -91,7 +95,7 @@ def flash_attn_varlen_func(
     _require_axes(3, q=q)
     _require_axes(3 if table is None else 4, k=k, v=v)
     options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
-    options["return_lse"] = return_attn_probs or return_softmax_lse
+    options["return_lse"] |= return_attn_probs or return_softmax_lse
     if max_seqlen_q is None:
         raise TunekitError("max_seqlen_q is required")
     max_seqlen_q, max_seqlen_k = _on_host(max_seqlen_q), _on_host(max_seqlen_k)
@@ -103,7 +107,8 @@ def flash_attn_varlen_func(
             result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options)
             return _returned(result, out, return_attn_probs)
         _require_axes(1, cu_seqlens_k=cu_seqlens_k)
-        rows = cu_seqlens_k[:-1, None] + torch.arange(max_seqlen_k, dtype=torch.int32, device=k.device)
+        width = k.shape[0] if torch.compiler.is_compiling() else max_seqlen_k  # a graph may not know the latter
+        rows = cu_seqlens_k[:-1, None] + torch.arange(width, dtype=torch.int32, device=k.device)
         cache = PagedCache(k[:, None], v[:, None], rows)
     else:
         cache = PagedCache(k, v, table)
@@ -161,7 +166,7 @@ def flash_attn_with_kvcache(
     _require_axes(4 if cu_seqlens_q is None else 3, q=q)
     _require_axes(4, k_cache=k_cache, v_cache=v_cache)
     options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
-    options["return_lse"] = return_softmax_lse
+    options["return_lse"] |= return_softmax_lse
 
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     _require_indices(batch, q.device, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
@@ -170,6 +175,8 @@ def flash_attn_with_kvcache(
         _require_indices(batch, q.device, axes=2, block_table=table)
     elif cache_batch_idx is None and k_cache.shape[0] < batch:
         raise TunekitError(f"q has {batch} requests, but k_cache has {k_cache.shape[0]} rows")
+    if k is not None and more.get("cu_seqlens_k_new") is not None:
+        raise TunekitError("cu_seqlens_k_new is not supported with k and v: write them into the cache before the call")
     new_tokens = _new_tokens(k, v, k_cache, v_cache, batch, cache_seqlens)
     capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
     ends = capacity if cache_seqlens is None else cache_seqlens
@@ -202,7 +209,7 @@ def flash_attn_with_kvcache(
     cache = PagedCache(k_cache, v_cache, table)
     if cache_leftpad is not None:
         cache, ends = cache.from_token(cache_leftpad), (ends - cache_leftpad).clamp(min=0)
-    options |= _cache_scales(k_cache, more) | {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q}
+    options |= _cache_scales(k_cache, more) | {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": _on_host(max_seqlen_q)}
     return attention_paged(q, *cache, ends, out=out, **options)
 
 
@@ -245,13 +252,15 @@ def _options(
 ) -> dict[str, Any]:
     """The arguments that all of tunekit's functions take."""
     for name, value in more.items():
-        unused = value is None or (isinstance(value, int) and value == 0)
-        if not unused and name not in (*_HINTS, *_SINKS, *_DESCALES):
+        neutral = 1 if name == "cp_world_size" else 0
+        unused = value is None or (isinstance(value, int | float) and value == neutral)
+        if not unused and name not in (*_HINTS, *_IDLE, *_TAKEN, *_SINKS, *_DESCALES):
             raise TunekitError(f"tunekit.flash_attn does not support the argument {name}")
     if q.element_size() == 1:
         raise TunekitError("8-bit q and q_descale are not supported here: tunekit.attention takes 8-bit Q and K")
-    sides = tuple(-1 if side is None or side < 0 else side for side in window or (-1, -1))
+    sides = (-1, -1) if window is None else tuple(-1 if side is None or side < 0 else _on_host(side) for side in window)
     return {
+        "return_lse": bool(more.get("return_lse")),
         "scale": scale,
         "is_causal": causal,
         "window_size": None if sides == (-1, -1) else sides,
@@ -318,4 +327,4 @@ def _require_indices(batch: int, device: torch.device, axes: int = 1, **tensors:
 
 def _on_host(length: Any) -> Any:
     """flash-attn takes `lengths.max()` as it is, and synchronises to read it."""
-    return length.cpu() if isinstance(length, Tensor) else length
+    return length.item() if isinstance(length, Tensor) else length

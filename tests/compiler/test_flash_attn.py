@@ -177,6 +177,8 @@ OFFSETS = torch.tensor([0, 1], dtype=torch.int32)
         ({"rotary_cos": Q, "rotary_sin": Q}, "rotary_cos"),
         ({"attention_chunk": 4}, "argument attention_chunk"),
         ({"qv": Q}, "argument qv"),
+        ({"cp_world_size": 2}, "argument cp_world_size"),
+        ({"cu_seqlens_k_new": OFFSETS}, "cu_seqlens_k_new is not supported with k and v"),
         ({"sinks": Q, "s_aux": Q}, "only one of sinks and s_aux"),
         ({"cache_seqlens": None}, "need cache_seqlens"),
         ({"cache_seqlens": 4}, "the cache holds 4"),
@@ -217,6 +219,57 @@ def test_training_options_that_cannot_be_honoured_are_named():
 def test_the_order_of_another_release_is_refused(call):
     with pytest.raises(tunekit.TunekitError, match="must be in FlashAttention-2's order"):
         call()
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        {"cu_seqlens_k_new": OFFSETS},
+        {"cp_world_size": 1, "cp_rank": 0, "cp_tot_seqused_k": INDEX},
+        {"ver": 3},
+        {"rotary_seqlens": INDEX, "rotary_interleaved": True},
+        {"dropout_p": 0.0, "deterministic": True, "return_lse": False},
+    ],
+    ids=" ".join,
+)
+def test_arguments_that_change_nothing_are_taken(idle):
+    q, k, v = torch.randn(3, 1, 4, 1, 8)
+    for function in (flash_attn_func, flash_attn_with_kvcache):
+        assert torch.equal(function(q, k, v, **idle), function(q, k, v))
+
+
+def test_return_lse_and_a_window_in_a_tensor(server):
+    q, k, v = server.tensors((1, 7, HEADS, DIM), *[(1, 7, KV_HEADS, DIM)] * 2)
+    offsets, expected = ints(server, 0, 7), formula(q[0], k[0], v[0], window_size=(2, -1))
+    for window in (ints(server, 2, -1), tuple(ints(server, 2, -1))):
+        options = {"window_size": window, "return_lse": True}
+        packed = flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, 7, 7, **options)
+        dense = [
+            [x[0] for x in function(q, k, v, **options)] for function in (flash_attn_func, flash_attn_with_kvcache)
+        ]
+        for out, lse in (packed, *dense):
+            close(out, expected[0])
+            close(lse, expected[1])
+
+
+@pytest.mark.parametrize("form", ["packed", "seqused_k", "cache"])
+def test_the_longest_length_may_be_a_tensor_in_one_graph(server, form):
+    q, k, v = server.tensors((8, HEADS, DIM), *[(8, KV_HEADS, DIM)] * 2)
+
+    def attend(q, offsets):
+        longest, lengths = offsets.diff().max(), offsets.diff()
+        if form == "cache":
+            caches = (x.expand(2, -1, -1, -1) for x in (k, v))
+            return flash_attn_with_kvcache(
+                q, *caches, cache_seqlens=lengths, cu_seqlens_q=offsets, max_seqlen_q=longest
+            )
+        used = lengths if form == "seqused_k" else None
+        return flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True, seqused_k=used)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for offsets in (ints(server, 0, 3, 8), ints(server, 0, 7, 8)):
+        close(compiled(q, offsets), attend(q, offsets))
 
 
 def test_a_decode_step_compiles_into_one_graph(server):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
 from tunekit.problem import Problem
 from tunekit.runtime.autograd import with_dropout_seed
@@ -32,7 +32,14 @@ torch.compiler.allow_in_graph(readable)  # Dynamo cannot ask for a storage offse
 
 def traced(given: Operands, settings: Settings) -> Result:
     result = traced_by_kernel(given, settings)
-    return in_pytorch(*accepted(given, settings)) if result is None else result
+    if result is not None:
+        return result
+    given, settings = accepted(given, settings)
+    if settings.max_seqlens is not None:  # PyTorch pads to them, so one from `.item()` gives way to the number of rows
+        pairs = zip(settings.max_seqlens, (given.q.shape[0], given.k.shape[0]), strict=True)
+        queries, keys = (longest if guard_or_false(longest <= rows) else rows for longest, rows in pairs)
+        settings = settings._replace(max_seqlens=(queries, keys))
+    return in_pytorch(given, settings)
 
 
 def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
