@@ -53,7 +53,7 @@ def test_names_keep_their_letters(tmp_path, name, encoding):
     [
         ("seq,dim,casual\n1,8,1", "row 1, column 3: unknown column 'casual': did you mean 'causal'"),
         ("seq,dim,kv_haeds\n1,8,1", "did you mean 'kv_heads'"),
-        ("seq_len,head_dim,headsize\n1,8,8", "column 3: dim is also column 2"),
+        ("seq_len,head_dim,headsize\n1,8,8", "column 3: head dim is also column 2"),
         ('seq,dim\n"128,256",64', "'128,256' could be 128256 or a list"),
         ("seq,dim\n128 256,64", "'128 256' could be one number or a list"),
         ("seq,dim,batch\n8,8,2 128", "or a list"),

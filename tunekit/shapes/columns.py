@@ -21,7 +21,7 @@ _OTHER_NAMES = {
     "qo_len query_len query_length n_ctx",
     "kv_seq": "seqlen_k seqlen_kv max_seqlen_k kv_len kv_length kv_seq_len kv_seq_length k_len key_len key_length "
     "cache_seqlens",
-    "dim": "d hdim head_dim head_size head_dimension d_head dim_head d_kv qk_head_dim head_dim_qk attention_head_dim",
+    "dim": "d",
     "v_dim": "dv hdim_v head_dim_v head_dim_vo v_head_dim value_dim value_head_dim",
     "dtype": "torch_dtype precision data_type",
     "causal": "is_causal causal_mask",
@@ -35,13 +35,17 @@ _OTHER_NAMES = {
     "sinks": "attention_sinks",
     "page": "page_size page_block_size",
     "kv_dtype": "kv_cache_dtype",
-    # These four are not flags, and `problem_flags` turns them into some.
+    # The rest are not flags, and `problem_flags` turns them into some.
+    "head dim": "hdim head_dim head_size head_dimension d_head dim_head d_kv qk_head_dim head_dim_qk "
+    "attention_head_dim",
     "hidden_size": "hidden_size n_embd d_model embed_dim",
     "sliding_window": "sliding_window sliding_window_size",
     "use_sliding_window": "use_sliding_window",
     "window_size": "window_size window",
 }
-_GIVES = {"hidden_size": "dim", "sliding_window": "window_left", "window_size": "window_left"}
+_GIVES = {"sliding_window": "window_left", "window_size": "window_left"}
+_READ_AS = {"head dim": "dim", "hidden_size": "dim", "sliding_window": "seq", "use_sliding_window": "causal"}
+_OFF = {"sliding_window": ("0", "-1", "false", "no", "off"), "kv_dtype": ("auto",)}
 
 
 def _letters(title: str) -> str:
@@ -87,9 +91,7 @@ def read_header(titles: Sequence[str]) -> tuple[list[Column], list[tuple[int, st
 def _misspelt(name: str, present: Sequence[str]) -> str | None:
     """The flag that this column is nearly named after. Carried along, it would leave that flag's default in force."""
     for flag in FIELDS:
-        swapped = sorted(name) == sorted(flag)
-        one_letter = len(name) == len(flag) > 4 and sum(a != b for a, b in zip(name, flag, strict=True)) == 1
-        if flag not in present and (swapped or one_letter):
+        if flag not in present and sorted(name) == sorted(flag):
             return flag
     return next(iter(difflib.get_close_matches(name[:64], FIELDS, n=1, cutoff=0.8)), None)
 
@@ -97,20 +99,13 @@ def _misspelt(name: str, present: Sequence[str]) -> str | None:
 def read_cell(meaning: str, cell: str) -> Any:
     if meaning == "name":
         return cell
-    if meaning == "hidden_size":
-        return parse_value(meaning, cell, FLAGS["dim"])
-    if meaning == "sliding_window":
-        off = cell.lower() in ("0", "-1", "false", "no", "off")
-        return None if off else parse_value(meaning, cell, FLAGS["seq"])
-    if meaning == "use_sliding_window":
-        return parse_value(meaning, cell, FLAGS["causal"])
+    if cell.lower() in _OFF.get(meaning, ()):
+        return None
     if meaning == "window_size":
         return _window_sides(cell)
-    if meaning == "kv_dtype" and cell.lower() == "auto":
-        return None
     if meaning == "kv_dtype" and "16" in cell:
         return parse_value("dtype", cell)
-    return parse_value(meaning, cell)
+    return parse_value(meaning, cell, FLAGS.get(_READ_AS.get(meaning, meaning)))
 
 
 def _window_sides(cell: str) -> list[int | None]:
@@ -126,25 +121,10 @@ def _window_sides(cell: str) -> list[int | None]:
     )
 
 
-def from_spare_columns(values: Mapping[str, Any], carried: Mapping[str, str]) -> dict[str, Any]:
-    """What columns that gave way say of the head dim. In model configs, `head_dim` may be null and `dim` the width."""
-    found = {}
-    for name, cell in carried.items():
-        meaning, dim = column_of(name).meaning, values.get("dim")
-        if meaning in ("dim", "hidden_size") and dim is None:
-            found[meaning] = read_cell(meaning, cell)
-        elif meaning == "dim" and "head" in name and cell.isdecimal() and read_cell(meaning, cell) != dim:
-            raise TunekitError(f"dim is {dim} but {name} is {cell}: if dim is the model's width, name it hidden_size")
-    return found
-
-
 def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     """A row's values, with those that are not problem flags turned into the flags that they stand for."""
     flags = {name: value for name, value in values.items() if value is not None}
-    if (hidden := flags.pop("hidden_size", None)) and "dim" not in flags:
-        if "heads" not in flags or hidden % flags["heads"]:
-            raise TunekitError(f"a hidden size of {hidden} gives the head dim only with heads that divide it")
-        flags["dim"] = hidden // flags["heads"]
+    _settle_dim(flags)
     if sides := flags.pop("window_size", None):
         flags = dict(zip(("window_left", "window_right"), sides, strict=True)) | flags
     if not flags.pop("use_sliding_window", True):
@@ -158,3 +138,16 @@ def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
         if flags.setdefault("dtype", cache) != cache:
             raise TunekitError(f"a {cache} cache needs {cache} queries, and dtype is {flags['dtype']}")
     return flags
+
+
+def _settle_dim(flags: dict[str, Any]) -> None:
+    """In model configs, `head_dim` may be null and `dim` the model's width."""
+    head_dim, hidden = flags.pop("head dim", None), flags.pop("hidden_size", None)
+    if head_dim and flags.setdefault("dim", head_dim) != head_dim:
+        raise TunekitError(
+            f"dim is {flags['dim']} but head_dim is {head_dim}: if dim is the model's width, name it hidden_size"
+        )
+    if hidden and "dim" not in flags:
+        if "heads" not in flags or hidden % flags["heads"]:
+            raise TunekitError(f"a hidden size of {hidden} gives the head dim only with heads that divide it")
+        flags["dim"] = hidden // flags["heads"]

@@ -13,7 +13,6 @@ from tunekit.shapes.columns import (
     OWN_COLUMNS,
     Column,
     column_of,
-    from_spare_columns,
     problem_flags,
     read_cell,
     read_header,
@@ -29,7 +28,7 @@ MAX_COLUMNS = 256
 _HEADER_WITHIN = 50  # rows
 _MOST_FAULTS = 20  # that are listed
 _READ_BY_BENCH = ("peer", "target")
-_SOURCES = {"seq": {"seq", "requests"}, "dim": {"dim", "hidden_size"}}  # the required flags, and what can give each
+_SOURCES = {"seq": {"seq", "requests"}, "dim": {"dim", "head dim", "hidden_size"}}  # what can give each required flag
 
 
 class ShapesFileError(TunekitError):
@@ -145,10 +144,6 @@ class _Reader:
                     carried[column.name] = cell
             except TunekitError as error:
                 self._fault(error, f"column {number} ({column.name})")
-        try:
-            values |= from_spare_columns(values, carried)
-        except TunekitError as error:
-            self._fault(error)
         for number, cell in enumerate(cells[len(self.columns) :], len(self.columns) + 1):
             if cell:
                 self._fault(f"{cell!r:.40} lies beyond the header's last column", f"column {number}")

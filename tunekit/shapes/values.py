@@ -12,6 +12,7 @@ from tunekit.problem import FLAGS, Problem
 _TRUE, _FALSE = ("1", "true", "yes", "y", "t", "on"), ("0", "false", "no", "n", "f", "off")
 _ABSENT = ("", "-", "none", "null", "na", "n/a", "nan")
 _UNITS = {"k": 2**10, "m": 2**20}
+_USUAL_SIZES = ("128", "192", "256", "384", "512", "768")  # those of three digits
 
 
 def parse_value(name: str, text: str, flag: Flag | None = None) -> Any:
@@ -63,13 +64,9 @@ def without_separators(cell: str, is_size: bool) -> str:
     return joined
 
 
-def _could_be_a_list(parts: list[str]) -> bool:
-    """128,256 and 1,128 could. 1,024, 16,384 and 1,500 are how usual sizes are written, and make unlikely lists."""
-    number = int("".join(parts[:4]))
-    odd_factor = number // (number & -number)
-    if any(part.startswith("0") for part in parts) or odd_factor < 10:
-        return False
-    return number >= 10_000 or parts[1] in ("128", "256", "512")
+def _could_be_a_list(groups: list[str]) -> bool:
+    """It ends in a usual size, as 128,256 does. But a power of two, such as 16,384, is one number."""
+    return groups[-1] in _USUAL_SIZES and int("".join(groups[:4])).bit_count() != 1
 
 
 def _size(name: str, word: str) -> int:
