@@ -52,6 +52,16 @@ def test_names_keep_their_letters(tmp_path, name, encoding):
     ("data", "message"),
     [
         ("seq,dim,casual\n1,8,1", "row 1, column 3: unknown column 'casual': did you mean 'causal'"),
+        ("seq,dim,backwrad\n1,8,1", "did you mean 'backward'"),
+        ("seq,dim,dropuot\n1,8,0.1", "did you mean 'dropout'"),
+        ("seq,dim,sink\n1,8,1", "did you mean 'sinks'"),
+        ("seq,dim,bacth_size\n1,8,1", "did you mean 'batch_size'"),
+        ("seq,dim,slidng_window\n1,8,1", "did you mean 'sliding_window'"),
+        ("name,L,H,dim\nllama,32,4096,128", "column 2: the letter 'L' is ambiguous"),
+        ("seq,dim,H\n8,128,4096", "column 3: the letter 'H' is ambiguous.*name it heads"),
+        ("seq,dim,qk_nope_head_dim,qk_rope_head_dim\n8,7168,128,64", "dim is 7168 but head_dim is 192"),
+        ("seq,qk_head_dim,qk_nope_head_dim,qk_rope_head_dim\n8,128,128,64", "qk_head_dim is 128, but .* make 192"),
+        ("seq,dim,heads,kv_heads,multi_query\n8,8,8,2,true", "multi_query means one K/V head"),
         ("seq,dim,kv_haeds\n1,8,1", "did you mean 'kv_heads'"),
         ("seq_len,head_dim,headsize\n1,8,8", "column 3: head dim is also column 2"),
         ('seq,dim\n"128,256",64', "'128,256' could be 128256 or a list"),
@@ -118,6 +128,18 @@ def test_anything_doubtful_is_refused_with_its_place(tmp_path, data, message):
         ("seq,dim,sliding_window,causal\n8,64,65,no", {"window_left": 64, "window_right": 64}),
         ("seq,dim,sliding_window\n8,64,null", {}),
         ("seq,dim,sliding_window,use_sliding_window\n8,64,4k,false", {}),
+        ("seq,hidden_size,n_head,qk_nope_head_dim,qk_rope_head_dim\n8,7168,128,128,64", {"dim": 192, "heads": 128}),
+        ("seq,hidden_size,n_head,multi_query\n8,4544,71,true", {"heads": 71, "kv_heads": 1}),
+        ("seq,dim,n_head,num_kv_heads,multi_query\n8,64,71,71,true", {"heads": 71, "kv_heads": 1}),
+        ("seq,dim,n_head,multi_query\n8,64,71,false", {"heads": 71}),
+        ("seq,dim,num_kv_heads,multi_query,new_decoder_architecture\n8,64,4,true,true", {"kv_heads": 4}),
+        ("seq,head_size,block_size\n8,64,16", {"page": 16}),
+        ("seq,dim,vocab_size,block_size,patch_size,backward_ms,num_requests\n8,64,50257,1024,14,1.5,3", {}),
+        (
+            "page_size,batch_size,s_qo,s_kv,head_dim_qk,head_dim_vo,q_dtype,kv_dtype\n0,2,8,99,64,32,bfloat16,bfloat16",
+            {"batch": 2, "kv_seq": 99, "v_dim": 32, "dtype": "bf16"},
+        ),
+        ("seq,dim,L\n8,64,32", {}),
         ("B,H,S,D\n2,3,8,64", {"batch": 2, "heads": 3}),
         ('seq,dim,window_size\n8,64,"(128,256)"', {"window_left": 128, "window_right": 256}),
         ('seq,dim,window_size\n8,64,"(-1, -1)"', {}),
@@ -134,6 +156,24 @@ def test_anything_doubtful_is_refused_with_its_place(tmp_path, data, message):
 )
 def test_other_libraries_names_and_spellings(tmp_path, data, flags):
     assert [shape.problem for shape in read(tmp_path, data)] == [Problem.of(**{"seq": 8, "dim": 64} | flags)]
+
+
+def test_saved_configs_of_latent_and_plain_attention_share_a_file(tmp_path):
+    shapes = read(
+        tmp_path,
+        "model_type,seq,hidden_size,num_attention_heads,head_dim,qk_head_dim,qk_nope_head_dim,qk_rope_head_dim,v_head_dim\n"
+        "deepseek_v3,8,7168,128,64,192,128,64,128\n"
+        "qwen3,8,1024,16,128,,,,\n",
+    )
+    assert [(shape.problem.dim, shape.problem.v_dim) for shape in shapes] == [(192, 128), (128, 128)]
+
+
+@pytest.mark.parametrize("field", [field for field in FIELDS if field not in ("seq", "dim")])
+def test_a_slip_in_the_name_of_any_field_is_refused(tmp_path, field):
+    swapped, dropped, doubled = field[:-2] + field[-1] + field[-2], field[:-2] + field[-1], field[0] + field
+    for slip in (swapped, dropped, doubled):
+        with pytest.raises(TunekitError, match=f"unknown column '{slip}': did you mean"):
+            read(tmp_path, f"seq,dim,{slip}\n8,8,1")
 
 
 def test_all_faults_are_listed_at_once_up_to_a_limit(tmp_path, capsys):

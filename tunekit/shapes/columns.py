@@ -16,14 +16,14 @@ _OTHER_NAMES = {
     "heads": "h hq head n_head n_heads num_head num_heads q_heads query_heads attention_heads num_attention_heads "
     "num_q_heads num_qo_heads num_query_heads nheads_q heads_q",
     "kv_heads": "hk hkv kv_head n_kv_head n_kv_heads num_kv_heads key_value_heads num_key_value_heads n_head_kv "
-    "nheads_k nheads_kv num_heads_k num_heads_kv heads_k heads_kv num_query_groups",
+    "nheads_k nheads_kv num_heads_k num_heads_kv heads_k heads_kv num_query_groups multi_query_group_num",
     "seq": "s l t seq_len seq_length sequence_length seqlen_q max_seqlen max_seqlen_q q_len q_length q_seq_len "
-    "qo_len query_len query_length n_ctx",
+    "qo_len query_len query_length n_ctx s_qo s_q",
     "kv_seq": "seqlen_k seqlen_kv max_seqlen_k kv_len kv_length kv_seq_len kv_seq_length k_len key_len key_length "
-    "cache_seqlens",
+    "cache_seqlens s_kv",
     "dim": "d",
     "v_dim": "dv hdim_v head_dim_v head_dim_vo v_head_dim value_dim value_head_dim",
-    "dtype": "torch_dtype precision data_type",
+    "dtype": "torch_dtype precision data_type q_dtype q_data_type",
     "causal": "is_causal causal_mask",
     "window_left": "window_size_left left_window",
     "window_right": "window_size_right right_window",
@@ -33,19 +33,34 @@ _OTHER_NAMES = {
     "layout": "qkv_layout qkv_format",
     "dropout": "dropout_p attention_dropout attn_dropout attn_pdrop attention_probs_dropout_prob",
     "sinks": "attention_sinks",
-    "page": "page_size page_block_size",
-    "kv_dtype": "kv_cache_dtype",
+    "page": "page_size page_block_size block_size",
+    "kv_dtype": "kv_cache_dtype kv_data_type",
     # The rest are not flags, and `problem_flags` turns them into some.
-    "head dim": "hdim head_dim head_size head_dimension d_head dim_head d_kv qk_head_dim head_dim_qk "
-    "attention_head_dim",
+    "head dim": "hdim head_dim head_size head_dimension d_head dim_head d_kv attention_head_dim kv_channels",
+    "qk_head_dim": "qk_head_dim head_dim_qk",
+    "qk_nope_head_dim": "qk_nope_head_dim",
+    "qk_rope_head_dim": "qk_rope_head_dim",
+    "multi_query": "multi_query",
+    "new_decoder_architecture": "new_decoder_architecture",
     "hidden_size": "hidden_size n_embd d_model embed_dim",
     "sliding_window": "sliding_window sliding_window_size",
     "use_sliding_window": "use_sliding_window",
     "window_size": "window_size window",
 }
 _GIVES = {"sliding_window": "window_left", "window_size": "window_left"}
-_READ_AS = {"head dim": "dim", "hidden_size": "dim", "sliding_window": "seq", "use_sliding_window": "causal"}
-_OFF = {"sliding_window": ("0", "-1", "false", "no", "off"), "kv_dtype": ("auto",)}
+_LOOKALIKES = ("patch_size", "block_sizes")  # in model configs, and no misspellings
+DIM_SOURCES = ("dim", "head dim", "qk_head_dim", "qk_nope_head_dim", "hidden_size")
+# The flag whose values each of those columns takes.
+_READ_AS = {
+    **dict.fromkeys((*DIM_SOURCES, "qk_rope_head_dim", "sliding_window"), "dim"),
+    **dict.fromkeys(("multi_query", "new_decoder_architecture", "use_sliding_window"), "causal"),
+}
+_OFF = {
+    "sliding_window": ("0", "-1", "false", "no", "off"),
+    "kv_dtype": ("auto",),
+    "page": ("0",),
+    "qk_rope_head_dim": ("0",),
+}
 
 
 def _letters(title: str) -> str:
@@ -76,24 +91,35 @@ def read_header(titles: Sequence[str]) -> tuple[list[Column], list[tuple[int, st
     for index, (name, meaning) in enumerate(columns):
         renames_another = name != meaning and meaning in names
         adds_nothing = meaning in _GIVES and _GIVES[meaning] in meanings
-        if renames_another or adds_nothing:
+        is_no_page = name == "block_size" and "vocab_size" in names  # a model's own config means something else by it
+        if renames_another or adds_nothing or is_no_page:
             columns[index] = Column(name, None)
 
     faults, keys = [], [column.meaning or column.name for column in columns]
+    letters = [column for column in columns if len(column.name) == 1 and column.meaning]
     for number, (title, column, key) in enumerate(zip(titles, columns, keys, strict=True), 1):
         if key and keys.index(key) + 1 < number:
             faults.append((number, f"{key[:40]} is also column {keys.index(key) + 1}"))
+        elif column in letters and len(letters) < 4:  # L is also the layers, and H the hidden size
+            advice = f"name it {column.meaning} if it is that, or else spell it out"
+            faults.append(
+                (number, f"the letter {title!r:.40} is ambiguous, unless all of B, H, S and D are columns: {advice}")
+            )
         elif not column_of(title).meaning and (meant := _misspelt(column.name, keys)):
             faults.append((number, f"unknown column {title!r:.40}: did you mean {meant!r}?"))
     return columns, faults
 
 
 def _misspelt(name: str, present: Sequence[str]) -> str | None:
-    """The flag that this column is nearly named after. Carried along, it would leave that flag's default in force."""
-    for flag in FIELDS:
-        if flag not in present and sorted(name) == sorted(flag):
-            return flag
-    return next(iter(difflib.get_close_matches(name[:64], FIELDS, n=1, cutoff=0.8)), None)
+    """The name that this column nearly has. Carried along, it would leave a flag's default in force."""
+    if len(name) < 3 or name in _LOOKALIKES:
+        return None
+    fields = [field for field in FIELDS if field not in present]
+    others = [other for meaning in _OTHER_NAMES if meaning not in present for other in _OTHER_NAMES[meaning].split()]
+    near = [known for known in (*fields, *others) if sorted(known) == sorted(name)]
+    near += difflib.get_close_matches(name[:64], fields, cutoff=0.8)
+    near += difflib.get_close_matches(name[:64], others, cutoff=0.9)  # there are many, so more are near by chance
+    return next((known for known in near if abs(len(known) - len(name)) <= 2), None)  # backward_ms is another column
 
 
 def read_cell(meaning: str, cell: str) -> Any:
@@ -125,6 +151,7 @@ def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     """A row's values, with those that are not problem flags turned into the flags that they stand for."""
     flags = {name: value for name, value in values.items() if value is not None}
     _settle_dim(flags)
+    _settle_kv_heads(flags)
     if sides := flags.pop("window_size", None):
         flags = dict(zip(("window_left", "window_right"), sides, strict=True)) | flags
     if not flags.pop("use_sliding_window", True):
@@ -140,9 +167,19 @@ def problem_flags(values: Mapping[str, Any]) -> dict[str, Any]:
     return flags
 
 
+def _settle_kv_heads(flags: dict[str, Any]) -> None:
+    """Falcon's configs keep a count that `multi_query` overrides, and its newer architecture ignores `multi_query`."""
+    multi_query, is_ignored = flags.pop("multi_query", False), flags.pop("new_decoder_architecture", False)
+    if multi_query and not is_ignored:
+        if flags.get("kv_heads", 1) not in (1, flags.get("heads")):
+            raise TunekitError(f"multi_query means one K/V head, but kv_heads is {flags['kv_heads']}")
+        flags["kv_heads"] = 1
+
+
 def _settle_dim(flags: dict[str, Any]) -> None:
-    """In model configs, `head_dim` may be null and `dim` the model's width."""
+    """In model configs, `dim` may be the model's width, and `head_dim` null or only the rotary part of a head."""
     head_dim, hidden = flags.pop("head dim", None), flags.pop("hidden_size", None)
+    head_dim = _qk_head_dim(flags) or head_dim
     if head_dim and flags.setdefault("dim", head_dim) != head_dim:
         raise TunekitError(
             f"dim is {flags['dim']} but head_dim is {head_dim}: if dim is the model's width, name it hidden_size"
@@ -151,3 +188,12 @@ def _settle_dim(flags: dict[str, Any]) -> None:
         if "heads" not in flags or hidden % flags["heads"]:
             raise TunekitError(f"a hidden size of {hidden} gives the head dim only with heads that divide it")
         flags["dim"] = hidden // flags["heads"]
+
+
+def _qk_head_dim(flags: dict[str, Any]) -> int | None:
+    """In latent attention, a head of Q or K is a plain part and a rotary part."""
+    whole: int | None = flags.pop("qk_head_dim", None)
+    plain, rotary = flags.pop("qk_nope_head_dim", 0), flags.pop("qk_rope_head_dim", 0)
+    if plain and whole and plain + rotary != whole:
+        raise TunekitError(f"qk_head_dim is {whole}, but qk_nope_head_dim and qk_rope_head_dim make {plain + rotary}")
+    return plain + rotary if plain else whole

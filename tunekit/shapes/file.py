@@ -10,6 +10,7 @@ from typing import Any
 
 from tunekit.errors import TunekitError
 from tunekit.shapes.columns import (
+    DIM_SOURCES,
     OWN_COLUMNS,
     Column,
     column_of,
@@ -28,7 +29,7 @@ MAX_COLUMNS = 256
 _HEADER_WITHIN = 50  # rows
 _MOST_FAULTS = 20  # that are listed
 _READ_BY_BENCH = ("peer", "target")
-_SOURCES = {"seq": {"seq", "requests"}, "dim": {"dim", "head dim", "hidden_size"}}  # what can give each required flag
+_SOURCES = {"seq": {"seq", "requests"}, "dim": set(DIM_SOURCES)}  # what can give each required flag
 
 
 class ShapesFileError(TunekitError):
