@@ -1,5 +1,12 @@
 """`tunekit run`, on scripts that know nothing of tunekit."""
 
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import pytest
 
 from tests.support.results import entry, table_file
@@ -40,6 +47,79 @@ def test_the_script_keeps_its_arguments_output_and_exit_status(tmp_path, capfd):
 def test_a_killed_script_gives_a_shells_status(tmp_path):
     (tmp_path / "s.py").write_text("import os; os.kill(os.getpid(), 15)")
     assert main(["run", "s.py"]) == 143
+
+
+WAITING = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+while True:
+    print(int(signal.sigwait(signal.valid_signals())), flush=True)
+"""
+
+
+@pytest.fixture
+def waiting(tmp_path):
+    """The command in a process group of its own, over a script that prints each signal that it gets."""
+    (tmp_path / "s.py").write_text(WAITING)
+    command = [sys.executable, "-m", "tunekit", "run", "s.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_for_the_command_or_its_group_reaches_the_script_once(waiting, number):
+    for send in (os.kill, os.killpg, os.kill):
+        send(waiting.pid, number)
+        assert waiting.stdout.readline() == f"{number:d}\n"
+        time.sleep(0.2)  # for a second one to arrive
+        waiting.send_signal(signal.SIGUSR1)
+        assert waiting.stdout.readline() == f"{signal.SIGUSR1:d}\n"
+
+
+def test_the_script_dies_with_the_command(waiting):
+    waiting.kill()
+    assert waiting.communicate(timeout=30)[0] == ""  # the pipe closes only when the script has gone
+
+
+POOL = """
+import multiprocessing
+def attend(_):
+    import torch
+    torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 2, 8).half())
+if __name__ == "__main__":
+    {imports}
+    with multiprocessing.get_context("{method}").Pool(2) as pool:
+        pool.map(attend, range(10))
+"""
+
+
+@pytest.mark.parametrize(("method", "imports"), [("fork", "import torch"), ("spawn", "")])
+def test_the_calls_of_a_pool_are_counted_though_it_terminates_its_workers(tmp_path, capfd, method, imports):
+    (tmp_path / "s.py").write_text(POOL.format(method=method, imports=imports))
+    assert main(["run", "--record", "shapes.csv", "s.py"]) == 0
+    assert "kernels served 0 of 10 attention calls" in capfd.readouterr().err
+    assert [shape.calls for shape in read_shapes("shapes.csv")] == [10]
+
+
+def test_counts_that_cannot_be_written_take_one_line(tmp_path):
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    (tmp_path / "s.py").write_text(ATTENDING + no_room)
+    result = subprocess.run([sys.executable, "-m", "tunekit", "run", "s.py"], capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr
+    assert result.stderr.count("cannot write this process's counts") == 1 and "File too large" in result.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 2), ("exit(7)", 7)])
+def test_a_recording_that_cannot_be_written_leaves_the_scripts_failure_alone(tmp_path, capfd, ending, status):
+    (tmp_path / "s.py").write_text(f"{ATTENDING}os.mkdir('shapes.csv')\n{ending}")
+    assert main(["run", "--record", "shapes.csv", "s.py"]) == status
+    assert capfd.readouterr().err.endswith("tunekit: cannot write shapes.csv: Is a directory\n")
 
 
 def test_calls_of_a_child_process_are_counted_recorded_and_tuned(tmp_path, capfd, monkeypatch):
@@ -109,10 +189,16 @@ def test_later_runs_are_given_the_tuned_table_under_the_named_one(tmp_path, capf
         ("env s.py", "give its path, /"),
         ("--table gone.json s.py", "gone.json: No such file"),
         ("--record no/shapes.csv s.py", "cannot write no/shapes.csv"),
+        ("--record s.py s.py", "would overwrite s.py"),
+        ("--record link.csv s.py", "would overwrite link.csv"),
+        ("--record t.json s.py t.json", "would overwrite t.json"),
+        ("--record t.json --table t.json s.py", "would overwrite t.json"),
     ],
 )
 def test_bad_input_is_refused_before_the_script_starts(tmp_path, capfd, line, cause):
     (tmp_path / "s.py").write_text("print('ran')")
+    (tmp_path / "link.csv").symlink_to("s.py")
+    table_file(tmp_path / "t.json", entry())
     assert main(["run", *line.split()]) == 2
     out, err = capfd.readouterr()
     assert out == "" and cause in err

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -14,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from tunekit.cli.run_process import exit_status
 from tunekit.errors import TunekitError
 from tunekit.paths import cache_dir
 from tunekit.problem import Problem
@@ -65,26 +64,23 @@ def run(
 ) -> int:
     """Run an unmodified Python script with SDPA patched, and say which of its attention calls kernels served."""
     _check_script(script)
-    if record:
-        check_writable(record)
     results = (results or cache_dir() / "tuned").expanduser()
+    tables = _tables(table, results)
+    if record:
+        _check_record(record, [script, *(args or ()), *tables.split(os.pathsep)])
     with tempfile.TemporaryDirectory(prefix="tunekit-run-") as folder:
-        environment = _environment(folder, _tables(table, results), recording=bool(record or tune))
-        status = _exit_status([sys.executable, "--", script, *(args or ())], environment)
+        environment = _environment(folder, tables, recording=bool(record or tune))
+        status = exit_status([sys.executable, "--", script, *(args or ())], environment)
         counts = _read_counts(Path(folder))
     _report(counts)
 
     shapes = grouped(counts.problems)
-    if record and shapes:
-        write_shapes(record, shapes)
-        _say(f"wrote the problems to {record}, {len(shapes)} in all")
-    elif record:
-        _say(f"{record} was not written")
+    recording_status = _record(record, shapes) if record else 0
     if tune and shapes and status == 0:
         _tune(costliest(shapes, TUNED_SHARE), results, time_limit)
     elif tune:
         _say("nothing was tuned" + (", since the script failed" if status else ""))
-    return status
+    return status or recording_status
 
 
 def _check_script(script: str) -> None:
@@ -95,6 +91,27 @@ def _check_script(script: str) -> None:
         if launcher := shutil.which(script):
             raise TunekitError(f"SCRIPT is a Python file: if {script} is one, give its path, {launcher}")
     os.stat(script)
+
+
+def _check_record(record: Path, inputs: list[str]) -> None:
+    check_writable(record)
+    is_input = record.is_file() and any(os.path.exists(each) and record.samefile(each) for each in inputs)
+    if is_input or (record.is_file() and record.suffix == ".py"):
+        raise TunekitError(f"--record would overwrite {record}, a script or its input: name a file such as shapes.csv")
+
+
+def _record(path: Path, shapes: list[Shape]) -> int:
+    """Returns an exit status. A failure here must not hide the script's own status, or stop the tuning."""
+    if not shapes:
+        _say(f"{path} was not written")
+        return 0
+    try:
+        write_shapes(path, shapes)
+    except TunekitError as error:
+        _say(str(error))
+        return 2
+    _say(f"wrote the problems to {path}, {len(shapes)} in all")
+    return 0
 
 
 def _tables(table: str | None, results: Path) -> str:
@@ -112,20 +129,6 @@ def _environment(folder: str, tables: str, recording: bool) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     ours = {"PYTHONPATH": path, "TUNEKIT_RUN_FOLDER": folder, "TUNEKIT_RUN_RECORD": "1" if recording else ""}
     return {**os.environ, **ours, "TUNEKIT_TABLE": tables}
-
-
-def _exit_status(command: list[str], environment: dict[str, str]) -> int:
-    """As a shell gives it. Ctrl-C reaches the script from the terminal, and signals for this process are passed on."""
-    with subprocess.Popen(command, env=environment, close_fds=False) as process:
-        before = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-            before[number] = signal.signal(number, lambda received, _: process.send_signal(received))
-        try:
-            status = process.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
 
 
 def _read_counts(folder: Path) -> Counts:

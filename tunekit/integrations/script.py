@@ -1,12 +1,17 @@
-"""One process of a script under `tunekit run`. It patches SDPA, and leaves its counts behind at its exit."""
+"""One process of a script under `tunekit run`. It patches SDPA, and leaves its counts behind in a file."""
 
 import atexit
 import contextlib
+import functools
 import json
 import multiprocessing.util
 import os
+import sys
 import uuid
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from tunekit.integrations.patch import patch_sdpa
 from tunekit.integrations.record import Recorder
@@ -22,31 +27,52 @@ def start() -> None:
     if os.environ.get("TUNEKIT_RUN_RECORD"):
         _until_exit.enter_context(recorder.listening())
     if folder := os.environ.get("TUNEKIT_RUN_FOLDER"):
-        _Counts(Path(folder), recorder)
+        _CountsFile(Path(folder), recorder)
 
 
-class _Counts:
-    """Each process writes a file of its own. The hooks keep this object alive."""
+class _CountsFile:
+    """Each process writes one of its own. The hooks keep this object alive."""
 
     def __init__(self, folder: Path, recorder: Recorder) -> None:
         self._folder, self._recorder = folder, recorder
         self._name = uuid.uuid4().hex
+        self._written = stats()
+        self._has_failed = False
         self._write_at_exit()
         os.register_at_fork(after_in_child=self._forget_the_parents)
-        multiprocessing.util.register_after_fork(self, _Counts._write_at_exit)
+        multiprocessing.util.register_after_fork(self, _CountsFile._write_at_exit)
+        for name in ("send", "send_bytes"):
+            setattr(Connection, name, self._writing_first(getattr(Connection, name)))
 
     def _write_at_exit(self) -> None:
         atexit.register(self._write)
         multiprocessing.util.Finalize(None, self._write, exitpriority=0)  # multiprocessing's forks skip atexit
 
+    def _writing_first(self, send: Callable[..., None]) -> Callable[..., None]:
+        """A worker may be terminated as soon as it has sent its result, as those of a `Pool` are."""
+
+        @functools.wraps(send)
+        def write_and_send(*args: Any, **kwargs: Any) -> None:
+            if multiprocessing.parent_process() and stats() != self._written:
+                self._write()
+            send(*args, **kwargs)
+
+        return write_and_send
+
     def _forget_the_parents(self) -> None:
         self._name = uuid.uuid4().hex
         self._recorder.calls.clear()
         stats(reset=True)
+        self._written = stats()
 
     def _write(self) -> None:
-        if not self._folder.is_dir():  # a daemon may outlive the command
+        if self._has_failed or not self._folder.is_dir():  # a daemon may outlive the command
             return
+        self._written = stats()
         problems = [(problem.flags(), calls) for problem, calls in self._recorder.problems().items()]
-        counts = {**stats(), "problems": problems}
-        write_atomically(self._folder / f"{self._name}.json", json.dumps(counts).encode(), durable=False)
+        counts = self._written | {"problems": problems}
+        try:
+            write_atomically(self._folder / f"{self._name}.json", json.dumps(counts).encode(), durable=False)
+        except OSError as error:
+            self._has_failed = True
+            print(f"tunekit: cannot write this process's counts to {self._folder}: {error.strerror}", file=sys.stderr)
