@@ -35,7 +35,7 @@ def write_output(path: Path, data: bytes) -> None:
             path.write_bytes(data)
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path.resolve(), data)
+            write_atomically(path, data)
     except FileExistsError as error:
         raise TunekitError(f"cannot write {path}: {error.filename} is not a folder") from None
     except OSError as error:

@@ -1,5 +1,6 @@
 """The table, derived from the logs' finals. It runs after each problem of a search, so it avoids pandas."""
 
+import shutil
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -60,7 +61,7 @@ def _stored(path: Path, set_aside: bool = False) -> Table:
     try:
         return read_table(path)
     except DamagedTableError as error:
-        kept = f"; it is kept as {path.replace(path.with_suffix('.damaged'))}" if set_aside else ""
+        kept = f"; it is kept as {shutil.copy(path, path.with_suffix('.damaged'))}" if set_aside else ""
         warnings.warn(f"{error}. Using the logs alone{kept}", stacklevel=2)
         return Table()
 
