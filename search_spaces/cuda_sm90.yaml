@@ -23,4 +23,3 @@ knobs:
   v_splits: [1, 2, 4, 8]
   bias_stages: [0, 1, 2, 3]
   plan_bias: [shared, always, never]
-  page_loads: [auto, tma, cp_async]

@@ -147,6 +147,8 @@ def spelt(values):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_knob_is_listed_with_its_values_and_default(name):
     family = built_in(name)
-    default = family.default(Problem.of(seq=1024, dim=64, backward=family.operation == "backward"), for_arch("sm_90"))
+    page = 16 if "paged" in family.required_features else None
+    problem = Problem.of(seq=1024, dim=64, page=page, backward=family.operation == "backward")
+    default = family.default(problem, for_arch("sm_90"))
     wanted = [[f"`{knob.name}`", spelt(knob.values), spelt([default[knob.name]])] for knob in family.knobs]
     assert [row[:3] for row in rows_under("docs/knobs.md", name)] == wanted

@@ -91,6 +91,11 @@ def test_a_config_that_the_rules_refuse_is_not_borrowed_and_draws_no_warning():
         assert pick([plain], dim=64, page=16, kv_dtype="e4m3").entry is None
 
 
+def test_a_paged_call_borrows_the_tiles_of_the_contiguous_kernel():
+    found = pick([tuned(family="cuda_sm90", knobs={"block_n": 48})], page=16)
+    assert (found.borrowed, found.variant.family.name, found.variant.config["block_n"]) == (True, "cuda_sm90_paged", 48)
+
+
 def test_a_borrowed_config_that_spills_yields_to_the_next(monkeypatch):
     def build(variant):
         return Binary({}, "none", flaw="spilled" if variant.config["block_n"] == 32 else None)

@@ -25,16 +25,20 @@ FEATURES = [
     {"qk_dtype": "e4m3", "mask": "additive"},
     {"mask": "additive"},
     {"mask": "bool"},
+    {"page": 16, "causal": True},
+    {"page": 1, "window_left": 100, "sinks": True},
+    {"page": 16, "causal": True, "kv_dtype": "e4m3"},
+    {"page": 256, "dtype": "bf16", "softcap": 30.0},
 ]
 PROBLEMS = [
     Problem.of(dim=dim, v_dim=v_dim, **sizes, **features)
     for (dim, v_dim), sizes, features in itertools.product(DIMS, SIZES, FEATURES)
-    if dim % 16 == 0 or "qk_dtype" not in features
+    if dim % 16 == 0 or features.keys().isdisjoint({"qk_dtype", "kv_dtype"})
 ]
 BACKWARD_PROBLEMS = [
     Problem.of(**problem.flags() | {"backward": True, "deterministic": deterministic})
     for problem, deterministic in itertools.product(PROBLEMS, (False, True))
-    if not problem.qk_dtype
+    if not problem.qk_dtype and not problem.paged
 ]
 TARGETS = [*ARCHITECTURES.values(), INTERPRETER]
 

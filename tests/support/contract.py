@@ -22,7 +22,7 @@ BACKWARD_EVERYWHERE = [pytest.param(("triton_backward", "cpu"), id="triton_backw
 
 # All that a family may refuse. A test of any other feature fails if the family drops it.
 LACKING = {
-    "cuda_sm90": set(),
+    "cuda_sm90": {"paged", "kv_dtype"},
     "cuda_sm80": {"qk_dtype", "paged", "kv_dtype"},
 }
 
@@ -54,6 +54,8 @@ class Kernel:
         spec = problem.spec
         if missing := spec.features & LACKING.get(family.name, set()):
             pytest.skip(f"{family.name} has no {', '.join(missing)}")
+        if missing := family.required_features - spec.features:
+            pytest.skip(f"{family.name} needs {', '.join(missing)}")
         if self.target.arch != "sm_90" and "sm90" in family.name:
             pytest.skip("needs a Hopper GPU")
         assert family.why_unsupported(spec, self.target) is None

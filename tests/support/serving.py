@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tunekit
-from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in
+from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in, specialised
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.driver import target_of
@@ -31,9 +31,9 @@ class Everywhere(Table):
         self.family, self.target = family, target
 
     def candidates(self, problem, *card, **options):
-        family = self.family
-        if problem.backward:
-            family = f"{family}_backward" if f"{family}_backward" in BUILT_IN else "triton_backward"
+        family = specialised(self.family, problem.spec)
+        if problem.backward and family == self.family:
+            family = "triton_backward"
         if family in BUILT_IN and not built_in(family).why_unsupported(problem.spec, self.target):
             yield entry_for(problem, self.target, family)
 
@@ -76,7 +76,7 @@ def servers(*pairs):
     return [pytest.param(pair, id=f"{pair[0]}-{pair[1] or 'empty'}", marks=marks[pair[0]]) for pair in pairs]
 
 
-ON_GPU = [("cuda", family) for family in (None, *FORWARD)]
+ON_GPU = [("cuda", family) for family in (None, *FORWARD) if not family or not built_in(family).required_features]
 
 
 @pytest.fixture(params=servers(("cpu", None), ("cpu", "triton"), *ON_GPU))

@@ -60,6 +60,7 @@ class Family(ABC):
     planner_version: int = 1  # raise it when `launch` divides the work in another way: measurements then go stale
     operation: str = "forward"  # or "backward"
     features: frozenset[str] = FIRST_FEATURES  # as in `Spec.features`. A spec with any other is refused
+    required_features: frozenset[str] = frozenset()  # and so is one that lacks any of these
 
     @abstractmethod
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
@@ -112,6 +113,8 @@ class Family(ABC):
             return f"{self.name} computes the {self.operation} pass"
         if missing := spec.features - self.features - {"backward"}:
             return f"{self.name} does not support {', '.join(sorted(missing))}"
+        if missing := self.required_features - spec.features:
+            return f"{self.name} serves only calls that are {', '.join(sorted(missing))}"
         return why_unknown(spec.score_mod) or next(self.unsupported(spec, target), None)
 
     def why_not(self, spec: Spec, config: Config, target: Target) -> str | None:

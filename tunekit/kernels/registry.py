@@ -11,12 +11,18 @@ from tunekit.problem import Spec
 # Fastest first, where several serve a problem.
 _FORWARD = {
     "cuda_sm90": "cuda.sm90.forward.family",
+    "cuda_sm90_paged": "cuda.sm90.paged.family",
     "cuda_sm80": "cuda.sm80.forward.family",
     "triton": "triton.forward",
 }
 _BACKWARD = {"cuda_sm90_backward": "cuda.sm90.backward.family", "triton_backward": "triton.backward"}
 _MODULES = _FORWARD | _BACKWARD
 FORWARD, BACKWARD, BUILT_IN = tuple(_FORWARD), tuple(_BACKWARD), tuple(_MODULES)
+# What a name stands for on a problem with some feature, as `--family cuda_sm90 --page 16` has.
+SPECIALISTS = {
+    "cuda_sm90": {"backward": "cuda_sm90_backward", "paged": "cuda_sm90_paged"},
+    "triton": {"backward": "triton_backward"},
+}
 
 
 @cache
@@ -26,6 +32,12 @@ def built_in(name: str) -> Family:
         raise unknown("family", name, BUILT_IN)
     family: Family = importlib.import_module(f"tunekit.kernels.{_MODULES[name]}").FAMILY
     return family
+
+
+def specialised(name: str, spec: Spec) -> str:
+    """The family that this name stands for on this spec."""
+    specialists = SPECIALISTS.get(name, {})
+    return next((specialists[feature] for feature in specialists if feature in spec.features), name)
 
 
 def supporting(spec: Spec, target: Target) -> list[Family]:

@@ -13,6 +13,7 @@ from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
 from tunekit.table.format import check_header
+from tunekit.table.migration import migrated
 from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_from_json, problem_to_json
 from tunekit.user_files import read_limited
 
@@ -107,7 +108,8 @@ def _defaults(rows: Iterable[Any], path: Path) -> list[Default]:
         except UnknownFeatureError as error:
             unknown.add(error.feature)
         else:
-            defaults.append(Default(str(row["arch"]), problem, str(row["family"]), _config(row["config"])))
+            family, config = migrated(str(row["family"]), _config(row["config"]), problem.spec)
+            defaults.append(Default(str(row["arch"]), problem, family, config))
     if unknown:
         names = ", ".join(sorted(unknown)[:5])
         warnings.warn(f"{path}: skipping the shapes with features that this tunekit lacks ({names})", stacklevel=2)

@@ -15,6 +15,7 @@ from tunekit.select.bundled import Default
 from tunekit.select.fit import Fit
 from tunekit.table import SHIPPED_NAME, TORCH, Choice, Entry, Table
 from tunekit.table.distance import BOUND, features, point
+from tunekit.table.migration import migrated
 
 MAX_CONFIGS = 4096  # whose verdict under the rules is remembered
 MAX_ENTRIES = 1024  # whose kinds of tile are
@@ -85,6 +86,7 @@ class Ranking:
 
     def variant(self, name: str, spec: Spec, config: Config, target: Target, borrowed: bool = False) -> Variant | str:
         """The variant, or why the rules refuse it."""
+        name, config = migrated(name, config, spec)  # so a paged call can borrow a contiguous one's config
         family = self._families.get(name) or (built_in(name) if name in BUILT_IN else None)
         if family is None:
             return "this tunekit has no such family"

@@ -8,6 +8,7 @@ from typing import Any
 from tunekit.errors import TunekitError
 from tunekit.table.entry import Choice, Entry, order
 from tunekit.table.lookup import Table
+from tunekit.table.migration import migrated
 from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_from_json, problem_to_json
 
 FORMAT = "tunekit-table"
@@ -108,7 +109,10 @@ def entry_to_json(entry: Entry) -> dict[str, Any]:
 def entry_from_json(row: object, source: str = "") -> Entry:
     values = _from_json(row, _ENTRY)
     values["problem"] = problem_from_json(values["problem"])
-    values["runners_up"] = tuple(Choice(**_from_json(choice, _CHOICE)) for choice in values.get("runners_up", ()))
+    runners_up = [_from_json(choice, _CHOICE) for choice in values.get("runners_up", ())]
+    for choice in (values, *runners_up):
+        choice["family"], choice["config"] = migrated(choice["family"], choice["config"], values["problem"].spec)
+    values["runners_up"] = tuple(Choice(**choice) for choice in runners_up)
     if not all(isinstance(version, str | None) for version in values.get("versions", {}).values()):
         raise TunekitError('a value in "versions" is not text')
     return Entry(**values, source=source)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.kernels.family import Value
-from tunekit.kernels.registry import BACKWARD, BUILT_IN
+from tunekit.kernels.family import Family, Value
+from tunekit.kernels.registry import BUILT_IN, SPECIALISTS, specialised
 from tunekit.kernels.target import Target
 from tunekit.kernels.user_family import resolve_family
-from tunekit.problem import Problem
+from tunekit.problem import Problem, Spec
+from tunekit.table.migration import HEIRS
 from tunekit.tuning.search.candidates import Candidates
 from tunekit.tuning.search.space import Space, SpaceFile, load_space, pinned
 
@@ -62,12 +63,13 @@ class SearchSettings:
             if (other := files.setdefault(file.family_name, file)) is not file:
                 raise TunekitError(f"{other.path} and {file.path} are both spaces of {file.family_name}")
         named = family_sources(families) or {name: name for name in BUILT_IN if name in files}
-        sources = _with_backward_families(named) or {name: name for name in BUILT_IN if not files}
+        sources = _with_specialists(named) or {name: name for name in BUILT_IN if not files}
         known = dict.fromkeys([*BUILT_IN, *sources])
         for name, file in files.items():
             if name not in sources:
                 cause = f"--family leaves out {name}" if name in BUILT_IN else unknown("family", name, known)
                 raise TunekitError(f"{file.path}: {cause}")
+        files = {heir: file for name, file in files.items() for heir in HEIRS.get(name, ())} | files
 
         operations = {problem.spec.operation for problem in problems}
         chosen = [resolve_family(source) for source in sources.values()]
@@ -78,13 +80,19 @@ class SearchSettings:
         return cls(sources, values, trials, exhaustive, seed, narrowed, sampler or "gp", asked_for, tuple(pins or ()))
 
     def candidates(self, problem: Problem, target: Target) -> dict[str, Candidates]:
-        """Each family's configs, under the family's source. Families of the other pass only if there is none else."""
+        """Each family's configs, under the family's source. Those for other calls only if there is none else."""
         families = {name: resolve_family(self.sources[name]) for name in self.values}
-        own = {name: family for name, family in families.items() if family.operation == problem.spec.operation}
+        own = {name: family for name, family in families.items() if self._is_meant(family, problem.spec)}
         return {
             self.sources[name]: Candidates(Space(family, self.values[name]), problem, target)
             for name, family in (own or families).items()
         }
+
+    def _is_meant(self, family: Family, spec: Spec) -> bool:
+        """Whether the family is for this kind of call, and no specialist takes its place."""
+        specialist = specialised(family.name, spec)
+        is_replaced = specialist != family.name and specialist in self.values
+        return family.operation == spec.operation and family.required_features <= spec.features and not is_replaced
 
     def runnable(self, problem: Problem, target: Target) -> dict[str, Candidates]:
         """The `candidates` that have a valid config. A setting that bears only on the others draws a warning."""
@@ -107,10 +115,10 @@ class SearchSettings:
         return runnable
 
 
-def _with_backward_families(sources: Mapping[str, str]) -> dict[str, str]:
-    """A built-in family's name stands for its backward family too."""
-    backward = [name for name in BACKWARD if name.removesuffix("_backward") in sources]
-    return {**sources, **dict(zip(backward, backward, strict=True))}
+def _with_specialists(sources: Mapping[str, str]) -> dict[str, str]:
+    """A built-in family's name stands for its paged and backward families too."""
+    specialists = [specialist for name in sources for specialist in SPECIALISTS.get(name, {}).values()]
+    return {**sources, **{name: name for name in specialists}}
 
 
 def family_sources(families: Sequence[str | Path]) -> dict[str, str]:

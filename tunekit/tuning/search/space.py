@@ -10,6 +10,7 @@ import yaml
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.family import Family, Value
+from tunekit.table.migration import without_foreign_knobs
 from tunekit.user_files import decode, read_limited
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ class SpaceFile:
 
     def space(self, family: Family) -> Space:
         values = {}
-        for name, (key, node) in self._knobs.items():
+        for name, (key, node) in without_foreign_knobs(family.name, self._knobs).items():
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             words = [(item, word) for item in items for word in _split(self._word(item))]
             if not words:

@@ -16,6 +16,7 @@ from typing import Any
 
 from tunekit.errors import TunekitError
 from tunekit.problem import Problem
+from tunekit.table.migration import migrated
 from tunekit.table.stored import UnknownFeatureError, problem_from_json, problem_to_json
 from tunekit.terminal import printable
 from tunekit.tuning.store.records import Contestant, Final, History, Record, Trial
@@ -173,10 +174,10 @@ def decode(line: str | bytes) -> Record | None:
         return None
     if not values.get("at"):
         raise ValueError('the field "at" is missing')
-    values["problem"] = _problem(json.dumps(values["problem"]))
+    values["problem"] = problem = _problem(json.dumps(values["problem"]))
     if values["record"] == "trial":
-        return Trial(**_checked(Trial, values))
-    contestants = (Contestant(**_checked(Contestant, each)) for each in values["contestants"])
+        return Trial(**_measurement(Trial, values, problem))
+    contestants = (Contestant(**_measurement(Contestant, each, problem)) for each in values["contestants"])
     return Final(**_checked(Final, values | {"contestants": tuple(contestants)}))
 
 
@@ -242,6 +243,13 @@ def _checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
         else:
             known[name] = tuple(value) if name == "roles" else value
     return known
+
+
+def _measurement(kind: type, values: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
+    """`_checked`, with today's family and knobs."""
+    known = _checked(kind, values)
+    family, config = migrated(known["family"], known["config"], problem.spec)
+    return known | {"family": family, "config": _shared(tuple(config.items()))}
 
 
 @lru_cache(maxsize=16384)

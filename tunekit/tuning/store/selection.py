@@ -7,6 +7,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.problem import FLAGS, Problem
 from tunekit.shapes import INTERPRETED_SIZES
 from tunekit.table.gpus import INTERPRETER, model
+from tunekit.table.migration import migrated
 from tunekit.tuning.store.records import Trial
 
 _LISTED = 5  # problems, in an error
@@ -35,6 +36,8 @@ def one_problem(
         raise TunekitError(f"give gpu= or more flags to choose among {_listed(matches)}")
 
     own = [trial for trial in trials if (trial.gpu, trial.problem) == matches[0]]
+    if family is not None:
+        family, _ = migrated(family, {}, own[0].problem.spec)
     families = dict.fromkeys(trial.family for trial in own)
     if family is not None and family not in families:
         raise unknown("family", family, families)

@@ -45,7 +45,6 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         "v_splits": ceil_div(p.v_dim, 256),
         "bias_stages": 0,
         "plan_bias": "shared",
-        "page_loads": "auto",
     }
     shapes.append({"block_m": 64, "block_n": 32})
     for shape in shapes:
@@ -74,8 +73,6 @@ def adapted(spec: Spec, config: Config) -> Iterator[Config]:
 
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:
     p, rows, width = problem, _rows(problem), max(problem.dim, problem.v_dim)
-    if config["page_loads"] != "auto":
-        yield "there are no pages to load"
     if config["rescale"] == "always" and config["overlap"] == "softmax":
         yield "with rescale=always, no branch parts the exponentials from the wait: this equals overlap=maximum"
     if config["bias_stages"] and not is_additive(p.spec):

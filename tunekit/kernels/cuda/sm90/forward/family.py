@@ -19,8 +19,6 @@ from tunekit.kernels.cuda.sm90.forward.layout import (
     v_tile,
 )
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map, tensor_maps
-from tunekit.kernels.cuda.sm90.paged import advice as paged_advice
-from tunekit.kernels.cuda.sm90.paged import family as paged
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import Target
@@ -42,7 +40,7 @@ class CudaSm90(Family):
     space = SEARCH_SPACES / "cuda_sm90.yaml"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
-        | {"paged", "kv_dtype", "score_mod"}
+        | {"score_mod"}
     )
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
@@ -62,14 +60,12 @@ class CudaSm90(Family):
         *parts.SHARED_KNOBS,
         Knob("bias_stages", range(5), "buffers for an additive mask; with none, each thread loads its own", absent=0),
         masks.PLAN_BIAS,
-        paged.KNOB,
     )
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.arch != "sm_90":
             yield "cuda_sm90 needs a Hopper GPU (sm_90)"
         yield from parts.unsupported(spec)
-        yield from paged.unsupported(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         columns = v_tile(spec, config)
@@ -96,20 +92,18 @@ class CudaSm90(Family):
             yield "the accumulators do not fit in a thread's registers"
         if target.blocks_that_fit(shared_bytes(spec, config)) < int(config["blocks_per_sm"]):
             yield "the buffers do not fit in shared memory"
-        if spec.paged:
-            yield from paged.violations(spec, config, target)
 
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
         yield from parts.redundancies(problem, config)
         yield from masks.redundancies(problem, config)
-        yield from (paged_advice if problem.paged else advice).redundancies(problem, config, target)
+        yield from advice.redundancies(problem, config, target)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        choices = paged_advice.preferred(problem) if problem.paged else advice.preferred(problem, target)
+        choices = advice.preferred(problem, target)
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        return paged_advice.adapted(config) if spec.paged else advice.adapted(spec, config)
+        return advice.adapted(spec, config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]
@@ -120,12 +114,9 @@ class CudaSm90(Family):
             "bias_stages": bias_stages(spec, config),
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
-            **(paged.constants(spec, config, target) if spec.paged else {}),
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
-        if variant.spec.paged:
-            return paged.launch(variant, call)
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, divide(call, config, slots), slots)

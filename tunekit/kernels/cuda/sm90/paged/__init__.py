@@ -1,1 +1,1 @@
-"""Paged attention on Hopper."""
+"""The `cuda_sm90_paged` family."""

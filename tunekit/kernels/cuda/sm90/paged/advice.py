@@ -1,12 +1,11 @@
 """Which working Hopper configs suit a paged problem: where a search starts, and what it leaves out."""
 
-from collections import ChainMap
 from collections.abc import Iterator
-from typing import cast
 
 from tunekit.kernels.call import ceil_div
 from tunekit.kernels.cuda.sm90.forward import advice
-from tunekit.kernels.cuda.sm90.paged import family as paged
+from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous
+from tunekit.kernels.cuda.sm90.paged.work import has_large_boxes
 from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
@@ -20,9 +19,9 @@ def preferred(problem: Problem) -> Iterator[dict[str, Value]]:
     decode = p.seq * p.heads // p.kv_heads <= 64
     row_bytes = p.dim * p.spec.k_bytes + p.v_dim * p.spec.v_bytes
     fixed: dict[str, Value] = {
-        **{"blocks_per_sm": 1, "share_kv": False, "q_stages": 1, "overlap": "softmax", "rescale": "lazy"},
+        **{"blocks_per_sm": 1, "q_stages": 1, "overlap": "softmax", "rescale": "lazy"},
         **{"q_in_registers": False, "sum_in_matmul": False, "l2_hints": True, "early_launch": True},
-        **{"tile_order": "heads", "page_loads": "auto", "bias_stages": 0, "plan_bias": "shared"},
+        "page_loads": "auto",
         "tma_store": not decode,
         "pack_heads": p.heads > p.kv_heads,
         "split_keys": 1 if decode else 2,
@@ -38,26 +37,19 @@ def preferred(problem: Problem) -> Iterator[dict[str, Value]]:
 def adapted(config: Config) -> Iterator[Config]:
     """A config that was tuned on equal lengths, made ready for any."""
     waves = 1 if config["block_m"] == 64 else 2
-    yield {**config, "split_keys": max(int(config["split_keys"]), waves), "tile_order": "heads"}
+    yield {**config, "split_keys": max(int(config["split_keys"]), waves)}
 
 
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:
     assert problem.page
-    if config["tile_order"] != "heads":
-        yield "the GPU orders the tiles of a paged call itself"
     if not config["split_keys"] and problem.kv_seq > _SHORT_TABLE:
         yield "without split_keys, a captured graph would slow down when one request outgrows the others"
     if int(config["split_keys"]) > 1 and problem.seq * problem.heads // problem.kv_heads <= int(config["block_m"]):
         yield "requests of one tile are divided evenly, whatever the number of waves"
-    automatic = paged.uses_tma(problem.page, _changed(config, page_loads="auto"))
+    automatic = has_large_boxes(problem.page, config)
     if config["page_loads"] == ("tma" if automatic else "cp_async"):
         yield "page_loads=auto loads these pages in the same way"
 
     # What holds for contiguous tensors, but for the order and the splitting of their tiles.
-    contiguous = _changed(config, split_keys=0, tile_order="paired" if problem.causal else "heads", page_loads="auto")
+    contiguous = as_contiguous(config, split_keys=0, tile_order="paired" if problem.causal else "heads")
     yield from advice.redundancies(problem, contiguous, target)
-
-
-def _changed(config: Config, **changes: Value) -> Config:
-    """Reads no knob itself: a search learns from those that a rule reads."""
-    return ChainMap(changes, cast(dict[str, Value], config))

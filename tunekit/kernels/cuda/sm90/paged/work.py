@@ -1,0 +1,91 @@
+"""What the host works out of a paged call. Only the GPU knows the lengths, so it does the rest."""
+
+import math
+import operator
+from typing import NamedTuple
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.forward.work import Work, divide
+from tunekit.kernels.family import Config
+from tunekit.problem import Spec
+
+_FEWEST_BOX_ROWS = 8
+_LARGEST_TEAM = 8
+_LARGEST_SECTION = 8  # heads of K and V
+_MOST_COPIED_BYTES = 2**36  # of a pool that cp.async reaches, with offsets of 32 bits
+
+
+class Division(NamedTuple):
+    """The fields of `Params` that requests.cuh and loader.cuh read."""
+
+    uses_tma: int
+    run_rows: int
+    block_runs: int
+    page_runs: int
+    page_multiplier: int  # with the shift, to divide a number below 2^30 by `page_runs`
+    page_shift: int
+    team_size: int
+    teams: int
+    team_tiles: int  # of one request, for each member of a team
+    cost_shift: int
+    split_waves: int
+    partials: int
+    has_queue: int  # whether thread blocks take their items from a counter, or in turn
+
+
+def has_large_boxes(page_size: int, config: Config) -> bool:
+    return math.gcd(page_size, int(config["block_n"])) >= _FEWEST_BOX_ROWS
+
+
+def uses_tma(page_size: int, config: Config) -> bool:
+    if config["page_loads"] == "auto":
+        return has_large_boxes(page_size, config)
+    return config["page_loads"] == "tma"
+
+
+def whole_tiles(call: Call, config: Config, slots: int) -> Work:
+    """The tiles if every request were the longest. None is split yet."""
+    work = divide(call, {**config, "split_keys": 0}, slots)
+    strips_per_kv_head = work.packs_per_kv_head * int(config["v_splits"])
+    return work._replace(section=strips_per_kv_head * _largest_divisor(call.kv_heads, _LARGEST_SECTION))
+
+
+def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int) -> Division:
+    block_n, strips = int(config["block_n"]), work.packs * int(config["v_splits"])
+    tma = uses_tma(call.page_size, config) or _pool_elements(call) * spec.k_bytes >= _MOST_COPIED_BYTES
+    run_rows = math.gcd(call.page_size, block_n) if tma else 1
+    page_runs = call.page_size // run_rows
+    page_shift = (page_runs - 1).bit_length()
+    team_size = _team_size(strips, blocks)
+    longest_line = call.batch * strips * (ceil_div(call.kv_seq, block_n) + 1)
+    split_waves = int(config["split_keys"]) if work.row_tiles > 1 else 0
+    return Division(
+        uses_tma=tma,
+        run_rows=run_rows,
+        block_runs=block_n // run_rows,
+        page_runs=page_runs,
+        page_multiplier=ceil_div(2 ** (30 + page_shift), page_runs),
+        page_shift=page_shift,
+        team_size=team_size,
+        teams=blocks // team_size,
+        team_tiles=strips // team_size,
+        cost_shift=max(0, longest_line.bit_length() - 30),
+        split_waves=split_waves,
+        partials=(2 + split_waves) * blocks if config["split_keys"] else 0,
+        has_queue=work.row_tiles > 1 and (bool(config["split_keys"]) or work.items > blocks),
+    )
+
+
+def _pool_elements(call: Call) -> int:
+    """A bound on how far the pages of K or V reach."""
+    sizes = (call.pages, call.kv_heads, call.page_size)
+    return max(sum(map(operator.mul, sizes, strides)) for strides in (call.k_strides, call.v_strides))
+
+
+def _team_size(strips: int, blocks: int) -> int:
+    """The largest that leaves at most a sixteenth of the thread blocks without a team."""
+    return max(size for size in range(1, _LARGEST_TEAM + 1) if strips % size == 0 and 16 * (blocks % size) <= blocks)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)
