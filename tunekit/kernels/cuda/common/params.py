@@ -1,8 +1,12 @@
 """The `Params` struct that a family's kernels take."""
 
+from functools import cache
 from itertools import groupby
 
-from tunekit.kernels.parameters import Parameters
+from tunekit.kernels.call import Call
+from tunekit.kernels.family import Family, Variant
+from tunekit.kernels.launch import Struct
+from tunekit.kernels.parameters import Parameters, parameters
 
 Declaration = tuple[str, str, str]  # of fields of `Params`: C type, names, meaning
 _ELEMENT_TYPES = {"float32": "float", "int32": "int", "int64": "i64", "uint8": "unsigned char", "mask": "void"}
@@ -10,9 +14,12 @@ _NUMBER_TYPES = {"q": "i64", "f": "float", "i": "int"}
 _NAMES_IN_A_LINE = 6
 
 
-def declarations(given: Parameters, own: tuple[str, ...], own_pointers: tuple[str, ...] = ()) -> list[Declaration]:
-    """The fields of `Params`, for parts/params.cuh.j2. A family's own pointers and whole numbers follow the call's."""
-    fields = []
+@cache
+def declarations(
+    family: Family, score_mod: str | None, own: tuple[str, ...], own_pointers: tuple[str, ...] = ()
+) -> list[Declaration]:
+    """The fields of `Params`, for common/params.cuh.j2. A family's own pointers and whole numbers follow the call's."""
+    given, fields = _of_calls(family, score_mod), []
     for tensor in given.tensors:
         element = _ELEMENT_TYPES.get(tensor.element, "unsigned short")
         fields.append((f"{element}*" if tensor.written else f"const {element}*", tensor.name, tensor.meaning))
@@ -22,3 +29,17 @@ def declarations(given: Parameters, own: tuple[str, ...], own_pointers: tuple[st
         for first in range(0, len(names), _NAMES_IN_A_LINE):
             fields.append((_NUMBER_TYPES[code], ", ".join(names[first : first + _NAMES_IN_A_LINE]), ""))
     return fields
+
+
+def params(variant: Variant, call: Call, own: tuple[int, ...]) -> Struct:
+    """The `Params` of one call, with the values of the family's own whole numbers."""
+    given = _of_calls(variant.family, variant.spec.score_mod)
+    return Struct(given.pointers, given.codes + "i" * len(own), given.values(call) + own)
+
+
+@cache
+def _of_calls(family: Family, score_mod: str | None) -> Parameters:
+    """All that the family's features read, so that a part can name a field whether or not its feature is on."""
+    # Every forward kernel has scores/scale.cuh, which names the scales of an 8-bit Q and K.
+    implied = "backward" if family.operation == "backward" else "qk_dtype"
+    return parameters((family.features | {implied}) - {"score_mod"}, score_mod)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.common.mask_plan import plan_step, with_own_plan
+from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import parts
 from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.family import Config, Knob, Variant
@@ -59,13 +60,13 @@ def redundancies(problem: Problem, config: Config) -> Iterator[str]:
 def planning(variant: Variant, call: Call, work: Work, bias_has_map: bool = False) -> Planning:
     """For a forward kernel: see forward/block_list.cuh."""
     spec, used = variant.spec, parts.partial_bytes(variant, work)
-    plain = parts.params(call, work, spec.score_mod)
+    plain = params(variant, call, work)
 
-    def params(pointers: Sequence[Pointer], lists: Pointer, plan_with_lists: bool) -> Struct:
-        return Struct((*pointers, lists), plain.codes + "ii", (*plain.values, plan_with_lists, bias_has_map))
+    def with_lists(given: Struct, lists: Pointer, plan_with_lists: bool) -> Struct:
+        return Struct((*given.pointers, lists), given.codes + "ii", (*given.values, plan_with_lists, bias_has_map))
 
     if not is_listed(variant, call):
-        return Planning(params(plain.pointers, Pointer(None), False), [], used)
+        return Planning(with_lists(plain, Pointer(None), False), [], used)
 
     block_m, blocks = int(variant.config["block_m"]), ceil_div(call.kv_seq, int(variant.config["block_n"]))
     by_batch, by_head, by_row, _ = call.mask_strides
@@ -77,17 +78,17 @@ def planning(variant: Variant, call: Call, work: Work, bias_has_map: bool = Fals
 
     bands = 4 if block_m <= 64 else 8 if block_m <= 128 else 16
     warps = ceil_div(blocks * bands, 32)
-    pointers, plan_with_lists = plain.pointers, False
+    plan_with_lists = False
     if not call.mask_planned:
         plan = PlanLayout.of(spec, call)
-        pointers = with_own_plan(pointers, _aligned(used))
+        plain = with_own_plan(plain, _aligned(used))
         used = _aligned(used) + plan.bytes
         row_cells = min(plan.row_cells, ceil_div(block_m >> work.pack_shift, CELL))
         spans = plan.spans * row_cells * (work.pack_size if by_head else 1)
         plan_with_lists = spans * (_CELL_COST if by_row else 1) <= _MOST_SPANS_WITH_LIST
         warps = max(warps, spans if plan_with_lists else 0)
 
-    shared = params(pointers, Pointer("workspace", lists_offset), plan_with_lists)
+    shared = with_lists(plain, Pointer("workspace", lists_offset), plan_with_lists)
     threads, early = 32 * min(warps, _MOST_LIST_WARPS), variant.target.capability >= 90
     steps = [Step("list_blocks", (lists, 1, 1), threads, 0, [shared], early)]
     if not call.mask_planned and not plan_with_lists:

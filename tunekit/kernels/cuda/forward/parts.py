@@ -1,17 +1,15 @@
 """The knobs, constants, `Params` and merge of the parts in templates/cuda/forward."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
-from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.call import ceil_div
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS
-from tunekit.kernels.cuda.common.params import Declaration, declarations
+from tunekit.kernels.cuda.common.params import declarations
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, Work
-from tunekit.kernels.family import Config, Knob, Variant
+from tunekit.kernels.family import Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Launch, Step, Struct
-from tunekit.kernels.parameters import parameters
+from tunekit.kernels.launch import Launch, Step
 from tunekit.problem import Problem, Spec
 
 MAX_DIM = 512
@@ -23,18 +21,6 @@ SHARED_KNOBS = (
     Knob("split_keys", range(9), "split the tiles of a partly filled wave along their keys, into this many waves"),
     Knob("v_splits", range(1, 9), "parts of the output's columns, each a tile of its own"),
 )
-
-# `Params` is the same for every variant, so a part can name a field whether or not its feature is on.
-_FEATURES = frozenset({"alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"})
-PARAMETERS = parameters(_FEATURES)
-
-
-@cache
-def _declarations(has_mask: bool, score_mod: str | None) -> list[Declaration]:
-    given = parameters(_FEATURES, score_mod)
-    if has_mask:
-        return declarations(given, (*Work._fields, "plan_with_lists", "bias_has_map"), ("block_lists",))
-    return declarations(given, Work._fields)
 
 
 def unsupported(spec: Spec) -> Iterator[str]:
@@ -60,9 +46,11 @@ def redundancies(problem: Problem, config: Config) -> Iterator[str]:
         yield "too few keys to split"
 
 
-def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dict[str, Any]:
+def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dict[str, Any]:
     """The variables of forward/parts.cuh.j2."""
     additive = is_additive(spec)
+    own_pointers = ("block_lists",) if spec.mask else ()
+    own_numbers = (*Work._fields, "plan_with_lists", "bias_has_map") if spec.mask else Work._fields
     return {
         **spec._asdict(),
         **{name: config[name] for name in ("block_m", "block_n", "rescale", "pack_heads", "v_splits")},
@@ -74,16 +62,11 @@ def constants(spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dic
         "v_element": 2,
         "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap or additive),
         "additive": additive,
-        "params": _declarations(bool(spec.mask), spec.score_mod),
+        "params": declarations(family, spec.score_mod, own_numbers, own_pointers),
         "score_mod": score_constants(spec.score_mod, "cuda"),
         "plan_warps": PLAN_WARPS,
         "merge_warps": MERGE_WARPS,
     }
-
-
-def params(call: Call, work: Work, score_mod: str | None = None) -> Struct:
-    given = parameters(_FEATURES, score_mod)
-    return Struct(given.pointers, given.codes + "i" * len(work), given.values(call) + work)
 
 
 def partial_bytes(variant: Variant, work: Work) -> int:

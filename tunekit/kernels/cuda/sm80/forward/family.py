@@ -7,6 +7,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import masks, parts
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, divide, strips_in_l2
 from tunekit.kernels.cuda.sm80.forward import budget
@@ -129,7 +130,7 @@ class CudaSm80(Family):
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         shared_bytes = budget.shared_bytes(spec, config, target)
         return {
-            **parts.constants(spec, config, budget.v_tile(spec, config), shared_bytes),
+            **parts.constants(self, spec, config, budget.v_tile(spec, config), shared_bytes),
             **{name: config[name] for name in _TEMPLATE_KNOBS},
             **{name: config[name] or not _matters(name, spec) for name in _CAUSAL_KNOBS},
             "blocks_per_sm": budget.blocks_per_sm(spec, config, target),
@@ -142,7 +143,7 @@ class CudaSm80(Family):
         if variant.spec.causal and constants["longest_first"]:
             work = work._replace(section=strips_in_l2(variant, call, work))
         planning = masks.planning(variant, call, work) if variant.spec.mask else None
-        grid, arguments = (work.items, 1, 1), [planning.params if planning else parts.params(call, work)]
+        grid, arguments = (work.items, 1, 1), [planning.params if planning else params(variant, call, work)]
         early = target.capability >= 90
         step = Step("attention", grid, 32 * constants["warps"], constants["shared_bytes"], arguments, early=early)
         launch = parts.with_merge(variant, step, work)

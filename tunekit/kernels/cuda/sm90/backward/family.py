@@ -7,14 +7,13 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, divide, piece, workspace
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
-from tunekit.kernels.cuda.common.params import declarations
+from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.sm90.backward import advice
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Step, Struct, TensorMap
-from tunekit.kernels.parameters import parameters
 from tunekit.kernels.target import Target
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
@@ -22,8 +21,6 @@ from tunekit.problem import Problem, Spec
 MAX_DIM = 256
 _ROW_THREADS = 256  # of `prepare`
 _SWITCH = (False, True)
-_FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic"})
-_READERS = _FEATURES | {"backward"}  # of the fields that every variant's `Params` has
 _OWN_FIELDS = (*BackwardWork._fields, *Workspace._fields)
 
 
@@ -32,7 +29,9 @@ class CudaSm90Backward(Family):
     name = "cuda_sm90_backward"
     language = "cuda"
     operation = "backward"
-    features = _FEATURES | {"score_mod"}
+    features = frozenset(
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
+    )
     template = TEMPLATES / "cuda/sm90/backward/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90_backward.yaml"
     knobs = (
@@ -103,7 +102,7 @@ class CudaSm90Backward(Family):
             "piece": piece(spec, config),
             "edge_maps": any(2 * dim > ROW and 2 * dim % ROW > 0 for dim in (spec.dim, spec.v_dim)),
             "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
-            "params": declarations(parameters(_READERS, spec.score_mod), _OWN_FIELDS),
+            "params": declarations(self, spec.score_mod, _OWN_FIELDS),
             "score_mod": score_constants(spec.score_mod, "cuda"),
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
@@ -116,25 +115,24 @@ class CudaSm90Backward(Family):
         spec, config, sms = variant.spec, variant.config, variant.target.sms
         work = divide(spec, call, config, sms)
         space = workspace(spec, call, config, work)
-        given = parameters(_READERS, spec.score_mod)
-        values = (*given.values(call), *work, *space)
+        struct = params(variant, call, (*work, *space))
         needs_plan = bool(spec.mask) and not call.mask_planned
-        pointers = with_own_plan(given.pointers, UNIT * space.mask_plan_at) if needs_plan else given.pointers
-        params = Struct(pointers, given.codes + "i" * len(_OWN_FIELDS), values)
+        if needs_plan:
+            struct = with_own_plan(struct, UNIT * space.mask_plan_at)
 
         batches = 1 if spec.ragged == "packed" else call.batch
         query_blocks = (batches * call.heads * work.query_blocks, 1, 1)
         grid = (min(sms, batches * call.kv_heads * work.parts * work.key_tiles), 1, 1)
-        arguments: list[TensorMap | Struct] = [*_tensor_maps(variant, call, batches), params]
-        steps = [plan_step(variant, call, params)] if needs_plan else []
+        arguments: list[TensorMap | Struct] = [*_tensor_maps(variant, call, batches), struct]
+        steps = [plan_step(variant, call, struct)] if needs_plan else []
         if spec.mask:
-            steps.append(Step("list_visits", (work.visit_columns, 1, 1), 32, 0, (params,), early=True))
+            steps.append(Step("list_visits", (work.visit_columns, 1, 1), 32, 0, (struct,), early=True))
         steps += [
-            Step("prepare", query_blocks, _ROW_THREADS, 0, (params,), early=True),
+            Step("prepare", query_blocks, _ROW_THREADS, 0, (struct,), early=True),
             Step("attention", grid, 2 * int(config["block_n"]) + 128, binary.shared_bytes, arguments, early=True),
         ]
         if config["dq_sum"] == "unordered" and call.kv_rows > int(config["block_n"]):
-            steps.append(Step("finish", query_blocks, 2 * int(config["block_m"]), 0, (params,), early=True))
+            steps.append(Step("finish", query_blocks, 2 * int(config["block_m"]), 0, (struct,), early=True))
         return Launch(steps, space.bytes)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
+from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import masks, parts
 from tunekit.kernels.cuda.forward.parts import mask_bytes
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
@@ -108,7 +109,7 @@ class CudaSm90(Family):
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]
         return {
-            **parts.constants(spec, config, v_tile(spec, config), shared_bytes(spec, config)),
+            **parts.constants(self, spec, config, v_tile(spec, config), shared_bytes(spec, config)),
             **{name: config[name] for name in _COMPILED},
             **loaded(spec, config),
             "bias_stages": bias_stages(spec, config),
@@ -121,13 +122,13 @@ class CudaSm90(Family):
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, divide(call, config, slots), slots)
         planning = masks.planning(variant, call, work, bias_has_map(variant, call)) if variant.spec.mask else None
-        params = planning.params if planning else parts.params(call, work, variant.spec.score_mod)
+        struct = planning.params if planning else params(variant, call, work)
         attention = Step(
             "attention",
             grid=(min(slots, work.items), 1, 1),
             threads=2 * int(config["block_m"]) + 128,
             shared_bytes=binary.shared_bytes,
-            arguments=(*tensor_maps(variant, call, work), params),
+            arguments=(*tensor_maps(variant, call, work), struct),
             early=bool(config["early_launch"]),
         )
         launch = parts.with_merge(variant, attention, work)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, Strides, ceil_div
-from tunekit.kernels.cuda.common.params import declarations
+from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.forward import parts
 from tunekit.kernels.cuda.forward.parts import MERGE_WARPS
 from tunekit.kernels.cuda.forward.work import Work
@@ -17,8 +17,7 @@ from tunekit.kernels.cuda.sm90.paged import advice
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
 from tunekit.kernels.cuda.sm90.paged.work import Division, division_of, whole_tiles
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
-from tunekit.kernels.launch import Launch, Step, Struct, TensorMap
-from tunekit.kernels.parameters import parameters
+from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
@@ -29,9 +28,6 @@ _CONTIGUOUS_KNOBS = (
     *("block_m", "block_n", "blocks_per_sm", "stages", "q_stages", "overlap", "ping_pong"),
     *("q_in_registers", "sum_in_matmul", "tma_store", "l2_hints", "early_launch"),
 )
-_PARAMETERS = parameters(frozenset({"alibi", "softcap", "packed", "qk_dtype", "sinks", "paged", "kv_dtype"}))
-_DECLARATIONS = declarations(_PARAMETERS, Work._fields + Division._fields)
-_CODES = _PARAMETERS.codes + "i" * len(Work._fields + Division._fields)
 
 
 class CudaSm90Paged(Family):
@@ -88,7 +84,7 @@ class CudaSm90Paged(Family):
         assert given
         return {
             **CONTIGUOUS.constants(spec, as_contiguous(config), target),
-            "params": _DECLARATIONS,
+            "params": declarations(self, spec.score_mod, Work._fields + Division._fields),
             "shared_bytes": shared_bytes(spec, config, target),
             "narrow_stages": narrow_stages(spec, config, target),
             "edge_maps": any(size > ROW and size % ROW > 0 for size in row_bytes(spec, config)),
@@ -103,22 +99,22 @@ class CudaSm90Paged(Family):
         blocks = slots if config["split_keys"] else min(slots, work.items)
         division = division_of(spec, call, config, work, blocks)
 
-        params = Struct(_PARAMETERS.pointers, _CODES, _PARAMETERS.values(call) + work + division)
+        struct = params(variant, call, work + division)
         attention = Step(
             "attention",
             grid=(blocks, 1, 1),
             threads=2 * int(config["block_m"]) + (256 if spec.kv_dtype else 128),
             shared_bytes=constants["shared_bytes"],
-            arguments=(*_tensor_maps(variant, call, work, division.run_rows), params),
+            arguments=(*_tensor_maps(variant, call, work, division.run_rows), struct),
             early=bool(config["early_launch"]),
         )
         steps, workspace_bytes = [attention], 0
         if division.has_queue:
-            steps.insert(0, Step("reset_queue", (1, 1, 1), 1, 0, (params,), early=attention.early))
+            steps.insert(0, Step("reset_queue", (1, 1, 1), 1, 0, (struct,), early=attention.early))
             workspace_bytes = _COUNTER_BYTES
         if config["split_keys"]:
             grid = (blocks, min(ceil_div(work.tile_rows, MERGE_WARPS), _MERGE_BLOCKS), 1)
-            steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (params,), early=True))
+            steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=True))
             partial_bytes = work.tile_rows * (4 * constants["v_tile"] + 16)
             split_tiles = blocks * (1 + division.split_waves)
             workspace_bytes = division.partials * partial_bytes + _COUNTER_BYTES + split_tiles * _SPLIT_TILE_BYTES
