@@ -77,6 +77,6 @@ def test_flags_and_the_planners_version_count(monkeypatch):
     hashes = {hash_of(family)}
     monkeypatch.setattr(family, "planner_version", family.planner_version + 1)
     hashes.add(hash_of(family))
-    monkeypatch.setattr(identity, "options", lambda language, arch: ["--use_fast_math"])
+    monkeypatch.setattr(identity, "options", lambda family, arch: ["--use_fast_math"])
     hashes.add(hash_of(family))
     assert len(hashes) == 3

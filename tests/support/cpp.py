@@ -74,7 +74,7 @@ class Library:
         for name, variant in variants.items():
             export_cpp(variant, folder / name)
             source = folder / name / f"{export_name(folder / name)}.cu"
-            ptx_only = "compute_90a" if variant.family.name == "cuda_sm90" else f"compute_{variant.target.capability}"
+            ptx_only = variant.family.compiler_target(variant.target.arch).replace("sm_", "compute_")
             nvcc(
                 "-c",
                 *_NO_WARNINGS,

@@ -10,24 +10,25 @@ from tunekit.export.winner import require_exportable
 from tunekit.kernels.build.render import environment, render
 from tunekit.kernels.cuda.forward import work
 from tunekit.kernels.family import Variant
+from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.paths import TEMPLATES
 from tunekit.user_files import write_output
 from tunekit.version import __version__
-
-_FAMILIES = ("cuda_sm90", "cuda_sm80")
 
 
 def export_cpp(variant: Variant, folder: Path) -> None:
     """Write NAME.cu and NAME.h. The name, which also prefixes every symbol, is made from the folder's."""
     require_exportable(variant.spec)
-    if variant.family.name not in _FAMILIES:
-        raise TunekitError(f"only {' and '.join(_FAMILIES)} can be exported to C++, not {variant.family.name}")
+    if not variant.family.cpp_host:
+        exportable = [name for name in BUILT_IN if built_in(name).cpp_host]
+        raise TunekitError(f"only {' and '.join(exportable)} can be exported to C++, not {variant.family.name}")
     name = export_name(folder)
     values = {
         **variant.spec._asdict(),
         "name": name,
         "version": __version__,
-        "family": variant.family.name,
+        "host": variant.family.cpp_host,
+        "only_capability": _only_capability(variant),
         "config": variant.config,
         "constants": variant.constants,
         "description": textwrap.wrap(str(variant), 110),
@@ -47,6 +48,12 @@ def export_name(folder: Path) -> str:
 
 
 def nvcc_flag(variant: Variant) -> str:
-    if variant.family.name == "cuda_sm90":
-        return "-gencode=arch=compute_90a,code=sm_90a"
+    if capability := _only_capability(variant):
+        return f"-gencode=arch=compute_{capability}a,code=sm_{capability}a"
     return f"-arch={variant.target.arch}"
+
+
+def _only_capability(variant: Variant) -> int | None:
+    """Such as 90, for a kernel with instructions that no later card has."""
+    target = variant.target
+    return target.capability if variant.family.compiler_target(target.arch).endswith("a") else None

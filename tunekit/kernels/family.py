@@ -57,6 +57,7 @@ class Family(ABC):
     space: Path
     knobs: tuple[Knob, ...]
     retired_knobs: tuple[str, ...] = ()
+    cpp_host: str | None = None  # the template in templates/cpp that launches it from C++, if it can be exported
     planner_version: int = 1  # raise it when `launch` divides the work in another way: measurements then go stale
     operation: str = "forward"  # or "backward"
     features: frozenset[str] = FIRST_FEATURES  # as in `Spec.features`. A spec with any other is refused
@@ -89,6 +90,10 @@ class Family(ABC):
     @abstractmethod
     def launch(self, variant: "Variant", binary: Binary, call: Call) -> Launch:
         """The grid and arguments for one call. It runs for each new shape in production, so keep it cheap."""
+
+    def compiler_target(self, arch: str) -> str:
+        """What a CUDA kernel is compiled for on such a card. Only the target with an "a" has Hopper's wgmma."""
+        return "sm_90a" if arch == "sm_90" else arch
 
     def checked(self, config: Mapping[str, object]) -> dict[str, Value]:
         """These knob values in their own types and the family's order; an unknown knob or value is an error."""

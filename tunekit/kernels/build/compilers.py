@@ -2,16 +2,20 @@
 
 import importlib.metadata
 from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tunekit.kernels.family import Family
 
 TRITON_REVISION = 1  # raise it with any change in how Triton is driven: its passes, its hints or its ptxas
 _NVRTC_OF_CUDA = {"12": "nvidia-cuda-nvrtc-cu12"}
 
 
-def options(language: str, arch: str) -> list[str]:
+def options(family: "Family", arch: str) -> list[str]:
     """The compiler's flags that bear on the machine code. Triton's own stand in the template."""
-    if language == "triton":
+    if family.language == "triton":
         return [f"revision {TRITON_REVISION}"]
-    return [f"-arch={'sm_90a' if arch == 'sm_90' else arch}", "-std=c++17"]
+    return [f"-arch={family.compiler_target(arch)}", "-std=c++17"]
 
 
 @cache

@@ -41,7 +41,7 @@ def source_hash(variant: "Variant") -> str:
 def family_hash(family: "Family", arch: str) -> str:
     """What all of a family's variants for one architecture share."""
     templates = _template_digest(family.template, family.template_folders, family.language)
-    return _digest([templates, arch, options(family.language, arch), family.planner_version])
+    return _digest([templates, arch, options(family, arch), family.planner_version])
 
 
 def tokens(template: str, language: str) -> list[str]:

@@ -32,7 +32,7 @@ def loaded_version() -> tuple[int, int]:
 
 
 def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
-    flags = [*options("cuda", variant.target.arch), "--ptxas-options=-v"]
+    flags = [*options(variant.family, variant.target.arch), "--ptxas-options=-v"]
     if loaded_version() >= _FIRST_WITH_CACHE:
         flags.append("--no-cache")  # a hit in NVRTC's own cache returns an empty log, which would hide spills
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{variant.family.name}.cu".encode(), 0, [], [])

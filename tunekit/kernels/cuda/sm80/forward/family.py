@@ -38,6 +38,7 @@ class CudaSm80(Family):
     language = "cuda"
     template = TEMPLATES / "cuda/sm80/forward/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm80.yaml"
+    cpp_host = "cuda_sm80.cuh.j2"
     features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "sinks", "dropout"})
     knobs = (
         Knob("block_m", range(16, 513, 16), "query rows in a tile"),
@@ -136,6 +137,9 @@ class CudaSm80(Family):
             "blocks_per_sm": budget.blocks_per_sm(spec, config, target),
             "bias_stages": budget.bias_stages(spec, config, target),
         }
+
+    def compiler_target(self, arch: str) -> str:
+        return arch
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         constants, target = variant.constants, variant.target

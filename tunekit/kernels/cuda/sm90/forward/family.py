@@ -39,6 +39,7 @@ class CudaSm90(Family):
     language = "cuda"
     template = TEMPLATES / "cuda/sm90/forward/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90.yaml"
+    cpp_host = "cuda_sm90.cuh.j2"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
         | {"score_mod"}
