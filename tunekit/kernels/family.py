@@ -1,7 +1,6 @@
 """What a kernel family provides, and the variants made from one."""
 
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,8 +19,6 @@ from tunekit.paths import TEMPLATES
 from tunekit.problem import Problem, Spec
 
 API_VERSION = 1
-# What a family of api_version 1 can be asked for. Its `unsupported` refuses those that it lacks.
-FIRST_FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "qk_dtype"})
 Value = int | bool | str
 Config = Mapping[str, Value]
 
@@ -56,12 +53,14 @@ class Family(ABC):
     template: Path
     space: Path
     knobs: tuple[Knob, ...]
-    retired_knobs: tuple[str, ...] = ()
     cpp_host: str | None = None  # the template in templates/cpp that launches it from C++, if it can be exported
     planner_version: int = 1  # raise it when `launch` divides the work in another way: measurements then go stale
     operation: str = "forward"  # or "backward"
-    features: frozenset[str] = FIRST_FEATURES  # as in `Spec.features`. A spec with any other is refused
-    required_features: frozenset[str] = frozenset()  # and so is one that lacks any of these
+    # As in `Spec.features`. A spec with any other is refused. These are the ones that a user's family is asked for.
+    features: frozenset[str] = frozenset(
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "qk_dtype"}
+    )
+    required_features: frozenset[str] = frozenset()  # a spec that lacks one of these is refused too
 
     @abstractmethod
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
@@ -99,9 +98,7 @@ class Family(ABC):
         """These knob values in their own types and the family's order; an unknown knob or value is an error."""
         known = [knob.name for knob in self.knobs]
         for name in config:
-            if name in self.retired_knobs:
-                warnings.warn(f"the {self.name} knob {name} is retired and has no effect", stacklevel=2)
-            elif name not in known:
+            if name not in known:
                 raise unknown(f"{self.name} knob", name, known)
         return {knob.name: knob.checked(config[knob.name]) for knob in self.knobs if knob.name in config}
 

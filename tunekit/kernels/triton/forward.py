@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.family import API_VERSION, FIRST_FEATURES, Config, Family, Knob, Value, Variant
+from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
 from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import Target
 from tunekit.kernels.triton import common
@@ -46,7 +46,7 @@ class TritonFamily(Family):
     api_version = API_VERSION
     name = "triton"
     language = "triton"
-    features = FIRST_FEATURES | {"sinks", "dropout", "paged", "kv_dtype", "score_mod"}
+    features = Family.features | {"sinks", "dropout", "paged", "kv_dtype", "score_mod"}
     template = TEMPLATES / "triton" / "attention.py.j2"
     space = SEARCH_SPACES / "triton.yaml"
     knobs = (

@@ -65,8 +65,7 @@ class SpaceFile:
                     checked += family.checked({name: word}).values()
                 except TunekitError as error:
                     raise self._error(item if any(knob.name == name for knob in family.knobs) else key, error) from None
-            if checked:
-                values[name] = tuple(dict.fromkeys(checked))
+            values[name] = tuple(dict.fromkeys(checked))
         return Space(family, values)
 
     def _parse(self) -> yaml.Node | None:
@@ -128,7 +127,7 @@ def pinned(spaces: Sequence[Space], pins: Mapping[str, Sequence[object]]) -> lis
     A family that can take none of a knob's values is left out. A knob or value that no family takes is an error.
     """
     for name, words in pins.items():
-        having = [space for space in spaces if name in _knob_names(space.family)]
+        having = [space for space in spaces if any(knob.name == name for knob in space.family.knobs)]
         if not having:
             raise unknown("knob", name, dict.fromkeys(knob.name for space in spaces for knob in space.family.knobs))
         if not words:
@@ -142,14 +141,10 @@ def pinned(spaces: Sequence[Space], pins: Mapping[str, Sequence[object]]) -> lis
             values = tuple(dict.fromkeys(v for word in taken for v in space.family.checked({name: word}).values()))
             if values:
                 narrowed.append(Space(space.family, {**space.values, name: values}))
-            elif taken or space not in having:
+            elif space not in having:
                 narrowed.append(space)
         spaces = narrowed
     return list(spaces)
-
-
-def _knob_names(family: Family) -> list[str]:
-    return [*(knob.name for knob in family.knobs), *family.retired_knobs]
 
 
 def _takes(family: Family, name: str, word: object) -> bool:
