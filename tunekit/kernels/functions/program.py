@@ -28,7 +28,7 @@ ELEMENTS = {"bool": "bool", "int32": "int", "int64": "long"} | dict.fromkeys(
 _texts: dict[str, str] = {}  # by digest
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     kind: str
     operation: str
     operands: tuple[int, ...]
@@ -36,19 +36,19 @@ class Step(NamedTuple):
     arguments: frozenset[str]  # those on which its value depends
 
 
-Program = tuple[Step, ...]
+Program = tuple[Instruction, ...]
 
 
 @lru_cache(maxsize=256)
 def parse(text: str) -> Program:
-    steps: list[Step] = []
+    steps: list[Instruction] = []
     for line in text.splitlines():
         kind, operation, *words = line.split()
         operands = [int(word) for word in words]
         slot = operands.pop() if operation == "number" or operation in ELEMENTS else None
         own = frozenset({operation}).intersection(ARGUMENTS)
         arguments = own.union(*(steps[operand].arguments for operand in operands))
-        steps.append(Step(kind, operation, tuple(operands), slot, arguments))
+        steps.append(Instruction(kind, operation, tuple(operands), slot, arguments))
     return tuple(steps)
 
 

@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Program, Step, program_of
+from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Instruction, Program, program_of
 
 
 class Rule(NamedTuple):
@@ -87,7 +87,7 @@ class _Writer:
         for step in program:
             self._write(step, [program[operand] for operand in step.operands])
 
-    def _write(self, step: Step, sources: list[Step]) -> None:
+    def _write(self, step: Instruction, sources: list[Instruction]) -> None:
         operands = [self.names[operand] for operand in step.operands]
         if step.operation in ARGUMENTS:
             name, slope = step.operation, _UNIT_SLOPE if step.operation == "score" else None
@@ -103,7 +103,7 @@ class _Writer:
         is_sum = step.operation in ("add", "sub", "neg") and all(self._is_linear[each] for each in step.operands)
         self._is_linear.append(is_sum or step.operation in _PLACES or not step.arguments & {"score", *_PLACES})
 
-    def _value(self, step: Step, operands: list[str]) -> str:
+    def _value(self, step: Instruction, operands: list[str]) -> str:
         if step.operation in ELEMENTS:
             return self._load(step, operands[0])
         if step.operation == "cast" and step.kind == "bool":
@@ -122,14 +122,14 @@ class _Writer:
                 return f"IN_RANGE ? {index} : {value}"
         return value
 
-    def _load(self, step: Step, offset: str) -> str:
+    def _load(self, step: Instruction, offset: str) -> str:
         if self._is_cuda:
             return f"load_{step.operation}(p.captured_{step.slot}, {offset})"
         element = "uint8" if step.kind == "bool" else step.operation
         loaded = f"load_element(call.captured_{step.slot}, {offset}, tl.{element})"
         return f"{loaded} != 0" if step.kind == "bool" else f"{loaded}.to({_TRITON_TYPES[step.kind]})"
 
-    def _slope(self, step: Step, operands: list[str], name: str) -> str | None:
+    def _slope(self, step: Instruction, operands: list[str], name: str) -> str | None:
         if step.kind != "float" or step.operation in ELEMENTS:
             return None
         partials = zip(_RULES[step.operation].partials, step.operands, strict=False)
