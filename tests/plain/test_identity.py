@@ -1,16 +1,29 @@
 """What counts towards a kernel's hash, and what does not."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tunekit.kernels.build import identity
+from tunekit.kernels.build.includes import included_parts
+from tunekit.kernels.build.render import environment, render
 from tunekit.kernels.family import Variant
-from tunekit.kernels.registry import built_in
+from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import for_arch
+from tunekit.paths import TEMPLATES
 from tunekit.problem import Problem
 
-PROBLEM, TARGET = Problem.of(seq=1024, dim=64), for_arch("sm_90")
+TARGET = for_arch("sm_90")
+FEATURES = [
+    {},
+    {"mask": "bool", "dropout": 0.1},
+    {"mask": "additive", "alibi": True, "softcap": 30.0},
+    {"page": 16},
+    {"page": 16, "kv_dtype": "e4m3", "alibi": True},
+    {"backward": True},
+    {"backward": True, "mask": "bool", "dropout": 0.1},
+]
 ALIKE = [
     ("cuda", "a = b; // one\nc();", "a=b;\n\n  /* two\n lines */ c( );"),
     ("cuda", "f(a,\n  b);", "f(a, b); {# why #}"),
@@ -53,23 +66,93 @@ def test_all_that_can_reach_the_compiler_counts(language, one, other):
     assert identity.tokens(one, language) != identity.tokens(other, language)
 
 
-def hash_of(family):
-    return Variant(family, PROBLEM.spec, family.default(PROBLEM, TARGET), TARGET).source_hash
+def variant_of(family, **flags):
+    problem = Problem.of(seq=1024, dim=64, **flags)
+    return Variant(family, problem.spec, family.default(problem, TARGET), TARGET)
 
 
-@pytest.mark.parametrize(("name", "comment", "code"), [("cuda_sm90", "// why", "int x;"), ("triton", "# why", "x = 1")])
-def test_an_included_part_counts_and_a_comment_in_it_does_not(tmp_path, name, comment, code):
+def hash_of(family, **flags):
+    return variant_of(family, **flags).source_hash
+
+
+def edited(name, folder, part, line):
+    """The family, with a line added to one part in a copy of the templates."""
     original = built_in(name)
+    shutil.copytree(TEMPLATES / original.language, folder)
+    (folder / part).write_text(f"{(folder / part).read_text()}\n{line}\n")
+    return type("Edited", (type(original),), {"template_folders": (folder,)})()
 
-    def hash_with(line, folder):
-        shutil.copytree(original.template.parent, folder)
-        for part in (folder / "parts").glob("*.*"):
-            part.write_text(f"{part.read_text()}\n{line}\n")
-        family = type(original)()
-        family.template = folder / original.template.name
-        return hash_of(family)
 
-    assert hash_with(comment, tmp_path / "comment") == hash_of(original) != hash_with(code, tmp_path / "code")
+@pytest.mark.parametrize(
+    ("name", "part", "comment", "code"),
+    [("cuda_sm90", "forward/softmax.cuh", "// why", "int x;"), ("triton", "parts/loads.py.j2", "# why", "x = 1")],
+)
+def test_an_included_part_counts_and_a_comment_in_it_does_not(tmp_path, name, part, comment, code):
+    assert hash_of(edited(name, tmp_path / "comment", part, comment)) == hash_of(built_in(name))
+    assert hash_of(edited(name, tmp_path / "code", part, code)) != hash_of(built_in(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "including", "others"),
+    [
+        ("cuda_sm90", "common/dropout.cuh", {"dropout": 0.1}, {}),
+        ("cuda_sm90", "forward/scores/boolean_mask.cuh", {"mask": "bool"}, {"mask": "additive"}),
+        ("cuda_sm80", "sm80/forward/blocks_in_range.cuh", {}, {"mask": "bool"}),
+        ("cuda_sm90_paged", "sm90/paged/widen.cuh.j2", {"page": 16, "kv_dtype": "e4m3"}, {"page": 16}),
+        ("triton", "parts/pages.py.j2", {"page": 16}, {}),
+    ],
+)
+def test_a_part_counts_only_where_it_is_included(tmp_path, name, part, including, others):
+    family, original = edited(name, tmp_path / "edited", part, "x"), built_in(name)
+    assert hash_of(family, **including) != hash_of(original, **including)
+    assert hash_of(family, **others) == hash_of(original, **others)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_part_that_jinja_loads_counts(name, monkeypatch):
+    family, loaded, rendered = built_in(name), set(), 0
+    jinja = environment(family.template_folders, family.language)
+    get_template = jinja.get_template
+
+    def recording(*arguments, **named):
+        loaded.add(Path((template := get_template(*arguments, **named)).filename))
+        return template
+
+    monkeypatch.setattr(jinja, "get_template", recording)
+    for flags in FEATURES:
+        problem = Problem.of(seq=1024, dim=64, **flags)
+        if family.why_unsupported(problem.spec, TARGET) is None:
+            loaded.clear()
+            render(variant := variant_of(family, **flags))
+            parts = included_parts(family.template, family.template_folders)
+            assert loaded == {part.path for part in parts if part.is_reached(identity.switches(variant))}
+            rendered += 1
+    assert rendered >= 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reached"),
+    [
+        ("{% if off %}", "{% endif %}", False),
+        ("{%- if not on -%}", "{% endif %}", False),
+        ("{% if on %}{% elif on %}", "{% endif %}", False),
+        ("{% if on %}{% if off %}{% endif %}{% else %}", "{% endif %}", False),
+        ("{% if off %}{% elif off %}{% else %}", "{% endif %}", True),
+        ("{% if off %}{% endif %}", "", True),
+        ("{% if off or on %}", "{% endif %}", True),
+        ("{% if on %}{% for x in [] %}{% else %}", "{% endfor %}{% endif %}", True),
+        ("{% set off = 1 %}{% if off %}", "{% endif %}", True),
+        ("{% for off in [1] %}{% if off %}", "{% endif %}{% endfor %}", True),
+        ("{% raw %}{% if off %}{% endraw %}{# {% if off %} #}", "", True),
+    ],
+)
+def test_the_conditions_around_a_part_are_read_as_jinja_reads_them(tmp_path, before, after, reached):
+    constants = {"on": True, "off": False}
+    (tmp_path / "main").write_text(before + '{% include "part" %}' + after)
+    (tmp_path / "part").write_text("PART")
+    _, part = included_parts(tmp_path / "main", (tmp_path,))
+    assert part.is_reached(constants) == reached
+    assert ("PART" in environment((tmp_path,), "cuda").get_template("main").render(constants)) == reached
 
 
 def test_flags_and_the_planners_version_count(monkeypatch):

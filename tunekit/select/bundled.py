@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, read_binary
-from tunekit.kernels.build.identity import family_hash
+from tunekit.kernels.build.identity import family_hash, switches
 from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
@@ -30,10 +30,18 @@ class Default(NamedTuple):
     config: Config
 
 
+class Source(NamedTuple):
+    """A `family_hash` among a bundle's binaries, and what it is of."""
+
+    family: str
+    arch: str
+    switches: dict[str, bool]
+    hash: str
+
+
 class Manifest(NamedTuple):
     defaults: list[Default]
-    # The `family_hash` for each family and architecture among the binaries. The first release wrote none.
-    built_from: dict[tuple[str, str], str] | None
+    built_from: list[Source] | None  # the first release wrote none
 
 
 class BundledBinaries:
@@ -60,13 +68,11 @@ def binary_path(folder: Path, variant: Variant) -> Path:
 
 
 def manifest_bytes(defaults: Sequence[Default], variants: Iterable[Variant]) -> bytes:
-    kinds = {(variant.family.name, variant.target.arch): variant.family for variant in variants}
+    sources = {source.hash: source for source in map(_source_of, variants)}
     document = {
         "format": FORMAT,
         "version": NEWEST_VERSION,
-        "built_from": [
-            {"family": name, "arch": arch, "hash": family_hash(kinds[name, arch], arch)} for name, arch in sorted(kinds)
-        ],
+        "built_from": [sources[each]._asdict() for each in sorted(sources)],
         "defaults": [default._asdict() | {"problem": problem_to_json(default.problem)} for default in defaults],
     }
     data = json.dumps(document, indent=1).encode() + b"\n"
@@ -75,11 +81,16 @@ def manifest_bytes(defaults: Sequence[Default], variants: Iterable[Variant]) -> 
     return data
 
 
+def _source_of(variant: Variant) -> Source:
+    family, arch, chosen = variant.family, variant.target.arch, switches(variant)
+    return Source(family.name, arch, chosen, family_hash(family, arch, chosen))
+
+
 def _is_current(manifest: Manifest) -> bool:
     if manifest.built_from is None:
         return False
-    hashes = manifest.built_from.items()
-    return all(family_hash(built_in(name), arch) == then for (name, arch), then in hashes if name in BUILT_IN)
+    ours = [source for source in manifest.built_from if source.family in BUILT_IN]
+    return all(family_hash(built_in(name), arch, chosen) == then for name, arch, chosen, then in ours)
 
 
 def _read_manifest(path: Path) -> Manifest:
@@ -92,7 +103,10 @@ def _read_manifest(path: Path) -> Manifest:
     try:
         built_from = None
         if "built_from" in document:
-            built_from = {(str(row["family"]), str(row["arch"])): str(row["hash"]) for row in document["built_from"]}
+            built_from = [
+                Source(str(row["family"]), str(row["arch"]), dict(row.get("switches", {})), str(row["hash"]))
+                for row in document["built_from"]
+            ]
         return Manifest(_defaults(document["defaults"], path), built_from)
     except KeyError as error:
         raise TunekitError(f"cannot read {path}: the field {error} is missing") from None

@@ -1,24 +1,22 @@
 """A kernel's identity. It names a binary, and tells whether a measurement still stands.
 
-It covers the templates without their comments and white space, their variables, the architecture, the compiler's flags
-and the planner's version. It needs no Jinja, so that a bundle is served without it.
+It covers the parts that a variant includes, without their comments and white space; their variables; the architecture;
+the compiler's flags; and the planner's version. It needs no Jinja, so that a bundle is served without it.
 """
 
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunekit.kernels.build.compilers import options
+from tunekit.kernels.build.includes import JINJA_COMMENT, included_parts
 
 if TYPE_CHECKING:
     from tunekit.kernels.family import Family, Variant
-
-_JINJA_COMMENT = re.compile(r"(?:^[ \t]*)?\{#.*?#\}\n?", re.DOTALL | re.MULTILINE)
-_JINJA_INCLUDE = re.compile(r"""\{%[-+]?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
 
 _TAG = r"\{\{(?s:.*?)\}\}|\{%(?s:.*?)%\}"
 _STRING = rf"""(?:"(?:{_TAG}|\\.|[^"\\\n])*"|'(?:{_TAG}|\\.|[^'\\\n])*')"""
@@ -35,29 +33,31 @@ _TAG_PART = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|\S""")
 
 
 def source_hash(variant: "Variant") -> str:
-    return _digest([family_hash(variant.family, variant.target.arch), variant.constants])
+    return _digest([family_hash(variant.family, variant.target.arch, switches(variant)), variant.constants])
 
 
-def family_hash(family: "Family", arch: str) -> str:
-    """What all of a family's variants for one architecture share."""
-    templates = _template_digest(family.template, family.template_folders, family.language)
-    return _digest([templates, arch, options(family, arch), family.planner_version])
+def switches(variant: "Variant") -> dict[str, bool]:
+    """Whether each of the constants that choose among the family's parts is true."""
+    parts, constants = included_parts(variant.family.template, variant.family.template_folders), variant.constants
+    return {name: bool(constants[name]) for part in parts for name, _ in part.conditions if name in constants}
+
+
+def family_hash(family: "Family", arch: str, switches: Mapping[str, bool]) -> str:
+    """What a family's variants share where they have one architecture and these switches."""
+    parts = included_parts(family.template, family.template_folders)
+    digests = [_part_digest(part.path, family.language) for part in parts if part.is_reached(switches)]
+    return _digest([digests, arch, options(family, arch), family.planner_version])
 
 
 def tokens(template: str, language: str) -> list[str]:
     """The template without what cannot change its machine code."""
-    text = _JINJA_COMMENT.sub("", template)
+    text = JINJA_COMMENT.sub("", template)
     return list(_cuda_tokens(text) if language == "cuda" else _python_tokens(text))
 
 
-@lru_cache(maxsize=256)
-def _template_digest(template: Path, folders: tuple[Path, ...], language: str) -> str:
-    text = template.read_text(encoding="utf-8")
-    included = []
-    for name in _JINJA_INCLUDE.findall(_JINJA_COMMENT.sub("", text)):
-        if part := next((folder / name for folder in folders if (folder / name).is_file()), None):
-            included.append(_template_digest(part, folders, language))
-    return _digest([tokens(text, language), included])
+@cache
+def _part_digest(path: Path, language: str) -> str:
+    return _digest(tokens(path.read_text(encoding="utf-8"), language))
 
 
 def _cuda_tokens(text: str) -> Iterator[str]:
