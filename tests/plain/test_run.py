@@ -41,7 +41,24 @@ def test_the_script_keeps_its_arguments_output_and_exit_status(tmp_path, capfd):
     assert main(["run", "s.py", "--tune", "-h", "two words"]) == 7
     out, err = capfd.readouterr()
     assert out == "own sitecustomize\n__main__ ['s.py', '--tune', '-h', 'two words']\n"
-    assert err.startswith("\x1b[1m\ntunekit: no attention call was counted")
+    assert err.startswith("\x1b[1m\ntunekit: no attention call was counted, since the script did not import torch")
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (f"{ATTENDING}os._exit(0)", "the script was killed, called os._exit"),
+        ("import torch; torch.nn.MultiheadAttention(8, 1)(*torch.ones(3, 2, 8))", "pass need_weights=False"),
+        ("import torch, flash_attn", "the script uses flash-attn"),
+    ],
+    ids=["cut off", "torch.nn", "flash-attn"],
+)
+def test_a_run_with_no_call_says_why(tmp_path, capfd, script, cause):
+    (tmp_path / "flash_attn.py").touch()
+    (tmp_path / "s.py").write_text(script)
+    assert main(["run", "s.py"]) == 0
+    err = capfd.readouterr().err
+    assert "no attention call was counted" in err and cause in err
 
 
 def test_a_killed_script_gives_a_shells_status(tmp_path):
@@ -166,8 +183,9 @@ def test_each_call_of_a_forking_script_counts_once(tmp_path, capfd):
     assert [shape.calls for shape in read_shapes("shapes.csv")] == [4]
 
 
-def test_a_script_may_reach_for_tunekit_before_torch(tmp_path, capfd):
-    (tmp_path / "s.py").write_text("from tunekit import attention\nimport torch\nattention(*torch.ones(3, 1, 2, 8))")
+def test_a_script_may_reach_for_tunekit_before_torch_and_reset_its_stats(tmp_path, capfd):
+    script = "from tunekit import attention, stats; import torch; attention(*torch.ones(3, 1, 2, 8)); stats(reset=True)"
+    (tmp_path / "s.py").write_text(script)
     assert main(["run", "s.py"]) == 0
     assert "kernels served 0 of 1 attention calls" in capfd.readouterr().err
 

@@ -1,21 +1,18 @@
 """`tunekit run`."""
 
-import json
 import os
 import shutil
 import sys
 import tempfile
-from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tunekit.cli.run_process import exit_status
+from tunekit.cli.run_report import read_counts, report, say
 from tunekit.errors import TunekitError
 from tunekit.paths import cache_dir
-from tunekit.problem import Problem
 from tunekit.select.workload import check_writable, costliest, grouped
 from tunekit.shapes import Shape, write_shapes
 from tunekit.table import load_table
@@ -24,28 +21,6 @@ from tunekit.table.files import TABLE_FILE
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # what follows SCRIPT is the script's
 STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
 TUNED_SHARE = 0.95  # of the recorded work: cheaper problems are left untuned
-
-# What to do about calls that PyTorch served, by a part of the reason. The first that matches is given.
-ADVICE = {
-    "no entry": "tune these problems with `tunekit run --tune`",
-    "no config": "tune these problems with `tunekit run --tune`",
-    "SDPA beat": "nothing to do, as SDPA was measured to be faster",
-    "torch.float": "run the model in fp16 or bf16, or under autocast",
-    "tensors are on": "move the model to an NVIDIA GPU",
-    "needs a gradient": "kernels give no gradient for a bias, so freeze it if it need not be trained",
-    "turned off": "let `sdpa_kernel` allow a fused back end",
-    "differ on": "give either attn_mask, with two axes or more, or is_causal",
-    "compile=False": "export the bundle again, or allow compiling",
-}
-
-
-@dataclass
-class Counts:
-    """Summed over the script's processes."""
-
-    kernels: Counter[str] = field(default_factory=Counter)
-    fallbacks: Counter[str] = field(default_factory=Counter)
-    problems: Counter[Problem] = field(default_factory=Counter)
 
 
 def run(
@@ -71,15 +46,15 @@ def run(
     with tempfile.TemporaryDirectory(prefix="tunekit-run-") as folder:
         environment = _environment(folder, tables, recording=bool(record or tune))
         status = exit_status([sys.executable, "--", script, *(args or ())], environment)
-        counts = _read_counts(Path(folder))
-    _report(counts)
+        counts = read_counts(Path(folder))
+    report(counts)
 
     shapes = grouped(counts.problems)
     recording_status = _record(record, shapes) if record else 0
     if tune and shapes and status == 0:
         _tune(costliest(shapes, TUNED_SHARE), results, time_limit)
     elif tune:
-        _say("nothing was tuned" + (", since the script failed" if status else ""))
+        say("nothing was tuned" + (", since the script failed" if status else ""))
     return status or recording_status
 
 
@@ -103,14 +78,14 @@ def _check_record(record: Path, inputs: list[str]) -> None:
 def _record(path: Path, shapes: list[Shape]) -> int:
     """Returns an exit status. A failure here must not hide the script's own status, or stop the tuning."""
     if not shapes:
-        _say(f"{path} was not written")
+        say(f"{path} was not written")
         return 0
     try:
         write_shapes(path, shapes)
     except TunekitError as error:
-        _say(str(error))
+        say(str(error))
         return 2
-    _say(f"wrote the problems to {path}, {len(shapes)} in all")
+    say(f"wrote the problems to {path}, {len(shapes)} in all")
     return 0
 
 
@@ -131,49 +106,20 @@ def _environment(folder: str, tables: str, recording: bool) -> dict[str, str]:
     return {**os.environ, **ours, "TUNEKIT_TABLE": tables}
 
 
-def _read_counts(folder: Path) -> Counts:
-    counts = Counts()
-    for path in folder.glob("*.json"):
-        found = json.loads(path.read_text())
-        counts.kernels.update(found["kernels"])
-        counts.fallbacks.update(found["fallbacks"])
-        for flags, calls in found["problems"]:
-            counts.problems[Problem(**flags)] += calls
-    return counts
-
-
-def _report(counts: Counts) -> None:
-    served, total = counts.kernels.total(), counts.kernels.total() + counts.fallbacks.total()
-    if not total:
-        _say(
-            "no attention call was counted. The script makes none through scaled_dot_product_attention, "
-            "or left them to PyTorch in a compiled graph, or was killed"
-        )
-        return
-    _say(f"kernels served {served} of {total} attention calls ({100 * served // total}%)")
-    for reason, calls in counts.fallbacks.most_common():
-        advice = next((advice for part, advice in ADVICE.items() if part in reason), "only PyTorch can serve these")
-        _say(f"PyTorch served {calls}, since {reason}: {advice}")
-
-
 def _tune(shapes: list[Shape], results: Path, time_limit: float) -> None:
     """A failure here is reported, and leaves the script's exit status alone."""
     from tunekit.api import run_search
     from tunekit.tuning.search.search import Observer
     from tunekit.tuning.search.settings import SearchSettings
 
-    _say(f"tuning the costliest problems, {len(shapes)} in all, for at most {time_limit:g} s")
+    say(f"tuning the costliest problems, {len(shapes)} in all, for at most {time_limit:g} s")
     try:
         tasks = run_search(shapes, SearchSettings.of((), (), {}, None, False, 0, None), results, Observer(), time_limit)
     except TunekitError as error:
-        _say(f"nothing was tuned: {error}")
+        say(f"nothing was tuned: {error}")
         return
     for task in tasks:
         if task.error:
-            _say(f"{task.shape}: {task.error}")
+            say(f"{task.shape}: {task.error}")
     if (results / TABLE_FILE).exists():
-        _say(f"later runs use {results / TABLE_FILE}; `tunekit report --results {results}` shows what was found")
-
-
-def _say(message: str) -> None:
-    print(f"tunekit: {message}", file=sys.stderr, flush=True)
+        say(f"later runs use {results / TABLE_FILE}; `tunekit report --results {results}` shows what was found")

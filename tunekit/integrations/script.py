@@ -8,6 +8,7 @@ import multiprocessing.util
 import os
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 from tunekit.integrations.patch import patch_sdpa
 from tunekit.integrations.record import Recorder
 from tunekit.paths import write_atomically
-from tunekit.runtime.explanation import stats
+from tunekit.runtime.explanation import all_calls
 
 _until_exit = contextlib.ExitStack()
 
@@ -36,8 +37,10 @@ class _CountsFile:
     def __init__(self, folder: Path, recorder: Recorder) -> None:
         self._folder, self._recorder = folder, recorder
         self._name = uuid.uuid4().hex
-        self._written = stats()
+        self._inherited: Counter[tuple[str, str]] = Counter()  # by a fork
+        self._written = all_calls()
         self._has_failed = False
+        self._write(ended=False)
         self._write_at_exit()
         os.register_at_fork(after_in_child=self._forget_the_parents)
         multiprocessing.util.register_after_fork(self, _CountsFile._write_at_exit)
@@ -53,8 +56,8 @@ class _CountsFile:
 
         @functools.wraps(send)
         def write_and_send(*args: Any, **kwargs: Any) -> None:
-            if multiprocessing.parent_process() and stats() != self._written:
-                self._write()
+            if multiprocessing.parent_process() and all_calls() != self._written:
+                self._write(ended=False)
             send(*args, **kwargs)
 
         return write_and_send
@@ -62,15 +65,17 @@ class _CountsFile:
     def _forget_the_parents(self) -> None:
         self._name = uuid.uuid4().hex
         self._recorder.calls.clear()
-        stats(reset=True)
-        self._written = stats()
+        self._inherited = self._written = all_calls()
 
-    def _write(self) -> None:
+    def _write(self, ended: bool = True) -> None:
         if self._has_failed or not self._folder.is_dir():  # a daemon may outlive the command
             return
-        self._written = stats()
-        problems = [(problem.flags(), calls) for problem, calls in self._recorder.problems().items()]
-        counts = self._written | {"problems": problems}
+        self._written = all_calls()
+        counts = {
+            "calls": [(*key, calls) for key, calls in (self._written - self._inherited).items()],
+            "problems": [(problem.flags(), calls) for problem, calls in self._recorder.problems().items()],
+            "modules": list(sys.modules) if ended else None,  # which tell how else a script may have attended
+        }
         try:
             write_atomically(self._folder / f"{self._name}.json", json.dumps(counts).encode(), durable=False)
         except OSError as error:

@@ -1,5 +1,6 @@
 """What served the calls and why: the answer of `explain`, and the counts of `stats`."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Explanation(NamedTuple):
 class Tally:
     by_kernel: bool
     calls: int = 0
+    calls_before_reset: int = 0
 
 
 _tallies: dict[tuple[str, str], Tally] = {}
@@ -40,8 +42,14 @@ def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
         if tally.calls:
             counts[kind][name] = tally.calls
         if reset:
+            tally.calls_before_reset += tally.calls
             tally.calls = 0
     return counts
+
+
+def all_calls() -> Counter[tuple[str, str]]:
+    """By the two keys of `stats`, whether the program has reset those or not."""
+    return Counter({key: tally.calls_before_reset + tally.calls for key, tally in list(_tallies.items())})
 
 
 def by_pytorch(reason: str) -> Explanation:

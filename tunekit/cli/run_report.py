@@ -1,0 +1,94 @@
+"""The closing lines of `tunekit run`: what served the script's attention calls, and what to do about the rest."""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunekit.problem import Problem
+
+# What to do about calls that PyTorch served, by a part of the reason. The first that matches is given.
+ADVICE = {
+    "no entry": "tune these problems with `tunekit run --tune`",
+    "no config": "tune these problems with `tunekit run --tune`",
+    "SDPA beat": "nothing to do, as SDPA was measured to be faster",
+    "torch.float": "run the model in fp16 or bf16, or under autocast",
+    "tensors are on": "move the model to an NVIDIA GPU",
+    "needs a gradient": "kernels give no gradient for a bias, so freeze it if it need not be trained",
+    "turned off": "let `sdpa_kernel` allow a fused back end",
+    "differ on": "give either attn_mask, with two axes or more, or is_causal",
+    "compile=False": "export the bundle again, or allow compiling",
+}
+
+# Ways around SDPA, by a module that a script has loaded if it may have taken them.
+BYPASSES = {
+    "flash_attn": "the script uses flash-attn: import its functions from `tunekit.flash_attn`",
+    "xformers.ops": "the script uses xformers: turn that off, so that the model calls SDPA",
+    "torch._dynamo.backends.debugging": (
+        "the script uses torch.compile, whose graphs count only the calls of SDPA's fused back ends on a GPU: "
+        "run it with TORCH_COMPILE_DISABLE=1 to learn why PyTorch serves the others"
+    ),
+    "transformers.modeling_utils": (
+        'the script uses transformers: load the model with attn_implementation="sdpa". '
+        "One that refuses this has attention of its own"
+    ),
+}
+OTHER_BYPASSES = (
+    "where attention is written with matmuls, call scaled_dot_product_attention instead. For torch.nn's attention "
+    "layers, pass need_weights=False and call torch.backends.mha.set_fastpath_enabled(False). For torch's "
+    "flex_attention and varlen_attn, call tunekit.flex_attention and tunekit.attention_varlen"
+)
+
+
+@dataclass
+class Counts:
+    """Summed over the script's processes that imported torch."""
+
+    kernels: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    problems: Counter[Problem] = field(default_factory=Counter)
+    modules: set[str] = field(default_factory=set)
+    processes: int = 0
+    cut_off: int = 0  # processes that did not write their counts at their end
+
+
+def read_counts(folder: Path) -> Counts:
+    counts = Counts()
+    for path in folder.glob("*.json"):
+        found = json.loads(path.read_text())
+        for server, name, calls in found["calls"]:
+            (counts.kernels if server == "kernels" else counts.fallbacks)[name] += calls
+        for flags, calls in found["problems"]:
+            counts.problems[Problem(**flags)] += calls
+        counts.modules.update(found["modules"] or ())
+        counts.processes += 1
+        counts.cut_off += found["modules"] is None
+    return counts
+
+
+def report(counts: Counts) -> None:
+    served, total = counts.kernels.total(), counts.kernels.total() + counts.fallbacks.total()
+    if not total:
+        _report_no_calls(counts)
+        return
+    say(f"kernels served {served} of {total} attention calls ({100 * served // total}%)")
+    for reason, calls in counts.fallbacks.most_common():
+        advice = next((advice for part, advice in ADVICE.items() if part in reason), "only PyTorch can serve these")
+        say(f"PyTorch served {calls}, since {reason}: {advice}")
+
+
+def _report_no_calls(counts: Counts) -> None:
+    opening = "no attention call was counted, since"
+    if not counts.processes:
+        say(f"{opening} the script did not import torch. A Python that it starts needs tunekit and our PYTHONPATH")
+    elif counts.cut_off:
+        say(f"{opening} the script was killed, called os._exit or could not write its counts: let it end by itself")
+    else:
+        say(f"{opening} none reached scaled_dot_product_attention or tunekit")
+        for advice in [advice for module, advice in BYPASSES.items() if module in counts.modules] or [OTHER_BYPASSES]:
+            say(advice)
+
+
+def say(message: str) -> None:
+    print(f"tunekit: {message}", file=sys.stderr, flush=True)
