@@ -22,8 +22,8 @@ from tunekit.kernels.family import Config
 from tunekit.kernels.registry import built_in, supporting
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
-from tunekit.select.fit import best_of_each_kind
 from tunekit.select.forms import simplified
+from tunekit.select.variants import best_of_each_kind
 from tunekit.shapes import parse_value
 from tunekit.table import TORCH, Table
 from tunekit.table.distance import BOUND, between_dims, point

@@ -164,7 +164,7 @@ class Problem:
     @cached_property
     def flops(self) -> int:
         """The matmuls' operations on the visible (query, key) pairs: two matmuls forward, five backward."""
-        pairs = sum(group.entries * self._visible_pairs(group.queries, group.keys) for group in self.groups)
+        pairs = sum(group.entries * self.visible_pairs(group.queries, group.keys) for group in self.groups)
         if self.mask_hidden:
             pairs = round(pairs * (1 - self.mask_hidden))
         columns = 3 * self.dim + 2 * self.v_dim if self.backward else self.dim + self.v_dim
@@ -178,7 +178,7 @@ class Problem:
         of_keys = keys * self.kv_heads * (self.dim * spec.k_bytes + self.v_dim * spec.v_bytes)
         return (of_queries + of_keys) * (2 if self.backward else 1)
 
-    def _visible_pairs(self, queries: int, keys: int) -> int:
+    def visible_pairs(self, queries: int, keys: int) -> int:
         first = keys - queries if self.align == "bottom_right" else 0
 
         def keys_before(offset: int) -> int:

@@ -11,7 +11,7 @@ from tests.support.serving import entry_for
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.registry import BACKWARD, supporting
 from tunekit.kernels.target import for_arch
-from tunekit.select import choice, ranking
+from tunekit.select import choice
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import simplified
 from tunekit.table import Choice, Table, load_table
@@ -59,7 +59,7 @@ def test_a_feature_borrows_the_plain_entry(feature):
     found = pick([tuned()], **feature)
     assert (found.borrowed, found.variant.config["block_n"]) == (True, 32)
     assert found.variant.spec == problem(**feature).spec
-    assert pick([tuned(causal=True), tuned(dtype="bf16")], **feature).entry is None
+    assert pick([tuned(causal=True)], **feature).entry is None
 
 
 @pytest.mark.parametrize(("seq", "match"), [(1024, "exact"), (1100, "near")])
@@ -69,17 +69,19 @@ def test_an_fp32_mask_is_served_by_the_entries_of_an_additive_one(seq, match):
     assert found.variant.spec.mask == "additive_fp32"
 
 
-def test_a_plain_call_borrows_nothing():
-    assert pick([tuned(softcap=30), tuned(dtype="bf16")]).variant is None
+def test_a_plain_call_takes_an_entry_of_the_other_dtype_but_none_with_a_feature():
+    assert pick([tuned(softcap=30)]).variant is None
+    found = pick([tuned(dtype="bf16")])
+    assert (found.entry.match, found.variant.spec.dtype, found.variant.config["block_n"]) == ("near", "fp16", 32)
 
 
 def test_a_close_entry_with_more_of_the_features_comes_first():
     entries = [
-        tuned("own", mask="bool", softcap=30, seq=2048),
         tuned("own in bf16", mask="bool", softcap=30, dtype="bf16"),
+        tuned("own", mask="bool", softcap=30, seq=2048),
         tuned("masked", mask="bool"),
-        tuned("plain"),
         tuned("own, of another head dim", mask="bool", softcap=30, dim=72),
+        tuned("plain"),
     ]
     offered = Table(entries[::-1]).candidates(problem(mask="bool", softcap=30), H100, borrow=True)
     assert [each.name for each in offered] == [each.name for each in entries]
@@ -91,19 +93,14 @@ def test_a_config_that_the_rules_refuse_is_not_borrowed_and_draws_no_warning():
         assert pick([plain], dim=64, page=16, kv_dtype="e4m3").entry is None
 
 
-def test_a_paged_call_borrows_the_tiles_of_the_contiguous_kernel():
-    found = pick([tuned(family="cuda_sm90", knobs={"block_n": 48})], page=16)
-    assert (found.borrowed, found.variant.family.name, found.variant.config["block_n"]) == (True, "cuda_sm90_paged", 48)
-
-
 def test_a_borrowed_config_that_spills_yields_to_the_next(monkeypatch):
     def build(variant):
         return Binary({}, "none", flaw="spilled" if variant.config["block_n"] == 32 else None)
 
     monkeypatch.setattr(choice, "build", build)
     plain = tuned()
-    plain = replace(plain, runners_up=(Choice(family="triton", config=plain.config | {"block_n": 16}, time_us=1.5),))
-    assert pick([plain], softcap=30).variant.config["block_n"] == 16
+    further = tuned(knobs={"block_n": 16}, dim=72)
+    assert pick([plain, further], softcap=30).variant.config["block_n"] == 16
     assert pick([plain]).variant.config["block_n"] == 32
 
 
@@ -113,7 +110,6 @@ def test_a_borrowed_entry_is_judged_against_sdpa_with_the_feature():
     assert pick([lost(2.0)], mask="bool").variant is None
     assert pick([lost(2.0)], softcap=30).borrowed
     assert pick([lost(1.2, mask="bool")], mask="bool").variant is None
-    assert pick([lost(1.2, seq=1, kv_seq=4096)], seq=1, kv_seq=4096, mask="bool").variant is None
 
 
 def test_a_decode_step_takes_a_kernel_that_lost_by_less_than_sdpas_host_time():
@@ -134,7 +130,6 @@ def test_a_masked_call_with_no_entry_takes_a_family_that_has_beaten_sdpa_on_this
     [
         ([{"mask": "bool", "mask_axes": axes} for axes in ("bk", "bqk")], {"mask": "bool", "mask_axes": "k"}),
         ([{"mask": "bool", "mask_axes": axes} for axes in ("hqk", "bk")], {"mask": "bool", "mask_axes": "bhqk"}),
-        ([{"mask": "bool", "mask_hidden": share} for share in (0.9, 0.1)], {"mask": "bool", "mask_hidden": 0.8}),
         ([{"page": page} for page in (16, 1)], {"page": 256}),
         ([{"page": page} for page in (1, 16)], {"page": 2}),
         ([{"batch": 4096, "seq": seq, "kv_seq": 16} for seq in (16, 1)], {"batch": 999, "seq": 8, "kv_seq": 8}),
@@ -151,7 +146,7 @@ def test_who_serves_a_backward_pass():
     plain = tuned(family="triton_backward", knobs=(), backward=True)
     assert pick([plain], backward=True).entry is plain
     assert pick([plain], backward=True, deterministic=True).borrowed
-    assert pick([plain], backward=True, dtype="bf16").borrowed
+    assert pick([plain], backward=True, dtype="bf16").entry.match == "near"
     assert pick([plain], backward=True, dropout=0.1).borrowed
     assert pick([lost(1.2, backward=True)], backward=True).variant is None
     assert pick([lost(1.2, backward=True)], backward=True, deterministic=True).borrowed
@@ -170,7 +165,7 @@ def test_the_choice_does_not_depend_on_the_calls_before_it():
     calls = [replace(llama, seq=rng.choice((1, 2, keys - 1, keys)), kv_seq=keys) for keys in lengths]
     chooser, unused = Chooser(table), Chooser(table)
     for call in calls:
-        found, afresh = chooser.choose(call, False, CARD)[0], next(unused.picks(call, None, False, CARD))
+        found, afresh = chooser.choose(call, False, CARD)[0], next(unused.picks(call, False, CARD))
         assert found == afresh
         assert found.entry is None or (found.entry.match == "near" or found.entry.problem == simplified(call))
 
@@ -186,7 +181,6 @@ def test_close_lengths_do_not_pass_for_an_exact_entry():
 def test_many_shapes_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(choice, "MAX_ANSWERS", 50)
     monkeypatch.setattr(choice, "MAX_BINARIES", 5)
-    monkeypatch.setattr(ranking, "MAX_CONFIGS", 5)
     chooser = Chooser(load_table("shipped"))
     for batch in range(1, 200):
         assert chooser.choose(problem(batch=batch, dim=64 + 8 * (batch % 9)), False, CARD)[1]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.lookup_model import verdicts
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
-from tunekit.select.fit import Fit
 from tunekit.shapes import read_shapes
 from tunekit.table import TORCH, load_table
 
@@ -49,13 +49,10 @@ def test_the_targets_are_in_the_table_and_the_unseen_shapes_only_near_it(shipped
     assert {entry.match for entry in entries} == {match}
 
 
-def test_the_estimate_carries_an_entrys_times_over_to_its_neighbour(shipped):
-    """Each entry's stored times judge what the next nearest one would pick for it."""
-    fitted, unfitted = [], []
-    for entry in shipped:
-        _, *near = itertools.islice(shipped.candidates(entry.problem, GPU), 2)
-        if near and near[0].problem.spec == entry.problem.spec:
-            for losses, choice in ((fitted, Fit(near[0]).best(entry.problem, entry.sms)), (unfitted, near[0])):
-                losses += [each.time_us / entry.time_us - 1 for each in entry.leaders if each.config == choice.config]
-    assert len(fitted) > len(shipped) / 2
-    assert statistics.mean(fitted) < statistics.mean(unfitted) / 2
+def test_the_choice_for_a_held_out_entry_is_close_to_its_winner(shipped):
+    judged = list(verdicts(shipped))
+    losses = [verdict.loss for verdict in judged]
+    assert len(judged) > 0.8 * len(shipped)
+    assert statistics.median(abs(verdict.error) for verdict in judged) < 0.07
+    assert statistics.median(losses) < 0.01 and statistics.mean(losses) < 0.035
+    assert sum(verdict.by_sdpa for verdict in judged) < 0.01 * len(judged)

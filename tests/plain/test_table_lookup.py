@@ -58,7 +58,6 @@ def test_without_a_name_the_gpu_is_this_machines():
 @pytest.mark.parametrize(
     "feature",
     [
-        {"dtype": "bf16"},
         {"causal": True},
         {"window_left": 5000},
         {"alibi": True},
@@ -112,7 +111,8 @@ def test_a_close_head_dim_serves_but_the_same_one_is_preferred():
     assert [found.name for found in table.candidates(problem(), H100)] == ["64", "72"]
     assert served(table, dim=80) == ("72", "near")
     assert served(table, dim=128) is None
-    assert served(table, v_dim=128) is None
+    assert served(table, dim=96, v_dim=48) == ("72", "near")
+    assert served(table, v_dim=256) is None
 
 
 def test_layout_and_sizes_break_ties():

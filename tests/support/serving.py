@@ -30,12 +30,13 @@ class Everywhere(Table):
         super().__init__()
         self.family, self.target = family, target
 
-    def candidates(self, problem, *card, **options):
+    def get(self, problem, gpu):
         family = specialised(self.family, problem.spec)
         if problem.backward and family == self.family:
             family = "triton_backward"
         if family in BUILT_IN and not built_in(family).why_unsupported(problem.spec, self.target):
-            yield entry_for(problem, self.target, family)
+            return entry_for(problem, self.target, family)
+        return None
 
 
 class Server(NamedTuple):

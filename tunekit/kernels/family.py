@@ -15,6 +15,7 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.functions.program import why_unknown
 from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -81,6 +82,24 @@ class Family(ABC):
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
         """What to make of a config that was tuned without some of this spec's features. The first that works serves."""
         yield config
+
+    def at_other_sizes(self, config: Config) -> Config:
+        """What to make of a config for any problem but the one that it was measured on."""
+        return config
+
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        """How a working config divides a problem. This goes by the usual names of knobs, where the family has them."""
+        block_m, block_n = (config.get(name) for name in ("block_m", "block_n"))
+        return load.plain_tiling(
+            block_m if isinstance(block_m, int) and block_m else 128,
+            block_n if isinstance(block_n, int) and block_n else 64,
+            bool(config.get("pack_heads")),
+            bool(config.get("split_keys")),
+        )
+
+    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
+        """What configs share that fill the card alike at any size. An entry keeps the best of each kind."""
+        return ()
 
     @abstractmethod
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:

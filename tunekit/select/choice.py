@@ -17,7 +17,8 @@ from tunekit.problem import FIELDS, Problem, resized
 from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
 from tunekit.select.forms import pytorch_fuses, reach, simplified
-from tunekit.select.ranking import MAX_CONFIGS, Pick, Question, Ranking
+from tunekit.select.ranking import Pick, Ranking
+from tunekit.select.variants import MAX_CONFIGS
 from tunekit.table import SHIPPED_NAME, Table
 from tunekit.table.distance import TILE
 from tunekit.terminal import printable
@@ -79,12 +80,8 @@ class Chooser:
     def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
         plain, lengths = simplified(problem), self._rounded_lengths(problem)
-        fused = pytorch_fuses(plain, lse)
-        questions = [
-            Question(resized(posed, *lengths, posed.layout), posed.spec, target, fused)
-            for posed in ((plain,) if plain is problem else (plain, problem))
-        ]
-        for pick in self._ranking.picks(questions):
+        forms = [resized(each, *lengths, each.layout) for each in ([plain] if plain is problem else [plain, problem])]
+        for pick in self._ranking.picks(forms, pytorch_fuses(plain, lse), target):
             if not (self._broken and pick.variant and pick.variant.source_hash in self._broken):
                 yield pick
 
@@ -116,7 +113,7 @@ class Chooser:
             return False
         key = (choice.source_hash, choice.compiler, variant)
         if (stale := self._stale.get(key)) is None:
-            measured = self._ranking.variant(choice.family, entry.problem.spec, choice.config, variant.target)
+            measured = self._ranking.variants.as_stored(choice, entry.problem.spec, variant.target)
             source_hash = measured.source_hash if isinstance(measured, Variant) else ""
             compiler = binary.compiler if binary else compiler_version(variant.family.language)
             stale = choice.source_hash not in (None, source_hash) or choice.compiler not in (None, compiler)

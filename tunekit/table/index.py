@@ -1,73 +1,83 @@
-"""Entries sorted by their distance from a problem."""
+"""The entries that may serve a card, in groups whose timings can be compared, nearest group first."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import dist, hypot
+from math import dist, hypot, inf
+from typing import NamedTuple
 
+from tunekit.bounded import Bounded
 from tunekit.problem import Problem, Spec
-from tunekit.table.distance import BOUND, OTHER_DIMS, OTHER_MODEL, Point, between_dims, features, point
-from tunekit.table.entry import Entry
+from tunekit.table.distance import BOUND, Point, between_dims, features, lacking, point
+from tunekit.table.entry import SHIPPED_NAME, Entry
 from tunekit.table.gpus import INTERPRETER, model
 
+_OTHER_MODEL = 1.0  # how much nearer an entry of another GPU model must be, to come before one of this model
+_LACKED_FEATURE = 1.5  # the same, for each feature of the call that an entry was measured without
+_MAX_SPECS = 256
 
-@dataclass
-class Placed:
-    """An entry and its point."""
 
-    entry: Entry
-    point: Point
-    rank: int  # its place in the table, which breaks ties in favour of the upper layer
+@dataclass(eq=False)
+class Group:
+    """The entries of one GPU model, head dims and features: either a user's, or shipped ones."""
+
+    entries: list[Entry]
+    features: Spec
+
+    def point(self, problem: Problem, sms: int) -> Point:
+        return point(problem, None if self.entries[0].gpu == INTERPRETER else sms, self.features)
 
     @cached_property
-    def as_near(self) -> Entry:
-        return replace(self.entry, match="near")
+    def points(self) -> list[Point]:
+        return [self.point(entry.problem, entry.sms) for entry in self.entries]
+
+    @cached_property
+    def as_near(self) -> list[Entry]:
+        return [replace(entry, match="near") for entry in self.entries]
 
 
-@dataclass
-class Group:
-    """The entries of one GPU model that have the same features."""
+class Neighbours(NamedTuple):
+    """A group, as one problem sees it."""
 
-    sms: int
-    by_dims: dict[tuple[int, int], list[Placed]] = field(default_factory=dict)
+    distance: float  # of its nearest entry, with what other head dims, fewer features and another model add
+    rank: int  # its place in the table, which breaks ties in favour of the upper layer
+    group: Group
+    nearest: list[tuple[float, int]]  # each entry's distance in sizes, with its place in the group
 
 
 class Index:
-    """Some entries, by GPU model and features."""
-
     def __init__(self, entries: Iterable[Entry], own_model: str) -> None:
+        grouped = defaultdict(list)
+        for entry in entries:
+            p = entry.problem
+            grouped[features(p), p.dim, p.v_dim, model(entry.gpu), entry.source == SHIPPED_NAME].append(entry)
+        self._groups = [Group(members, key[0]) for key, members in grouped.items()]
         self._own_model = own_model
-        self._groups: dict[Spec, dict[str, Group]] = {}
-        for rank, entry in enumerate(entries):
-            problem, kind = entry.problem, features(entry.problem)
-            group = self._groups.setdefault(kind, {}).setdefault(model(entry.gpu), Group(entry.sms))
-            placed = Placed(entry, self._point(problem, entry.sms, kind), rank)
-            group.by_dims.setdefault((problem.dim, problem.v_dim), []).append(placed)
+        self._by_spec: Bounded[Spec, list[tuple[float, int, float]]] = Bounded(_MAX_SPECS)
 
-    def nearest(self, problem: Problem, kinds: Sequence[Spec], sms: int | None) -> Iterator[Placed]:
-        """The close entries of each kind in turn, then the rest of each kind within the bound.
+    def neighbours(self, problem: Problem, sms: int | None) -> Iterator[Neighbours]:
+        """The groups with an entry within the bound. One is looked at only once it could be the next."""
+        found: list[Neighbours] = []
+        for least, rank, dims_apart in self._by_spec.get(problem.spec) or self._related(problem):
+            while found and found[0].distance < least:
+                yield heapq.heappop(found)
+            group = self._groups[rank]
+            here = group.point(problem, sms or group.entries[0].sms)
+            nearest = sorted([(dist(here, there), place) for place, there in enumerate(group.points)])
+            if nearest[0][0] < BOUND:
+                distance = least - dims_apart + hypot(dims_apart, nearest[0][0])
+                heapq.heappush(found, Neighbours(distance, rank, group, nearest))
+        yield from sorted(found)
 
-        Other head dims are never close, so they are looked at only if the caller reads that far.
-        """
-        present = [kind for kind in kinds if kind in self._groups]
-        for close in (True, False):
-            for kind in present:
-                for _, _, placed in sorted(self._measured(problem, kind, sms, close)):
-                    yield placed
-
-    def _measured(self, problem: Problem, kind: Spec, sms: int | None, close: bool) -> list[tuple[float, int, Placed]]:
-        ours, found = (problem.dim, problem.v_dim), []
-        least, most = (0.0, OTHER_DIMS) if close else (OTHER_DIMS, BOUND)
-        for name, group in self._groups[kind].items():
-            here = self._point(problem, sms or group.sms, kind)
-            handicap = 0.0 if name == self._own_model else OTHER_MODEL
-            for dims in [ours] if close else group.by_dims:
-                if (apart := between_dims(ours, dims)) > most:
-                    continue
-                for placed in group.by_dims.get(dims, ()):
-                    if least <= (distance := hypot(apart, dist(here, placed.point))) < most:
-                        found.append((distance + handicap, placed.rank, placed))
-        return found
-
-    def _point(self, problem: Problem, sms: int, kind: Spec) -> Point:
-        return point(problem, None if self._own_model == INTERPRETER else sms, kind)
+    def _related(self, problem: Problem) -> list[tuple[float, int, float]]:
+        """Each group that can serve this spec: its least distance, its rank, and its distance in head dims."""
+        related, ours = [], features(problem)
+        for rank, group in enumerate(self._groups):
+            first = group.entries[0]
+            dims_apart = between_dims((problem.dim, problem.v_dim), (first.problem.dim, first.problem.v_dim))
+            if dims_apart < inf and (lacked := lacking(ours, group.features)) < inf:
+                least = dims_apart + _LACKED_FEATURE * lacked + _OTHER_MODEL * (model(first.gpu) != self._own_model)
+                related.append((least, rank, dims_apart))
+        return self._by_spec.keep(problem.spec, sorted(related))

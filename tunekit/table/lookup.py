@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from tunekit.bounded import Bounded
 from tunekit.errors import TunekitError
 from tunekit.problem import Problem
-from tunekit.table.distance import lenders
+from tunekit.table.distance import BOUND, features
 from tunekit.table.entry import SHIPPED_NAME, Entry
 from tunekit.table.gpus import INTERPRETER, Card, architecture, local_card, model
-from tunekit.table.index import Index
+from tunekit.table.index import Index, Neighbours
 from tunekit.terminal import printable
 
 if TYPE_CHECKING:
@@ -77,6 +77,13 @@ class Table:
         """The entry of exactly this problem and GPU model."""
         return self._exact.get((model(gpu), problem))
 
+    def exact(self, problem: Problem, gpu: str) -> Entry | None:
+        """As `get`, but an entry for an additive mask of 16 bits is also that of an fp32 one."""
+        entry = self.get(problem, gpu)
+        if entry is None and problem.mask == "additive_fp32":
+            return self.get(replace(problem, mask="additive"), gpu)
+        return entry
+
     def candidates(
         self,
         problem: Problem,
@@ -87,20 +94,21 @@ class Table:
         same_arch: bool | None = None,
         borrow: bool = False,
     ) -> Iterator[Entry]:
-        """Every entry within the bound, best first. With `borrow`, also those with fewer features."""
-        exact = self.get(problem, gpu)
-        if exact is None and problem.mask == "additive_fp32":
-            exact = self.get(replace(problem, mask="additive"), gpu)
-        if exact:
+        """Every entry within the bound: the exact one, then group by group. With `borrow`, also of fewer features."""
+        if exact := self.exact(problem, gpu):
             yield exact
+        for _, _, group, nearest in self.neighbours(problem, gpu, arch, sms, same_arch):
+            if borrow or group.features == features(problem):
+                places = [place for distance, place in nearest if distance < BOUND]
+                yield from (group.as_near[place] for place in places if group.entries[place] is not exact)
+
+    def neighbours(
+        self, problem: Problem, gpu: str, arch: str | None = None, sms: int | None = None, same_arch: bool | None = None
+    ) -> Iterator[Neighbours]:
+        """The groups of entries that can serve a problem, nearest first."""
         key = (gpu, arch, same_arch)
-        index = self._indexes.get(key)
-        if index is None:
-            index = self._indexes.keep(key, Index(self.serving(gpu, arch, same_arch), model(gpu)))
-        kinds = lenders(problem.spec)
-        for placed in index.nearest(problem, kinds if borrow else kinds[:1], sms):
-            if placed.entry is not exact:
-                yield placed.as_near
+        index = self._indexes.get(key) or self._indexes.keep(key, Index(self.serving(*key), model(gpu)))
+        return index.neighbours(problem, sms)
 
     def serving(self, gpu: str, arch: str | None = None, same_arch: bool | None = None) -> list[Entry]:
         """The entries that may serve a card: its model's, and those of other models of its architecture."""

@@ -9,8 +9,8 @@ from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.select.fit import best_of_each_kind
 from tunekit.select.forms import pytorch_fuses, simplified
+from tunekit.select.variants import best_of_each_kind
 from tunekit.table import TORCH, Choice
 from tunekit.tuning.store.records import Contestant, Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate, Outcome, Timing

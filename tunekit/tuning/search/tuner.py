@@ -13,7 +13,7 @@ from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
-from tunekit.select.fit import best_of_each_kind
+from tunekit.select.variants import best_of_each_kind
 from tunekit.table import Entry
 from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_of, versions
 from tunekit.tuning.search.settings import SearchSettings

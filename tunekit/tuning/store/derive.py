@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from tunekit.errors import TunekitError
 from tunekit.paths import write_atomically
-from tunekit.select.fit import best_of_each_kind
+from tunekit.select.variants import best_of_each_kind
 from tunekit.table import TABLE_FILE, TORCH, Choice, Entry, Table, dumps
 from tunekit.table.files import read_table
 from tunekit.table.format import DamagedTableError

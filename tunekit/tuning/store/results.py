@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
-from tunekit.select.fit import Fit
+from tunekit.select.ranking import Ranking
 from tunekit.table import TABLE_FILE, TORCH, Entry, Table, load_table
 from tunekit.table.distance import Point, features, point
 from tunekit.table.gpus import model
@@ -39,7 +39,7 @@ class ResultsFolder:
         self._finals: dict[tuple[str, Problem], Final] = {}
         # By architecture, then by GPU model and problem: the best kernels, best first.
         self._leaders: dict[str, dict[tuple[str, Problem], list[Candidate]]] = defaultdict(dict)
-        self._at_start = Table()  # this folder's entries on top of the shipped ones
+        self._at_start = Ranking(Table())  # of this folder's entries on top of the shipped ones
         self._table, self._behind, self._updated = Table(), False, time.monotonic()
 
     def __enter__(self) -> "ResultsFolder":
@@ -47,8 +47,9 @@ class ResultsFolder:
             history = read_logs(self.folder)
             if history.finals or (self.folder / TABLE_FILE).exists():
                 self._table = update_table(self.folder)  # a killed run may have left it behind its log
-            self._at_start = Table([*self._table, *load_table("shipped")])
-            for entry in self._at_start:
+            layered = Table([*self._table, *load_table("shipped")])
+            self._at_start = Ranking(layered)
+            for entry in layered:
                 self._note_leaders(entry)
         except BaseException:
             self._log.__exit__()
@@ -87,12 +88,11 @@ class ResultsFolder:
         )
 
     def _in_use(self, problem: Problem, target: Target) -> list[Candidate]:
-        """The config that the tables gave this problem before this run, which may be borrowed from a plainer one."""
-        for entry in self._at_start.candidates(problem, target.gpu, target.arch, target.sms, borrow=True):
-            for choice in (Fit(entry).best(problem, target.sms), *entry.leaders):
-                if choice.family != TORCH:
-                    return [Candidate(choice.family, choice.config)]
-        return []
+        """The kernel that the tables gave this problem before this run."""
+        pick = next(self._at_start.picks([problem], False, target), None)
+        if pick is None or pick.variant is None or pick.entry is None:
+            return []
+        return [Candidate(pick.variant.family.name, pick.variant.config)]
 
     def _nearest_winners(self, problem: Problem, target: Target) -> list[Candidate]:
         """The winners of the nearest problems of the same pass, then two runners-up of each."""

@@ -8,12 +8,13 @@ from typing import Any
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.common.params import params
-from tunekit.kernels.cuda.forward import masks, parts
+from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, divide, strips_in_l2
 from tunekit.kernels.cuda.sm80.forward import budget
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import KB, Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -127,6 +128,14 @@ class CudaSm80(Family):
         if parts.is_additive(spec):
             yield {**config, "bias_stages": 1}
         yield config
+
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        blocks_per_sm = budget.blocks_per_sm(load.problem.spec, config, load.target)
+        work = divide(load.call, config, load.target.sms * blocks_per_sm)
+        return estimate.tiling(load, config, work, blocks_per_sm, slab=int(config["block_m"]))
+
+    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
+        return estimate.kind_of_tile(config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         shared_bytes = budget.shared_bytes(spec, config, target)

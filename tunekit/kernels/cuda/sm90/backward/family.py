@@ -8,13 +8,14 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, divide, piece, workspace
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
 from tunekit.kernels.cuda.common.params import declarations, params
-from tunekit.kernels.cuda.sm90.backward import advice
+from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Step, Struct, TensorMap
 from tunekit.kernels.target import Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -89,6 +90,12 @@ class CudaSm90Backward(Family):
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
         return advice.adapted(spec, config)
+
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        return estimate.tiling(load, config)
+
+    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
+        return config.get("block_m"), config.get("block_n"), config.get("dq_sum")
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_n"])]

@@ -6,7 +6,7 @@ from typing import Any
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.common.params import params
-from tunekit.kernels.cuda.forward import masks, parts
+from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.parts import mask_bytes
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
 from tunekit.kernels.cuda.sm90.forward import advice
@@ -23,6 +23,7 @@ from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map, tensor_m
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -106,6 +107,14 @@ class CudaSm90(Family):
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
         return advice.adapted(spec, config)
+
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        blocks_per_sm = int(config["blocks_per_sm"])
+        work = divide(load.call, config, load.target.sms * blocks_per_sm)
+        return estimate.tiling(load, config, work, blocks_per_sm, slab=64)
+
+    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
+        return estimate.kind_of_tile(config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]

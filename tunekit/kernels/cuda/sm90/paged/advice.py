@@ -10,7 +10,7 @@ from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
 
-_SHORT_TABLE = 2048  # keys: up to this, no request can take much longer than splitting and merging it
+SHORT_TABLE = 2048  # keys: up to this, no request can take much longer than splitting and merging it
 
 
 def preferred(problem: Problem) -> Iterator[dict[str, Value]]:
@@ -34,15 +34,9 @@ def preferred(problem: Problem) -> Iterator[dict[str, Value]]:
                 yield fixed | shape | {"stages": stages}
 
 
-def adapted(config: Config) -> Iterator[Config]:
-    """A config that was tuned on equal lengths, made ready for any."""
-    waves = 1 if config["block_m"] == 64 else 2
-    yield {**config, "split_keys": max(int(config["split_keys"]), waves)}
-
-
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:
     assert problem.page
-    if not config["split_keys"] and problem.kv_seq > _SHORT_TABLE:
+    if not config["split_keys"] and problem.kv_seq > SHORT_TABLE:
         yield "without split_keys, a captured graph would slow down when one request outgrows the others"
     if int(config["split_keys"]) > 1 and problem.seq * problem.heads // problem.kv_heads <= int(config["block_m"]):
         yield "requests of one tile are divided evenly, whatever the number of waves"

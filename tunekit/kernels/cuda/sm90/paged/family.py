@@ -13,12 +13,13 @@ from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.cuda.sm90.forward.family import FAMILY as CONTIGUOUS
 from tunekit.kernels.cuda.sm90.forward.layout import live_registers, v_tile
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import packs_map
-from tunekit.kernels.cuda.sm90.paged import advice
+from tunekit.kernels.cuda.sm90.paged import advice, estimate
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
 from tunekit.kernels.cuda.sm90.paged.work import Division, division_of, whole_tiles
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -76,8 +77,11 @@ class CudaSm90Paged(Family):
         choices = advice.preferred(problem)
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
-    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        return advice.adapted(config)
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        return estimate.tiling(load, config)
+
+    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
+        return CONTIGUOUS.kind_of_tile(config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         given = registers(spec, config)

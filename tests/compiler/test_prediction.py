@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tunekit.kernels.cuda.sm90.forward.estimate import Load, Tiling, estimate_us, least_us
 from tunekit.kernels.cuda.sm90.forward.family import FAMILY
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
@@ -55,31 +52,17 @@ def test_a_senseless_runner_up_leaves_the_winner(fault):
     assert served(Chooser(Table([entry(choice(101.0, **fault))])), seq=384) == (256, 0, 3)
 
 
-@pytest.mark.filterwarnings("ignore:tunekit. skipping")
 def test_an_entry_of_other_head_dims_whose_fast_configs_do_not_fit_leaves_the_call_to_the_next():
-    slow, wide = choice(200.0, block_m=128), replace(TUNED, dim=160, v_dim=160)
-    nearer = replace(entry(slow), problem=wide)  # 256 rows of such a head do not fit in the registers
-    further = replace(entry(), **choice(50.0, block_m=64, stages=2, ping_pong=False), problem=replace(wide, batch=4))
-    assert served(Chooser(Table([nearer, further])), dim=168, v_dim=168) == (64, 0, 2)
+    nearer = entry(choice(120.0, block_m=128))  # 256 rows of the call's heads do not fit in the registers
+    further = replace(entry(), **choice(50.0, block_m=64, stages=2, ping_pong=False))
+    further = replace(further, problem=replace(TUNED, dim=136, v_dim=136))
+    assert served(Chooser(Table([nearer, further])), dim=88, v_dim=88) == (64, 0, 2)
 
 
 def test_without_a_compiler_only_bundled_tiles_stand_in(tmp_path, monkeypatch):
     assert write_bundle(Table([ENTRY]), tmp_path / "bundle") == 3
+    write_bundle(Table([entry()]), tmp_path / "winner")
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "empty"))
     assert served(Chooser(load_table(tmp_path / "bundle"), compile=False), seq=384) == (192, 0, 3)
-    assert served(Chooser(Table([ENTRY]), compile=False), seq=384) == (256, 0, 3)
-
-
-@settings(deadline=None, derandomize=True, database=None, max_examples=500)
-@given(
-    st.builds(
-        Tiling,
-        *map(st.sampled_from, ((64, 128, 192, 256), (32, 80, 176), (1, 2, 3), (0, 1, 3), (1, 2), (False, True))),
-    ),
-    st.fixed_dictionaries({name: st.integers(1, 50_000) for name in ("seq", "kv_seq")} | {"batch": st.integers(1, 99)}),
-    st.sampled_from([(1, 1), (12, 12), (28, 4), (64, 2)]),
-    st.sampled_from([{}, {"causal": True}, {"causal": True, "align": "bottom_right"}]),
-)
-def test_the_bound_that_prunes_tiles_is_never_above_the_estimate(tiling, sizes, heads, flags):
-    load = Load.of(Problem.of(dim=128, heads=heads[0], kv_heads=heads[1], **sizes, **flags), CARD.sms)
-    assert 0 < least_us(load, tiling) <= estimate_us(load, tiling) * (1 + 1e-9)
+    only_the_winner = Table([ENTRY], sources=load_table(tmp_path / "winner").sources)
+    assert served(Chooser(only_the_winner, compile=False), seq=384) == (256, 0, 3)

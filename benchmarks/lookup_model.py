@@ -1,0 +1,156 @@
+"""Judges the lookup on held-out entries: python benchmarks/lookup_model.py [--fit] [TABLE]
+
+Each entry of TABLE, by default the shipped one, is posed to a table that lacks it, and judged by its own timings. It
+needs no GPU. --fit first fits the rates of tunekit/select/cost.py to TABLE, and stores them beside the shipped table.
+"""
+
+import argparse
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from tunekit.kernels.registry import built_in
+from tunekit.kernels.target import Target, for_arch
+from tunekit.kernels.tiling import Load, Tiling
+from tunekit.problem import Problem
+from tunekit.select.choice import Chooser
+from tunekit.select.cost import RATES_FILE, Rates, cost_us, fitted_rates
+from tunekit.select.prediction import sdpa_tiling, sdpa_time
+from tunekit.table import TORCH, Entry, Table, load_table
+
+FOLDS = 20
+STEPS, DAMPING, NUDGE = 12, 0.5, 1e-4
+OUTLIER = 0.2  # an error of more than this counts less than its square
+
+
+class Verdict(NamedTuple):
+    """Of one held-out entry."""
+
+    problem: Problem
+    error: float  # of the chosen config's predicted time, as a share of its measured time
+    loss: float  # its time over that of the entry's best kernel, less 1
+    over_sdpa: float | None  # SDPA's time over that of what would serve, where SDPA could
+    by_sdpa: bool
+
+
+class Timing(NamedTuple):
+    load: Load
+    tiling: Tiling
+    time_us: float
+    config: Hashable
+
+
+def target_of(entry: Entry) -> Target:
+    return for_arch(entry.arch)._replace(gpu=entry.gpu, sms=entry.sms)
+
+
+def verdicts(table: Table) -> Iterator[Verdict]:
+    """Entries of the same sizes are held out together, whatever their head dims, dtypes and features."""
+
+    def fold(entry: Entry) -> int:
+        p = entry.problem
+        return hash((p.batch, p.heads, p.seq, p.kv_seq)) % FOLDS
+
+    for number in range(FOLDS):
+        chooser = Chooser(Table(entry for entry in table if fold(entry) != number))
+        judged = (judge(chooser, entry) for entry in table if fold(entry) == number)
+        yield from filter(None, judged)
+
+
+def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
+    """The choice is made among the configs that the entry has timed. None if the nearest entries offer none of them."""
+    problem, target = entry.problem, target_of(entry)
+    kernels = [choice for choice in entry.leaders if choice.family != TORCH]
+    for pick in takewhile(lambda pick: pick.time_us, chooser.picks(problem, True, target)):
+        assert pick.variant and pick.time_us
+        if times := [choice.time_us for choice in kernels if choice.config == pick.variant.config]:
+            by_sdpa = next(chooser.picks(problem, False, target)).variant is None
+            can_sdpa = entry.sdpa_us and not problem.ragged
+            over_sdpa = 1.0 if by_sdpa else sdpa_time(entry) / times[0] if can_sdpa else None
+            return Verdict(problem, pick.time_us / times[0] - 1, times[0] / kernels[0].time_us - 1, over_sdpa, by_sdpa)
+    return None
+
+
+def timings_of(table: Table) -> dict[str, list[Timing]]:
+    """Of plain problems, by the name of the rates that they teach."""
+    timings = defaultdict(list)
+    for entry in table:
+        spec, load = entry.problem.spec, Load.of(entry.problem, target_of(entry))
+        if spec.features <= {"causal", "backward"}:
+            for choice in entry.leaders:
+                if choice.family != TORCH and (family := built_in(choice.family)).language == "cuda":
+                    tiling = family.tiling(load, family.complete(choice.config))
+                    timings[spec.operation].append(Timing(load, tiling, choice.time_us, (spec, str(choice.config))))
+            if entry.sdpa_us:
+                timings[f"sdpa_{spec.operation}"].append(Timing(load, sdpa_tiling(load), entry.sdpa_us, spec))
+    return timings
+
+
+def fitted(start: Rates, timings: list[Timing]) -> Rates:
+    """Damped Gauss-Newton steps on the rates' logarithms, which keeps them positive.
+
+    The lookup gives each config a factor of its own, so the error beside the config's mean counts most.
+    """
+    numbers: dict[Hashable, int] = {}
+    configs = np.array([numbers.setdefault(timing.config, len(numbers)) for timing in timings])
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        rates = Rates(*np.exp(logs).tolist())
+        each = np.array([math.log(time_us / cost_us(load, tiling, rates)) for load, tiling, time_us, _ in timings])
+        means = (np.bincount(configs, each) / np.bincount(configs))[configs]
+        both = np.concatenate([each - means, means / 2])
+        return np.asarray(both / (1 + (both / OUTLIER) ** 2) ** 0.25)
+
+    logs, identity = np.log(start), np.eye(len(start))
+    for _ in range(STEPS):
+        here = errors(logs)
+        slopes = np.stack([(errors(logs + NUDGE * axis) - here) / NUDGE for axis in identity], axis=1)
+        logs -= np.linalg.solve(slopes.T @ slopes + DAMPING * identity, slopes.T @ here)
+    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(logs)))
+
+
+def kind_of(problem: Problem) -> str:
+    if problem.backward:
+        return "backward"
+    if problem.paged or problem.mask:
+        return "paged" if problem.paged else "masked"
+    return "decode" if problem.seq == 1 else "forward"
+
+
+def report(table: Table) -> None:
+    kinds = defaultdict(list)
+    for verdict in verdicts(table):
+        kinds[kind_of(verdict.problem)].append(verdict)
+        kinds["all"].append(verdict)
+    print("kind      judged  median error  loss: median   mean  95th percentile  worst  under 0.97x SDPA  by SDPA")
+    for kind, judged in sorted(kinds.items()):
+        error = statistics.median(abs(verdict.error) for verdict in judged)
+        losses = [verdict.loss for verdict in judged]
+        behind = sum(verdict.over_sdpa is not None and verdict.over_sdpa < 0.97 for verdict in judged)
+        print(
+            f"{kind:9}{len(judged):7}{error:14.1%}{np.median(losses):14.1%}{np.mean(losses):7.1%}"
+            f"{np.quantile(losses, 0.95):17.1%}{max(losses):7.0%}{behind:18}{sum(each.by_sdpa for each in judged):9}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", nargs="?", default="shipped")
+    parser.add_argument("--fit", action="store_true")
+    arguments = parser.parse_args()
+    table = load_table(arguments.table)
+    if arguments.fit:
+        rates = fitted_rates()
+        rates |= {name: fitted(rates[name], timings) for name, timings in timings_of(table).items()}
+        RATES_FILE.write_text(json.dumps({name: each._asdict() for name, each in rates.items()}, indent=1) + "\n")
+    report(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""A paged call's division of work, as the lookup counts it."""
+
+from tunekit.kernels.cuda.forward import estimate
+from tunekit.kernels.cuda.sm90.paged.advice import SHORT_TABLE
+from tunekit.kernels.cuda.sm90.paged.work import whole_tiles
+from tunekit.kernels.family import Config
+from tunekit.kernels.tiling import Load, Tiling
+
+
+def tiling(load: Load, config: Config) -> Tiling:
+    blocks_per_sm = int(config["blocks_per_sm"])
+    slots = load.target.sms * blocks_per_sm
+    work = whole_tiles(load.call, config, slots)
+    whole = estimate.tiling(load, config, work, blocks_per_sm, slab=64)
+    if not config["split_keys"] and load.problem.kv_seq > SHORT_TABLE:
+        # The host cannot see the lengths, and one request may far outgrow the others.
+        return whole._replace(steps=2 * whole.steps, most_steps=2 * whole.most_steps)
+    if not config["split_keys"]:
+        return whole
+
+    # The GPU gives each thread block an equal part of all the steps.
+    all_steps = whole.tiles * whole.steps
+    items = min(-(-whole.tiles // slots) * slots, all_steps)
+    steps = all_steps / items
+    partial_bytes = 4 * min(items, slots) * work.tile_rows * load.problem.v_dim / int(config["v_splits"])
+    return whole._replace(tiles=items, steps=steps, most_steps=steps, launches=2, scratch_bytes=partial_bytes)

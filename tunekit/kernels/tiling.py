@@ -1,0 +1,95 @@
+"""How a config cuts a problem into tiles. The lookup predicts the config's time from these counts.
+
+A tile keeps some rows, and streams blocks of others past them, one block a step. The forward pass keeps queries and
+streams keys, and the backward pass does the reverse.
+"""
+
+from typing import NamedTuple
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.target import Target
+from tunekit.problem import Problem
+
+_SAMPLED_LENGTHS = 4  # of a ragged batch that names no requests
+_MASK_BYTES = {None: 0, "bool": 1, "additive": 2, "additive_fp32": 4}
+
+
+class Tiling(NamedTuple):
+    tiles: float
+    steps: float  # of an average tile
+    most_steps: float
+    rows: float  # that a tile keeps, with the padding that it computes
+    block: int  # rows that a step streams
+    columns: float  # of all of a step's matmuls together
+    blocks_per_sm: int = 1
+    split_tiles: float = 0  # those of the tiles whose steps are divided...
+    shares: float = 1  # ...among so many thread blocks each
+    launches: int = 1
+    scratch_bytes: float = 0  # of partial sums
+    idle_rows: float = 0  # of an average tile, beyond `rows`: their warps skip the matmuls
+
+
+class Sequences(NamedTuple):
+    """Some sequences of one length."""
+
+    number: float
+    kept: int  # rows of each
+    mean_seen: float  # how many streamed rows a kept one meets
+    most_seen: int
+
+
+class Load(NamedTuple):
+    """What a problem asks of any config on a card."""
+
+    problem: Problem
+    call: Call
+    target: Target
+    sequences: list[Sequences]
+    edges: int  # that causality and a window draw through the scores
+    bytes: float  # that are read or written at least once
+
+    @classmethod
+    def of(cls, problem: Problem, target: Target) -> "Load":
+        p, call = problem, Call.typical(problem)
+        groups = p.groups if p.requests else p.groups[:: -ceil_div(len(p.groups), _SAMPLED_LENGTHS)]
+        weight = p.batch / sum(group.entries for group in groups)
+        window = call.window_left + call.window_right + 1
+        sequences, unseen_keys = [], 0.0
+        for entries, queries, keys in groups:
+            seen_keys = min(keys, queries + (call.window_left if call.bottom_right else call.window_right))
+            kept, streamed = (seen_keys, queries) if p.backward else (queries, seen_keys)
+            mean_seen = p.visible_pairs(queries, keys) / kept
+            sequences.append(Sequences(weight * entries, kept, mean_seen, min(streamed, window)))
+            unseen_keys += weight * entries * (keys - seen_keys)
+
+        edges = (p.window_left is not None) + (p.causal or p.window_right is not None)
+        unseen_bytes = unseen_keys * p.kv_heads * (p.dim * p.spec.k_bytes + p.v_dim * p.spec.v_bytes)
+        mask_sizes = zip((p.batch, p.heads, p.seq, p.kv_seq), call.mask_strides, strict=True)
+        mask_bytes = max(size * stride for size, stride in mask_sizes) * _MASK_BYTES[p.mask]
+        return cls(p, call, target, sequences, edges, max(0, p.bytes_moved - unseen_bytes) + mask_bytes)
+
+    def cut(self, rows: float, block: int) -> tuple[float, float, float]:
+        """For one head of the batch, in tiles of so many rows: the tiles, their mean steps, and the most."""
+        tiles = steps = most_steps = 0.0
+        for number, kept, mean_seen, most_seen in self.sequences:
+            count, most = number * -(-kept // rows), -(-most_seen // block)
+            beyond_edges = self.edges * min(rows, kept) / 2  # a tile streams what any of its rows sees
+            mean = most if mean_seen == most_seen else max(1, (mean_seen + beyond_edges) / block + 0.5)
+            tiles += count
+            steps += count * mean
+            most_steps = max(most_steps, most, mean)
+        return tiles, steps / tiles, most_steps
+
+    def plain_tiling(self, block_m: int, block_n: int, pack_heads: bool, split_keys: bool) -> Tiling:
+        """That of any flash-attention kernel, with `block_m` queries by `block_n` keys in a step."""
+        p, sms = self.problem, self.target.sms
+        if p.backward:
+            tiles, steps, most = self.cut(block_n, block_m)
+            return Tiling(p.heads * tiles, steps, most, block_n, block_m, 3 * p.dim + 2 * p.v_dim, launches=3)
+        pack = self.call.group if pack_heads else 1
+        tiles, steps, most = self.cut(block_m / pack, block_n)
+        tiles *= p.heads / pack
+        shares = min(sms // tiles, most) if split_keys else 1
+        if shares <= 1:
+            return Tiling(tiles, steps, most, block_m, block_n, p.dim + p.v_dim)
+        return Tiling(tiles, steps, most, block_m, block_n, p.dim + p.v_dim, 1, tiles, shares, launches=2)
