@@ -1,36 +1,17 @@
 // ---- Prepare --------------------------------------------------------------------------------------------------------
-// `prepare` and `finish` have a thread block for each head and block of queries, the heads varying fastest.
-struct QueryBlock {
-  int batch, head, index;
-  Sequence sequence;
-
-  // The last go first, so that what the main kernel needs first is left in L2.
-  static DEVICE QueryBlock of(const Params& p) {
-    const u32 item = gridDim.x - 1 - blockIdx.x, rest = item / p.heads;
-    const int head = item % p.heads;
-    if (!PACKED) {
-      const int batch = rest / p.query_blocks;
-      return {batch, head, int(rest % p.query_blocks), Sequence::of(p, batch)};
-    }
-    auto first_of = [&](int batch) { return first_block(batch, Sequence::of(p, batch).q_start, BLOCK_M); };
-    int batch = 0;
-    for (int end = p.batch; batch + 1 < end;) {
-      const int middle = (batch + end) / 2;
-      if (first_of(middle) <= rest) batch = middle;
-      else end = middle;
-    }
-    return {batch, head, int(rest - first_of(batch)), Sequence::of(p, batch)};
-  }
-
-  DEVICE int top() const { return index * BLOCK_M; }
-  DEVICE bool exists() const { return !PACKED || (index >= 0 && top() < sequence.queries); }
-  DEVICE u32 number(const Params& p) const { return query_block_number(p, sequence, batch, head, index); }
-  DEVICE int shares(const Params& p) const { return tiles_met(p, sequence, batch, head, index); }
-};
+constexpr float SWAMPING_LSE = 4096.f;  // from here on, its rounding would show in the gradients
 
 DEVICE float dot(uint4 a, uint4 b) {
   auto pair = [](u32 x, u32 y) { return fmaf(unpack(x).x, unpack(y).x, unpack(x).y * unpack(y).y); };
   return (pair(a.x, b.x) + pair(a.y, b.y)) + (pair(a.z, b.z) + pair(a.w, b.w));
+}
+
+// Whether any of the eight threads that share a row has an element that is not zero.
+template <int CHUNKS>
+DEVICE bool any_in_row(const uint4 (&chunks)[CHUNKS]) {
+  u32 bits = 0;
+  for (const uint4& chunk : chunks) bits |= chunk.x | chunk.y | chunk.z | chunk.w;
+  return __ballot_sync(ALL_LANES, bits & 0x7fff7fff) >> (lane() & ~7) & 0xff;
 }
 
 // Eight threads share a row, and all loads are issued before the first is used.
@@ -51,22 +32,36 @@ DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
       out[round][chunk] = __ldcs(reinterpret_cast<const uint4*>(out_row + column));
       d_out[round][chunk] = *reinterpret_cast<const uint4*>(do_row + column);
     }
-    lse[round] = exists ? LOG2_E * p.saved_lse[lse_head + row] : -INF;
+    lse[round] = exists ? p.saved_lse[lse_head + row] : -INF;
     d_lse[round] = exists && p.d_lse ? p.d_lse[lse_head + row] : 0.f;
   }
 
   Statistics& statistics = *statistics_of(p, block.number(p));
+  bool has_swamped_rows = false;
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
     float delta = 0;
     UNROLL for (int chunk = 0; chunk < V_CHUNKS; ++chunk) delta += dot(out[round][chunk], d_out[round][chunk]);
     UNROLL for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(ALL_LANES, delta, bit);
+    const bool is_swamped = CAN_SWAMP && fabsf(lse[round]) > SWAMPING_LSE;
+    const bool has_gradient = !CAN_SWAMP || any_in_row(d_out[round]) || d_lse[round] != 0;
     if (threadIdx.x % 8) continue;
     const int query = round * ROWS_AT_ONCE + threadIdx.x / 8, place = Statistics::place_of(query);
-    const bool takes_part = lse[round] != -INF;
-    statistics.lse[place] = takes_part ? lse[round] : INF;
+    const bool takes_part = lse[round] != -INF && (has_gradient || !is_swamped);  // padding is spared the new sum
+    has_swamped_rows |= takes_part && is_swamped;
+    statistics.lse[place] = !takes_part ? INF : is_swamped ? 0.f : LOG2_E * lse[round];
+{% if can_swamp %}
+    statistics.top[place] = takes_part && is_swamped ? lse[round] : 0.f;
+{% endif %}
     statistics.delta[place] = takes_part ? (delta - d_lse[round]) * (DROPOUT ? 1 - p.dropout : 1.f) : 0.f;
     if (DROPOUT) statistics.dropout_words[place] = Dropout::of(p.dropout_seed, block.batch, block.head).row_word(block.top() + query);
   }
+{% if can_swamp %}
+
+  has_swamped_rows = __syncthreads_or(has_swamped_rows);
+  if (threadIdx.x == 0) statistics.has_swamped_rows = has_swamped_rows;
+  const int slab = threadIdx.x / 32 * 16;
+  if (has_swamped_rows && slab < BLOCK_M) SwampedSlab(p, block, slab).sum_anew(statistics);
+{% endif %}
 }
 
 // Zeros `count` rows of each of `heads` heads. The caller is thread number `thread` of `threads`.

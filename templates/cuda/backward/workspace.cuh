@@ -4,6 +4,10 @@ struct __align__(16) Statistics {
   float lse[BLOCK_M];  // times log2(e); +inf for a row that takes no part, which makes its weights 0
   float delta[BLOCK_M];  // D = rowsum(dO * O) - dLSE, over dropout's gain
   u32 dropout_words[DROPOUT ? BLOCK_M : 4];
+{% if can_swamp %}
+  float top[BLOCK_M];  // taken from the scores before `lse` is; 0 unless the row is swamped: see swamped_rows.cuh.j2
+  u32 has_swamped_rows;
+{% endif %}
 
   static DEVICE int place_of(int query) { return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2; }
 };

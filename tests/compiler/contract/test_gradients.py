@@ -96,3 +96,37 @@ def test_a_second_run_on_the_same_buffers_does_not_add_to_the_first(kernel):
     first = [result.clone() for result in results]
     plan.into(results, operands, workspace)
     torch.testing.assert_close(results, first)
+
+
+def eager_gradients(operands, settings):
+    """By autograd in fp32, where a huge bias swamps the scores that it is added to."""
+    q, k, v = (tensor.float().requires_grad_() for tensor in operands[:3])
+    scores = q @ k.mT * settings.scale
+    if settings.softcap:
+        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    scores = scores + operands.mask.float()
+    if settings.is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    return torch.autograd.grad(scores.softmax(-1) @ v, (q, k, v), operands.d_out.float())
+
+
+@pytest.mark.parametrize(
+    ("huge", "flags"),
+    [
+        (-1e9, {}),
+        (torch.finfo(torch.bfloat16).min, {}),
+        (-1e9, {"causal": True, "softcap": 3.0, "dim": 72}),
+        (1e9, {}),
+        (-1e6, {}),
+    ],
+    ids=named,
+)
+def test_rows_that_a_huge_bias_swamps_get_the_gradients_of_eager_attention(kernel, huge, flags):
+    operands, settings = kernel.inputs(heads=2, seq=90, kv_seq=150, dtype="bf16", mask="additive", **flags)
+    mask = operands.mask.new_zeros(1, 2, 90, 150)
+    mask[..., :40] = huge  # left padding, whose own rows see nothing else
+    mask[:, 0, :37], mask[:, 1, 70:] = huge, huge
+    operands.d_out[:, :, 5:9] = 0
+    operands = with_saved_results(operands._replace(mask=mask), settings)
+    for ours, eager in zip(kernel.run(operands, settings), eager_gradients(operands, settings), strict=True):
+        assert (ours - eager).abs().max() < 0.02 * eager.abs().max()

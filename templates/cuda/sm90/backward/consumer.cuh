@@ -43,7 +43,8 @@ struct Consumer {
   DEVICE Weights await_step(const Tile& tile) {
     matmuls.await_q();
     const Step& step = step_at(steps);
-    return {p, tile, step, shared.statistics[matmuls.q.index], uniform(step.flags), warp};
+    const Statistics& statistics = shared.statistics[matmuls.q.index];
+    return {p, tile, step, statistics, Weights::flags_of(step, statistics), warp};
   }
 
   template <Pass PASS>

@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.family import Config
 from tunekit.kernels.mask_plan import PlanLayout
 from tunekit.problem import Spec
@@ -52,9 +53,16 @@ def piece(spec: Spec, config: Config) -> int:
     return min(spec.dim, int(config["dq_columns"]))
 
 
+def can_swamp(spec: Spec) -> bool:
+    """Whether a row's scores may all be so large that its LSE loses digits: see swamped_rows.cuh.j2."""
+    return is_additive(spec) or bool(spec.score_mod)
+
+
 def statistics_bytes(spec: Spec, block_m: int) -> int:
     """sizeof(Statistics)."""
-    return 8 * block_m + (4 * block_m if spec.dropout else 16)
+    dropout_words = 4 * block_m if spec.dropout else 16
+    tops = 4 * block_m + 16 if can_swamp(spec) else 0
+    return 8 * block_m + dropout_words + tops
 
 
 def folded_heads(group: int, most: int) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, divide, piece, workspace
+from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, can_swamp, divide, piece, workspace
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
 from tunekit.kernels.cuda.common.params import declarations, params
+from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
@@ -104,6 +105,8 @@ class CudaSm90Backward(Family):
             **{name: name in spec.features for name in ("causal", "window", "alibi", "softcap", "dropout")},
             **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
             **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
+            "additive": is_additive(spec),
+            "can_swamp": can_swamp(spec),
             "ordered": config["dq_sum"] == "ordered",
             "staged": config["dq_staged"],
             "piece": piece(spec, config),
