@@ -28,7 +28,7 @@ DEVICE Action action_in_chain(int turn, int shares) {
   return turn == 0 ? Action::first : turn == shares - 1 ? Action::last : Action::middle;
 }
 
-// A work item: a tile of keys, with p.fold of the query heads that share them and one of p.query_splits ranges of
+// A work item: a tile of keys, with up to p.fold of the query heads that share them and one of p.query_splits ranges of
 // the queries. The p.parts items of the same keys form the chain of their dK and dV.
 constexpr int NO_MORE_TILES = -1;  // as a tile's batch
 struct Tile {
@@ -86,7 +86,7 @@ struct Walk {
   }
   DEVICE bool done() const { return block < first_block; }
   DEVICE void advance(const Params& p, const Tile& tile) {
-    next_head(p);
+    next_head(p, tile);
     if (MASK) skip_hidden(p, tile);
   }
 
@@ -96,7 +96,7 @@ struct Walk {
       const u32* visits = visits_row(p, tile.batch, head, tile.index);
       if (visits[block]) return;
       if (p.visit_heads > 1) {
-        next_head(p);
+        next_head(p, tile);
         continue;
       }
       for (--block; block % 4 == 3 && !done(); block -= 4) {
@@ -106,8 +106,8 @@ struct Walk {
     }
   }
 
-  DEVICE void next_head(const Params& p) {
-    if (++head < first_head + p.fold) return;
+  DEVICE void next_head(const Params& p, const Tile& tile) {
+    if (++head < min(first_head + p.fold, (tile.kv_head + 1) * p.group)) return;
     head = first_head;
     --block;
   }
@@ -115,6 +115,7 @@ struct Walk {
 
 // The tiles of one sequence, K/V head and part form a strip. Strips are taken p.section at a time, and within a
 // section tile by tile: a small section stays in L2, and a large one puts time between the links of a chain.
+// All first parts come before the second ones, which keeps the links of dK's and dV's chains as far apart as can be.
 struct Scheduler {
   int batch = 0;
   u32 tiles_before = 0;  // how far the walk along a packed batch has come
@@ -147,8 +148,8 @@ struct Scheduler {
     const u32 width = min(p.section, strips - first_strip), rest = item - first_strip * tiles;
     const u32 strip = first_strip + rest % width;
     tile.index = rest / width;
-    tile.part = strip % p.parts;
-    tile.kv_head = strip / p.parts % p.kv_heads;
-    tile.batch = strip / p.parts / p.kv_heads;
+    tile.part = strip / (strips / p.parts);
+    tile.kv_head = strip % p.kv_heads;
+    tile.batch = strip / p.kv_heads % p.batch;
   }
 };

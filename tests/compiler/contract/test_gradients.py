@@ -57,7 +57,7 @@ def test_the_strides_of_the_outputs_gradient_change_no_bit(kernel):
         assert all(map(torch.equal, strided, dense))
 
 
-@pytest.mark.parametrize("knobs", [{"fold_heads": 1}, {"fold_heads": 3}], ids=named)
+@pytest.mark.parametrize("knobs", [{"fold_heads": 1}, {"fold_heads": 2}, {"fold_heads": 3}], ids=named)
 @pytest.mark.parametrize("dim", [64, 128])
 def test_keys_and_values_get_the_sum_over_their_group(kernel, dim, knobs):
     kernel.check(*kernel.inputs(heads=6, kv_heads=2, seq=30, kv_seq=50, dim=dim), **knobs)

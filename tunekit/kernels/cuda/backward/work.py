@@ -1,12 +1,14 @@
-"""How a backward call is cut into work items, and what lies where in its workspace."""
+"""A backward call's work items as its kernels are told of them, and what lies where in its workspace."""
 
 from itertools import accumulate
 from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.backward.division import Load, division_of, section_of
 from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.family import Config
 from tunekit.kernels.mask_plan import PlanLayout
+from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 UNIT = 256  # bytes, in which the workspace is measured
@@ -65,30 +67,18 @@ def statistics_bytes(spec: Spec, block_m: int) -> int:
     return 8 * block_m + dropout_words + tops
 
 
-def folded_heads(group: int, most: int) -> int:
-    return max(heads for heads in range(1, min(group, most) + 1) if group % heads == 0)
+def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
+    load = Load.of(spec, call, config)
+    division = division_of(load, config, target.sms)
+    section = section_of(spec, load, division, config, target)
 
-
-def divide(spec: Spec, call: Call, config: Config, sms: int) -> BackwardWork:
     block_m, block_n = int(config["block_m"]), int(config["block_n"])
     blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
-    fold = folded_heads(call.group, int(config["fold_heads"]))
-    strips = call.batch * call.heads // fold
-    splits = max(1, min(int(config["split_queries"]) * sms // (strips * tiles), blocks // 2))
-    strips *= splits
-
-    # All SMs together claim a tile every steps / sms steps, so a strip's next tile comes `section` times that later.
-    reach = min(blocks, (call.window_left + call.window_right + block_n) // block_m + 1)
-    steps = fold * ceil_div(reach, splits)
-    wanted = max(1, ceil_div(int(config["stagger"]) * sms, steps))
-    section = ceil_div(strips, max(1, strips // wanted))
-
     if spec.ragged == "packed":
         blocks, tiles = call.q_rows // block_m + call.batch, call.kv_rows // block_n + call.batch
     visit_batches = call.batch if call.mask_strides[0] or spec.ragged else 1
     visit_heads = call.heads if call.mask_strides[1] else 1
-    parts = call.group // fold * splits
-    return BackwardWork(call.group, fold, splits, parts, blocks, tiles, section, visit_batches, visit_heads)
+    return BackwardWork(call.group, *division, blocks, tiles, section, visit_batches, visit_heads)
 
 
 def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Workspace:

@@ -1,9 +1,12 @@
 """Which working Hopper backward configs suit a problem: where a search starts, and what it leaves out."""
 
+from collections import ChainMap
 from collections.abc import Iterator
+from typing import cast
 
-from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.backward.work import divide, folded_heads
+from tunekit.kernels.call import Call
+from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
+from tunekit.kernels.cuda.backward.work import divide
 from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
@@ -22,30 +25,19 @@ _LAYOUTS = (
     (64, "two_passes", 1, 1, 1, False, 64, False),
 )
 _BLOCK_N = 128
-_ENOUGH_WAVES = 3
-_FEW_QUERIES = 1024
 
 
-def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
+def preferred() -> Iterator[dict[str, Value]]:
     """Configs to take as the default, best first. Some do not fit; the last one always does."""
     fixed: dict[str, Value] = {
         "block_n": _BLOCK_N,
         "pipelined": False,
         "ping_pong": False,
         "dq_sum": "ordered",
-        "fold_heads": _heads_to_fold(problem, target),
-        "split_queries": 1,
-        "stagger": 2 if problem.seq <= _FEW_QUERIES else 4,
+        **FROM_THE_CALL,
     }
     for layout in _LAYOUTS:
         yield fixed | dict(zip(_LAYOUT_KNOBS, layout, strict=True))
-
-
-def _heads_to_fold(problem: Problem, target: Target) -> int:
-    """As many as leave the card enough tiles to even out their lengths."""
-    unfolded_tiles = problem.batch * problem.heads * ceil_div(problem.kv_seq, _BLOCK_N)
-    most = max(1, min(unfolded_tiles // (_ENOUGH_WAVES * target.sms), 64))
-    return folded_heads(problem.heads // problem.kv_heads, most)
 
 
 def adapted(spec: Spec, config: Config) -> Iterator[Config]:
@@ -57,11 +49,14 @@ def adapted(spec: Spec, config: Config) -> Iterator[Config]:
 
 
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:
-    work = divide(problem.spec, Call.typical(problem), config, target.sms)
-    if int(config["fold_heads"]) != work.fold:
-        yield f"fold_heads={work.fold} folds as many heads"
-    if config["split_queries"] != 1 and work.query_splits == 1:
-        yield "there are too many tiles of keys, or too few queries, to split"
+    call = Call.typical(problem)
+    work = divide(problem.spec, call, config, target)
+    if int(config["fold_heads"]) > work.group:
+        yield f"fold_heads={work.group} folds as many heads"
+    for knob in FROM_THE_CALL:
+        unpinned = ChainMap({knob: FROM_THE_CALL[knob]}, cast(dict[str, Value], config))
+        if config[knob] and work == divide(problem.spec, call, unpinned, target):
+            yield f"{knob}=0 divides the work in the same way"
     if config["dq_sum"] == "unordered" and problem.kv_seq <= int(config["block_n"]):
         yield "one tile holds all the keys, so there is nothing to sum"
     if int(config["dq_columns"]) >= 2 * max(problem.dim, 64):

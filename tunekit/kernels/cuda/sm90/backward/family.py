@@ -49,9 +49,9 @@ class CudaSm90Backward(Family):
         Knob("dq_columns", (64, 128, 256), "the most columns of dQ that a warpgroup computes at once"),
         Knob("dq_sum", ("ordered", "unordered"), "key tiles add to dQ in turn, or at will between two more passes"),
         Knob("dq_staged", _SWITCH, "sums go through shared memory and the copy engine"),
-        Knob("fold_heads", range(1, 65), "the most query heads of a group that one block works through"),
-        Knob("split_queries", range(9), "split the queries of too few key tiles, to fill this many waves"),
-        Knob("stagger", range(257), "steps between the starts of a head's key tiles; other heads' tiles go between"),
+        Knob("fold_heads", range(129), "query heads of a group that one block works through; 0 follows the call"),
+        Knob("split_queries", range(9), "split too few key tiles' queries into this many waves; 0 follows the call"),
+        Knob("stagger", range(257), "steps between the starts of a head's key tiles; 0 follows the call"),
     )
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
@@ -86,7 +86,7 @@ class CudaSm90Backward(Family):
         return advice.redundancies(problem, config, target)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        choices = advice.preferred(problem, target)
+        choices = advice.preferred()
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
@@ -123,7 +123,7 @@ class CudaSm90Backward(Family):
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         spec, config, sms = variant.spec, variant.config, variant.target.sms
-        work = divide(spec, call, config, sms)
+        work = divide(spec, call, config, variant.target)
         space = workspace(spec, call, config, work)
         struct = params(variant, call, (*work, *space))
         needs_plan = bool(spec.mask) and not call.mask_planned

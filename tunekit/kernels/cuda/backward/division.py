@@ -1,0 +1,106 @@
+"""How finely a backward call is divided, and in which order its parts are taken. Both follow from the call.
+
+A work item is a tile of keys with some of the query heads that share them, and some of their queries. Small items fill
+the card evenly. But each costs a load of K and V, and the items of one tile must then add up their dK and dV in turn.
+Time is counted in steps, of one block of queries against one tile.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.family import Config, Value
+from tunekit.kernels.target import Target
+from tunekit.problem import Spec
+
+FROM_THE_CALL: dict[str, Value] = {"fold_heads": 0, "split_queries": 0, "stagger": 0}  # other values suit only one problem
+
+_ITEM_STEPS = 1.5  # loading K and V, and storing dK and dV
+_SHARE_STEPS = 1.5  # what it adds when those go into a sum
+_TURN_STEPS = 0.7  # from one share of a sum to the next
+_UNEVEN = 0.3  # of the longest item, by which the SMs finish apart
+_MOST_WAVES = 8  # finer items than fill the card this often gain nothing
+_SPLITS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
+_LEAD_STEPS = 4
+_FEWEST_TILES_ABREAST = 5
+
+
+class Division(NamedTuple):
+    fold: int  # query heads of an item. A group's last item may have fewer
+    query_splits: int
+    parts: int  # items of a tile
+
+
+class Load(NamedTuple):
+    """The steps of a call. Those of a ragged batch are a guess, as the host reads no lengths."""
+
+    kv_heads: int  # of the whole batch
+    group: int
+    tiles: float  # of a head
+    blocks: int  # of a head's queries
+    most_blocks: int  # that see one tile
+    mean_blocks: float
+
+    @classmethod
+    def of(cls, spec: Spec, call: Call, config: Config) -> "Load":
+        block_m, block_n = int(config["block_m"]), int(config["block_n"])
+        blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
+        most = min(blocks, (call.window_left + call.window_right + block_n) // block_m + 1)
+        shortening = min(tiles - 1, (most - 1) * block_m / block_n) * block_n / block_m if spec.causal else 0
+        mean = most - shortening * most / (2 * blocks)
+        filled = min(1.0, call.kv_rows / (call.batch * call.kv_seq)) if spec.ragged == "packed" else 1.0
+        kv_heads = call.batch * call.kv_heads
+        return cls(kv_heads, call.group, max(1.0, tiles * filled), blocks, most, mean * (1 + filled) / 2)
+
+    def divided(self, fold: int, query_splits: int) -> Division:
+        return Division(fold, query_splits, ceil_div(self.group, fold) * query_splits)
+
+    def longest_item(self, division: Division) -> int:
+        return division.fold * min(self.most_blocks, ceil_div(self.blocks, division.query_splits))
+
+    def steps(self, division: Division, sms: int) -> float:
+        """Of the SM that finishes last."""
+        tiles = self.kv_heads * self.tiles
+        items = tiles * division.parts
+        overhead = _ITEM_STEPS + _SHARE_STEPS * (division.parts > 1)
+        longest = self.longest_item(division) + overhead
+        turns = _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1)
+        if self.mean_blocks == self.blocks and self.group % division.fold == 0:
+            return -(-items // sms) * longest + turns
+        even = (tiles * self.group * self.mean_blocks + items * overhead) / sms
+        return max(even, longest) + _UNEVEN * min(even, longest) ** 2 / max(even, longest) + turns
+
+    def divisions(self, sms: int) -> Iterator[Division]:
+        """Ever finer: fewer heads first, which leaves the items alike, and then fewer queries."""
+        folds = dict.fromkeys(ceil_div(self.group, head_parts) for head_parts in range(1, self.group + 1))
+        splits = [count for count in _SPLITS if count <= self.blocks // 2]
+        for fold, query_splits in [*((fold, 1) for fold in folds), *((1, count) for count in splits)]:
+            yield (division := self.divided(fold, query_splits))
+            if self.kv_heads * self.tiles * division.parts >= _MOST_WAVES * sms:
+                return
+
+
+def division_of(load: Load, config: Config, sms: int) -> Division:
+    best = min(load.divisions(sms), key=lambda division: load.steps(division, sms))
+    if not config["fold_heads"] and not config["split_queries"]:
+        return best
+    fold = min(int(config["fold_heads"]), load.group) or best.fold
+    items = load.kv_heads * load.tiles * ceil_div(load.group, fold)
+    splits = int(int(config["split_queries"]) * sms / items) if config["split_queries"] else best.query_splits
+    return load.divided(fold, max(1, min(splits, load.blocks // 2)))
+
+
+def section_of(spec: Spec, load: Load, division: Division, config: Config, target: Target) -> int:
+    """The strips whose tiles are dealt side by side: see `Scheduler` in schedule.cuh.
+
+    All SMs together claim a tile every `longest_item / sms` steps, so a strip's next tile comes `section` times that
+    later, and need not wait for its turn at dQ. But the section's Q, dO and sums must stay in L2, or else be used by
+    several tiles at once.
+    """
+    strips, sms = load.kv_heads * division.parts, target.sms
+    lead = int(config["stagger"]) or _LEAD_STEPS * (division.fold if spec.causal else 1)
+    wanted = ceil_div(lead * sms, load.longest_item(division))
+    if not config["stagger"]:
+        strip_bytes = load.longest_item(division) * int(config["block_m"]) * (6 * spec.dim + 2 * spec.v_dim)
+        wanted = min(wanted, max(target.l2_bytes // 2 // strip_bytes, sms // _FEWEST_TILES_ABREAST, 1))
+    return ceil_div(strips, max(1, round(strips / wanted)))
