@@ -14,7 +14,7 @@ class Call(NamedTuple):
     """Everything about a launch but its spec and its addresses. All sizes are at least 1.
 
     A kernel writes every row of the output and LSE, with zeros and -inf for rows that see no key and for the rows of
-    a padded batch beyond `q_lengths`. Only the rows of a packed tensor that belong to no sequence are left alone.
+    a padded batch beyond `q_lengths`. Built-in ones give the same to packed rows that belong to no sequence.
     A backward kernel writes every row of the gradients, those too, with zeros for what takes no part.
 
     A field's annotation names the features that read it.

@@ -64,25 +64,26 @@ DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
 {% endif %}
 }
 
-// Zeros `count` rows of each of `heads` heads. The caller is thread number `thread` of `threads`.
-template <int COLUMNS>
-DEVICE void zero_rows(unsigned short* first, i64 row_stride, int count, i64 head_stride, int heads, i64 thread, i64 threads) {
-  for (i64 i = thread; i < i64(count) * heads * (COLUMNS / 8); i += threads) {
-    const i64 line = i / (COLUMNS / 8);
-    unsigned short* row = first + line / heads * row_stride + line % heads * head_stride;
-    reinterpret_cast<uint4*>(row)[i % (COLUMNS / 8)] = {0, 0, 0, 0};
-  }
+// Of a block that sees no key.
+DEVICE void zero_dq(const Params& p, const QueryBlock& block) {
+  const Rows rows = dq_rows(p, block.sequence, block.batch, block.head, block.top());
+  for (int i = threadIdx.x; i < min(rows.count, BLOCK_M) * (DIM / 8); i += ROW_THREADS)
+    reinterpret_cast<uint4*>(rows.first + i / (DIM / 8) * rows.stride)[i % (DIM / 8)] = {0, 0, 0, 0};
 }
+{% if ragged == "packed" %}
 
-// The rows of a packed tensor that lie before the first sequence or after the last.
-template <int COLUMNS>
-DEVICE void zero_unused_rows(const Params& p, unsigned short* tensor, i64 row_stride, int rows, i64 head_stride, int heads,
-                             const int* offsets) {
-  const i64 thread = i64(blockIdx.x) * ROW_THREADS + threadIdx.x, threads = i64(gridDim.x) * ROW_THREADS;
-  const int first = clamp(offsets[0], 0, rows), end = clamp(offsets[p.batch], first, rows);
-  zero_rows<COLUMNS>(tensor, row_stride, first, head_stride, heads, thread, threads);
-  zero_rows<COLUMNS>(tensor + end * row_stride, row_stride, rows - end, head_stride, heads, thread, threads);
+DEVICE void fill_spare_gradients(const Params& p) {
+  if (blockIdx.x >= MOST_FILLING_BLOCKS) return;
+  const int warp = (blockIdx.x * ROW_THREADS + threadIdx.x) / 32, warps = min(gridDim.x, MOST_FILLING_BLOCKS) * ROW_THREADS / 32;
+  const SpareRows<Side::queries> queries(p, warp, warps);
+  queries.for_each([&](int row) { queries.fill_row<DIM>(p.dq + row * p.dq_row, p.dq_head, p.heads); });
+  const SpareRows<Side::keys> keys(p, warp, warps);
+  keys.for_each([&](int row) {
+    keys.fill_row<DIM>(p.dk + row * p.dk_row, p.dk_head, p.kv_heads);
+    keys.fill_row<V_DIM>(p.dv + row * p.dv_row, p.dv_head, p.kv_heads);
+  });
 }
+{% endif %}
 
 // Works out each query's statistics, and zeros the counters and the gradients that the main kernel does not write.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) prepare(const __grid_constant__ Params p) {
@@ -90,12 +91,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) prepare(const __grid_c
   const QueryBlock block = QueryBlock::of(p);
   if (block.exists()) {
     const int shares = block.shares(p);
-    if (shares > 0) {
-      write_statistics(p, block);
-    } else {
-      const Rows rows = dq_rows(p, block.sequence, block.batch, block.head, block.top());
-      zero_rows<DIM>(rows.first, rows.stride, min(rows.count, BLOCK_M), 0, 1, threadIdx.x, ROW_THREADS);
-    }
+    if (shares > 0) write_statistics(p, block);
+    else zero_dq(p, block);
     if (!ORDERED && shares > 1) {
       float4* sums = sum_of(p, Gradient::dq, block.number(p) * (BLOCK_M / 64), 0).values;
       for (int i = threadIdx.x; i < BLOCK_M * DIM / 4; i += ROW_THREADS) sums[i] = {0, 0, 0, 0};
@@ -105,9 +102,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) prepare(const __grid_c
   // The ticket and the counters are all that lies before the statistics.
   for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < 64 * i64(p.statistics_at); i += i64(gridDim.x) * ROW_THREADS)
     tickets(p)[i] = 0;
-  if (PACKED) {
-    zero_unused_rows<DIM>(p, p.dq, p.dq_row, p.q_rows, p.dq_head, p.heads, p.q_lengths);
-    zero_unused_rows<DIM>(p, p.dk, p.dk_row, p.kv_rows, p.dk_head, p.kv_heads, p.kv_lengths);
-    zero_unused_rows<V_DIM>(p, p.dv, p.dv_row, p.kv_rows, p.dv_head, p.kv_heads, p.kv_lengths);
-  }
+{% if ragged == "packed" %}
+  fill_spare_gradients(p);
+{% endif %}
 }

@@ -16,7 +16,9 @@ struct QueryBlock {
     int batch = 0;
     for (int end = p.batch; batch + 1 < end;) {
       const int middle = (batch + end) / 2;
-      if (first_of(middle) <= rest) batch = middle;
+      int sound = middle;  // only sound sequences are in order
+      while (sound < end && !Sequence::is_sound(p, sound)) ++sound;
+      if (sound < end && first_of(sound) <= rest) batch = sound;
       else end = middle;
     }
     return {batch, head, int(rest - first_of(batch)), Sequence::of(p, batch)};

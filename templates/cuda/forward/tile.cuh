@@ -7,7 +7,13 @@ DEVICE int pack_size(const Params& p) { return PACK_HEADS ? p.pack_size : 1; }
 constexpr bool STARTS_EARLY = CAUSAL && !RAGGED;  // a tile's first rows may lie before its sequence: see place_tile
 
 struct Tile {
-  int batch, pack, kv_head, first_query, first_column;
+  int batch, pack, kv_head, first_query;
+{% if paged %}
+  short first_column;
+  bool has_bad_page;  // the loader of K has met a page number outside the pool
+{% else %}
+  int first_column;
+{% endif %}
   int partial;  // with split keys, where in the workspace this share's result goes; -1 for a whole tile
   Blocks blocks;
   Sequence sequence;
@@ -20,12 +26,8 @@ struct Tile {
     return pack * pack_size(p) + min(head_in_pack(p, row), pack_size(p) - 1);
   }
 
-  // The sequence's rows in the output. Those of a padded batch beyond its queries get zeros. The workspace of split
-  // keys has no room for a packed sequence that is longer than was declared.
-  DEVICE int output_rows(const Params& p) const {
-    if (!PACKED) return p.seq;
-    return SPLIT_KEYS ? min(sequence.queries, p.seq) : sequence.queries;
-  }
+  // The sequence's rows in the output. Those of a padded batch beyond its queries get zeros.
+  DEVICE int output_rows(const Params& p) const { return PACKED ? sequence.queries : p.seq; }
   DEVICE bool has_output(const Params& p, int row) const {
     return head_in_pack(p, row) < pack_size(p) && (!STARTS_EARLY || query(p, row) >= 0) &&
            query(p, row) < output_rows(p);

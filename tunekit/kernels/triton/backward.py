@@ -167,7 +167,7 @@ class TritonBackwardFamily(Family):
             "query_gradients": call.batch * call.heads * ceil_div(call.seq, int(config["dq_block_m"])),
             "key_gradients": key_tiles * parts,
         }
-        if unfinished := max(q_rows if atomic or packed else 0, kv_rows if parts > 1 or packed else 0):
+        if unfinished := max(q_rows if atomic else 0, kv_rows if parts > 1 else 0):
             programs["finish"] = ceil_div(unfinished, variant.constants["finish_rows"])
         calls = common.kernel_calls(spec, call, programs, _OWN_FIELDS, values, workspace)
         return triton_launch(binary, calls, workspace.bytes)

@@ -20,6 +20,7 @@ REGISTERS_PER_SM = 65536
 MASK_BYTES = {None: 0, "bool": 0, "additive": 4, "additive_fp32": 4}
 _MAX_DIM = 512
 _PLAN_CELLS = 4
+_SPARE_ROWS = 32  # for each program that looks for them
 _TYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8", "e4m3": "float8e4nv"}
 _NUMBER_TYPES = {"i": "tl.int32", "f": "tl.float32"}
 
@@ -69,6 +70,7 @@ def problem_constants(spec: Spec, target: Target, own: OwnFields) -> dict[str, A
         "mask": (spec.mask or "").removesuffix("_fp32"),
         "score_mod": score_constants(spec.score_mod, "triton"),
         "plan_cells": _PLAN_CELLS,
+        "spare_rows": _SPARE_ROWS,
         "fields": list(_fields(spec, target, own)),
         "aligned_fields": [*aligned, "workspace", *(name for name, (_, element) in own.items() if element)],
     }
@@ -111,7 +113,10 @@ def kernel_calls(
     values: Mapping[str, int | Pointer],
     workspace: Workspace,
 ) -> list[TritonCall]:
-    """These kernels, each with its number of programs, after the one that plans the mask if that is needed."""
+    """These kernels, each with its number of programs, between those that plan a mask and fill spare rows."""
+    if spec.ragged == "packed":
+        rows = max(call.q_rows, call.kv_rows) if spec.backward else call.q_rows
+        programs = {**programs, "spare_rows": ceil_div(rows, _SPARE_ROWS)}
     if spec.mask:
         layout = PlanLayout.of(spec, call)
         plan = Pointer("mask_plan" if call.mask_planned else None)

@@ -172,7 +172,10 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
   if (!own.empty()) attention.run(BlockIterator(own));
   if (GROUPS > 1 && WINDOW) for (int end = own.first; end > all.first; --end) matmuls.skip_block(end - 1);
 
-  const RowState state[2] = {attention.row_state(0), attention.row_state(1)};
+  RowState state[2] = {attention.row_state(0), attention.row_state(1)};
+{% if paged %}
+  if (tile.has_bad_page) state[0].sum = state[1].sum = NOT_A_NUMBER;
+{% endif %}
 {% if kv_dtype %}
   const float v_scale = p.v_scale ? p.v_scale[tile.kv_head * p.v_scale_stride] : 1.f;
   UNROLL for (int i = 0; i < V_TILE / 2; ++i) attention.o[i] *= v_scale;
@@ -182,6 +185,9 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
 }
 
 DEVICE void consume(const Params& p, const TensorMap& out_map, Shared& shared, int warp) {
+{% if ragged == "packed" %}
+  fill_spare_output(p, warp, 4 * GROUPS);  // while the first tile is on its way
+{% endif %}
   Matmuls matmuls{p, shared, warp / 4};
   if (matmuls.group == GROUPS - 1) matmuls.pass_turn();
   for (u32 wave = 0;; ++wave) {

@@ -24,7 +24,7 @@ class PageLoader {
   static constexpr int BYTES = IS_V ? V_ROW_BYTES : K_ROW_BYTES, ROUNDS = (BLOCK_N + 31) / 32;
 
   const Params& p;
-  const Tile& tile;
+  Tile& tile;
   Barrier& near_end;
   const int* const table = p.page_table + i64(tile.batch) * p.page_table_stride;
   const int first_run = u32(first_key(p, tile.sequence.position(p, 0))) / p.run_rows;
@@ -33,7 +33,7 @@ class PageLoader {
       L2_HINTS && p.packs_per_kv_head * V_SPLITS == 1 && tile.sequence.queries << pack_shift(p) <= BLOCK_M;
 
  public:
-  DEVICE PageLoader(const Params& p, const Tile& tile, Barrier& near_end) : p(p), tile(tile), near_end(near_end) {}
+  DEVICE PageLoader(const Params& p, Tile& tile, Barrier& near_end) : p(p), tile(tile), near_end(near_end) {}
 
   template <class Buffers>
   DEVICE void load_boxes(const TensorMap& whole, const TensorMap& edge, Buffers& ring) const {
@@ -95,7 +95,11 @@ class PageLoader {
   DEVICE u32 entry_of(u32 run) const { return __umulhi(4 * run, p.page_multiplier) >> p.page_shift; }  // run / p.page_runs
   DEVICE int page_of(u32 run) const { return __ldg(table + entry_of(run)); }
   DEVICE int row_in_page(u32 run) const { return (run - entry_of(run) * p.page_runs) * p.run_rows; }
-  DEVICE int within_pool(int page) const { return max(0, min(page, p.pages - 1)); }  // the host never sees page numbers
+  // The host never sees page numbers. The consumers learn of a bad one before its keys arrive.
+  DEVICE int within_pool(int page) const {
+    if (!IS_V && u32(page) >= p.pages) tile.has_bad_page = true;
+    return min(u32(page), p.pages - 1u);
+  }
 
   // The last part of a split V may have fewer columns than the others.
   DEVICE int first_column() const { return IS_V && V_SPLITS > 1 ? tile.first_column : 0; }
@@ -132,7 +136,7 @@ class PageLoader {
 
 template <bool IS_V, class Buffers>
 DEVICE void load_pages(const Params& p, const TensorMap& whole, const TensorMap& edge, PagedShared& shared, Buffers ring) {
-  shared.for_each_tile([&](const Tile& tile) {
+  shared.for_each_tile([&](Tile& tile) {
     const PageLoader<IS_V> loader(p, tile, shared.loads_near_end);
     if (p.uses_tma) loader.load_boxes(whole, edge, ring);
     else loader.copy_rows(ring);

@@ -14,7 +14,7 @@ struct Request {
 
   static DEVICE Request of(const Params& p, int batch) {
     const Sequence sequence = Sequence::of(p, min(batch, p.batch - 1));
-    const int queries = batch < p.batch ? min(sequence.queries, p.seq) : 0;
+    const int queries = batch < p.batch ? sequence.queries : 0;
     const int first = first_key(p, sequence.keys - min(queries, BLOCK_M >> pack_shift(p)));
     return {ceil_div(queries << pack_shift(p), BLOCK_M), ceil_div(sequence.keys, BLOCK_N) - int(u32(first) / BLOCK_N)};
   }

@@ -115,6 +115,7 @@ class Scheduler {
     tile.first_query = row_tile * (BLOCK_M >> pack_shift(p));
     tile.first_column = strip % V_SPLITS * V_TILE;
     tile.partial = -1;
+    tile.has_bad_page = false;
     tile.sequence = Sequence::of(p, batch);
     tile.blocks = visible_blocks(p, tile, 0, BLOCK_M);
     return tile;

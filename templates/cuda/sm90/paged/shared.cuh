@@ -53,7 +53,7 @@ struct PagedShared {
   DEVICE void for_each_tile(Work work) {
     for (Cursor<TILES> cursor;; cursor.advance()) {
       slots[cursor.index].full.wait(cursor.phase);
-      const Tile& tile = common.tiles[cursor.index];
+      Tile& tile = common.tiles[cursor.index];
       if (tile.batch == NO_MORE_TILES) return;
       if (!tile.blocks.empty()) work(tile);
       __syncwarp();

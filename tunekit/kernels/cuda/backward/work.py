@@ -85,8 +85,8 @@ def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Wor
     block_m, block_n, columns = int(config["block_m"]), int(config["block_n"]), piece(spec, config)
     batches = 1 if spec.ragged == "packed" else call.batch
     blocks = batches * call.heads * work.query_blocks
-    # A gradient with one share needs no sum. A packed batch may be longer than it is said to be.
-    dq_slabs = blocks * block_m // 64 if call.kv_rows > block_n else 0
+    # A gradient with one share needs no sum.
+    dq_slabs = blocks * block_m // 64 if call.kv_seq > block_n else 0
     kv_slabs = batches * call.kv_heads * work.key_tiles * block_n // 64 if work.parts > 1 else 0
     k_pieces, v_pieces = ceil_div(spec.dim, columns), ceil_div(spec.v_dim, columns)
     sizes = (

@@ -141,7 +141,7 @@ class CudaSm90Backward(Family):
             Step("prepare", query_blocks, _ROW_THREADS, 0, (struct,), early=True),
             Step("attention", grid, 2 * int(config["block_n"]) + 128, binary.shared_bytes, arguments, early=True),
         ]
-        if config["dq_sum"] == "unordered" and call.kv_rows > int(config["block_n"]):
+        if config["dq_sum"] == "unordered" and call.kv_seq > int(config["block_n"]):
             steps.append(Step("finish", query_blocks, 2 * int(config["block_m"]), 0, (struct,), early=True))
         return Launch(steps, space.bytes)
 
