@@ -8,9 +8,9 @@ A plan covers each batch entry and query head along which the mask varies. A spa
            bit 8 + c: it has a masked score, one that is false or not 0
     bits   uint32 [batches][heads][spans][rows][4], for a boolean mask only
            key k of the span is bit k / 8 * 2 + k % 2 of word k / 2 % 4, as a matmul's accumulator holds it
-    or else, for an additive mask, a second set like `cells`. A score is ordinary if the mask is not FAINT or below
-           bit c: the cell has an ordinary score
-           bit 8 + c: each of its rows has one
+    or else, for an additive mask, a second set like `cells`
+           bit c: the cell has a score whose mask is not FAINT or below
+           bit 8 + c: each of its rows has an ordinary score, whose mask is above ORDINARY
 
 Keys and rows beyond the last set no flag and no bit.
 """
@@ -21,7 +21,9 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.problem import Spec
 
 CELL, SPAN = 16, 128
-FAINT = -1e30  # below it lie the lowest finite bf16 and fp32, with which many masks hide a key
+# Masks hide keys with the lowest fp16 number or less. Beside an ordinary key, such a key has a weight of exactly 0 in
+# fp32, as long as the row's scores lie within 49,000 of each other.
+FAINT, ORDINARY = -65504.0, -16384.0
 _ALIGNMENT = 256
 
 

@@ -8,6 +8,13 @@ extern "C" __global__ void __launch_bounds__(32) list_visits(const __grid_consta
   const Sequence sequence = Sequence::of(p, batch);
   const int top = block * BLOCK_M, end = min(top + BLOCK_M, sequence.queries);
 
+  bool skips_faint = {{ additive }};
+{% if additive %}
+  const CommonKeys keys(p, sequence, top, end - 1);
+  for (int row_cell = plan.row(top) / CELL; top < end && row_cell <= plan.row(end - 1) / CELL; ++row_cell)
+    skips_faint &= keys.outweigh_faint_scores(plan.slice(batch, head), row_cell);
+{% endif %}
+
   u32 met = 0;
   for (int first_tile = 0; first_tile < p.key_tiles; first_tile += 32) {
     const int tile = first_tile + lane();
@@ -16,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(32) list_visits(const __grid_consta
     UNROLL for (int group = 0; group < GROUPS; ++group) {
       if (!(in_reach >> group & 1)) continue;
       const int key = tile * BLOCK_N + 64 * group;
-      const Cover cover = plan.cover(plan.slice(batch, head), top, end, key, min(key + 64, sequence.keys));
+      const Cover cover = plan.cover(plan.slice(batch, head), top, end, key, min(key + 64, sequence.keys), skips_faint);
       active |= cover.visible << group;
       masked |= cover.masked << group;
     }

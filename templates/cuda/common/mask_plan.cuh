@@ -8,10 +8,10 @@ struct Cover {
   bool masked = false;   // some score is false, or not 0
 };
 
-// A second set of flags tells where an additive mask is above FAINT: see `faint_scores_count`.
-struct OrdinaryScores {
-  bool any = false;
-  bool in_every_row = false;  // of some cell
+// A second set of flags tells how low an additive mask is: see faint_scores.cuh.
+struct Strength {
+  bool above_faint = false;  // some score is
+  bool ordinary = false;     // in some cell, every row has such a score
 };
 
 struct MaskPlan {
@@ -43,11 +43,12 @@ struct MaskPlan {
   DEVICE i64 span_words() const { return 4ll * rows(); }
 
   // Of the cells that the queries and keys [first, end) touch. What lies beyond the mask counts as neither.
-  DEVICE Cover cover(int slice, int first_query, int end_query, int first_key, int end_key) const {
+  DEVICE Cover cover(int slice, int first_query, int end_query, int first_key, int end_key, bool skips_faint) const {
     const u32 found = union_of_flags(0, slice, first_query, end_query, first_key, end_key);
+    if (skips_faint) return {strength(slice, first_query, end_query, first_key, end_key).above_faint, found > 0xff};
     return {(found & 0xff) != 0, found > 0xff};
   }
-  DEVICE OrdinaryScores ordinary(int slice, int first_query, int end_query, int first_key, int end_key) const {
+  DEVICE Strength strength(int slice, int first_query, int end_query, int first_key, int end_key) const {
     const u32 found = union_of_flags(1, slice, first_query, end_query, first_key, end_key);
     return {(found & 0xff) != 0, found > 0xff};
   }

@@ -71,36 +71,23 @@ DEVICE void plan_tile(const Params& p, const Tile& tile) {
   __syncthreads();
 }
 
-// Many additive masks hide a key with the lowest finite number. That is as good as -inf, but only in a row that also
-// sees an ordinary key. So a tile leaves such faint scores out only if, for each 16 of its rows, some cell has an
-// ordinary score in every row, among keys that neither the lengths, causality nor the window hide from any of them.
+{% if additive %}
+// The thread block's warps share the tile's heads and cells of rows.
 DEVICE bool faint_scores_count(const Params& p, const Tile& tile) {
   const MaskPlan plan{p};
-  const Sequence& sequence = tile.sequence;
   const int top = max(tile.first_query, 0);
   const int bottom = min(tile.query(p, BLOCK_M - 1), p.seq - 1);
-  const int first = ceil_div(min(first_key(p, sequence.position(p, bottom)), p.kv_seq), CELL) * CELL;
-  const int seen = end_key(p, sequence.keys, sequence.position(p, top));
-  const int end = seen == p.kv_seq ? seen : seen / CELL * CELL;
-
+  const CommonKeys keys(p, tile.sequence, top, bottom);
   const u32 first_cell = plan.row(top) / CELL;
   const u32 cells = plan.row(bottom) / CELL + 1 - first_cell;
   bool count = false;
-  for (u32 index = threadIdx.x / 32; index < mask_heads_in_pack(p) * cells; index += blockDim.x / 32) {
-    const int slice = plan.slice(tile.batch, tile.head(p, index / cells));
-    const int query = (first_cell + index % cells) * CELL;
-    bool found = false;
-    for (int from = first; from < end && !found; from += 32 * SPAN) {
-      const int key = from + lane() * SPAN;
-      const bool here = key < end && plan.ordinary(slice, query, query + 1, key, min(key + SPAN, end)).in_every_row;
-      found = __any_sync(ALL_LANES, here);
-    }
-    count |= !found;
-  }
+  for (u32 index = threadIdx.x / 32; index < mask_heads_in_pack(p) * cells; index += blockDim.x / 32)
+    count |= !keys.outweigh_faint_scores(plan.slice(tile.batch, tile.head(p, index / cells)), first_cell + index % cells);
   return __syncthreads_or(count);
 }
+{% endif %}
 
-DEVICE Cover cover_of_band(const Params& p, const Tile& tile, int band, int block, bool ordinary_only) {
+DEVICE Cover cover_of_band(const Params& p, const Tile& tile, int band, int block, bool skips_faint) {
   const MaskPlan plan{p};
   const int first_query = tile.query(p, band * BAND_ROWS);
   const int end_query = tile.query(p, (band + 1) * BAND_ROWS - 1) + 1;
@@ -108,8 +95,7 @@ DEVICE Cover cover_of_band(const Params& p, const Tile& tile, int band, int bloc
   for (int head = 0; head < mask_heads_in_pack(p); ++head) {
     const int slice = plan.slice(tile.batch, tile.head(p, head));
     const int key = block * BLOCK_N;
-    Cover one = plan.cover(slice, first_query, end_query, key, key + BLOCK_N);
-    if (ordinary_only) one.visible = plan.ordinary(slice, first_query, end_query, key, key + BLOCK_N).any;
+    const Cover one = plan.cover(slice, first_query, end_query, key, key + BLOCK_N, skips_faint);
     all = {all.visible || one.visible, all.masked || one.masked};
   }
   return all;
@@ -123,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(MOST_LIST_THREADS) list_blocks(cons
   const Tile tile = lists.tile_of(blockIdx.x);
   if (p.plan_with_lists) plan_tile(p, tile);
 
-  const bool ordinary_only = ADDITIVE && !faint_scores_count(p, tile);
+  const bool skips_faint = {{ "!faint_scores_count(p, tile)" if additive else "false" }};
   const Blocks range = visible_blocks(p, tile, 0, BLOCK_M);
   const int warp = threadIdx.x / 32, band = threadIdx.x % BANDS;
   ListedBlock* list = lists.list(blockIdx.x);
@@ -131,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(MOST_LIST_THREADS) list_blocks(cons
   for (int first = range.first; first < range.last; first += blockDim.x / BANDS) {
     const int block = first + threadIdx.x / BANDS;
     const bool exists = block < range.last && band * BAND_ROWS < BLOCK_M;
-    const Cover cover = exists ? cover_of_band(p, tile, band, block, ordinary_only) : Cover{};
+    const Cover cover = exists ? cover_of_band(p, tile, band, block, skips_faint) : Cover{};
     const unsigned short visible = __ballot_sync(ALL_LANES, cover.visible) >> lane() & (1 << BANDS) - 1;
     const unsigned short masked = __ballot_sync(ALL_LANES, cover.masked) >> lane() & (1 << BANDS) - 1;
 

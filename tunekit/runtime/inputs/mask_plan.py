@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tunekit.kernels.call import ceil_div
-from tunekit.kernels.mask_plan import CELL, FAINT, SPAN, PlanLayout
+from tunekit.kernels.mask_plan import CELL, FAINT, ORDINARY, SPAN, PlanLayout
 
 
 def plan_in_torch(mask: Tensor) -> Tensor:
@@ -17,9 +17,9 @@ def plan_in_torch(mask: Tensor) -> Tensor:
     if layout.boolean:
         bits = _bytes(in_bit_order(_spans(mask)).unflatten(-1, (-1, 8)))
         return joined(layout, _flags(_in_any_row(mask), _in_any_row(~mask)), bits)
-    ordinary = ~(mask.float() <= FAINT)
+    above_faint, ordinary = ~(mask.float() <= FAINT), mask.float() > ORDINARY
     first = _flags(_in_any_row(mask != -math.inf), _in_any_row(mask != 0))
-    second = _flags(_in_any_row(ordinary), _cells(ordinary, missing_row=True).all(-2))
+    second = _flags(_in_any_row(above_faint), _cells(ordinary, missing_row=True).all(-2))
     return joined(layout, first, pad(second.flatten(), (0, layout.bits_offset - second.numel())))
 
 
