@@ -98,6 +98,14 @@ def test_a_second_run_on_the_same_buffers_does_not_add_to_the_first(kernel):
     torch.testing.assert_close(results, first)
 
 
+@pytest.mark.parametrize("hiding", [-65504.0, -1e9])
+def test_a_finite_mask_hides_blocks_from_rows_that_see_another_key(kernel, hiding):
+    operands, settings = kernel.inputs(batch=2, seq=140, kv_seq=400, dtype="bf16", mask="additive")
+    mask = operands.mask.new_zeros(2, 1, 140, 400)
+    mask[0, ..., 100:], mask[1, ..., :270] = hiding, hiding
+    kernel.check(with_saved_results(operands._replace(mask=mask), settings), settings)
+
+
 def eager_gradients(operands, settings):
     """By autograd in fp32, where a huge bias swamps the scores that it is added to."""
     q, k, v = (tensor.float().requires_grad_() for tensor in operands[:3])

@@ -131,7 +131,24 @@ def test_bad_page_numbers_and_lengths_spoil_only_their_own_request(kernel, page)
     operands.page_table[:3, 1] = kernel.tensor([-1, 2**31 - 1, -(2**31)])
     operands.kv_lengths[3] = 2**31 - 1
     out, _ = kernel.run(operands, settings)
+    assert out[:4].isnan().all()
     assert torch.equal(out[4], expected[4])
+
+
+@pytest.mark.parametrize("split_keys", [0, 1])
+def test_one_bad_page_among_many_spoils_its_request(kernel, split_keys):
+    operands, settings = paged(kernel, "1x1/900 1x1/100")
+    expected, _ = kernel.check(operands, settings, split_keys=split_keys)
+    operands.page_table[0, 30] = len(operands.k)
+    out, lse = kernel.run(operands, settings, split_keys=split_keys)
+    assert out[0].isnan().all() and lse[:, 0].isnan().all()
+    assert torch.equal(out[1], expected[1])
+
+
+def test_rows_after_the_last_request_are_zero(kernel):
+    operands, settings = paged(kernel, "1x5/40 3x1/70")
+    out, lse = kernel.check(operands._replace(q_lengths=kernel.tensor([0, 4, 5, 6, 6])), settings)
+    assert not out[6:].any() and (lse[:, 6:] == -math.inf).all()
 
 
 def test_one_plan_serves_other_lengths_and_tables(kernel):
