@@ -13,7 +13,11 @@ from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
-FROM_THE_CALL: dict[str, Value] = {"fold_heads": 0, "split_queries": 0, "stagger": 0}  # other values suit only one problem
+FROM_THE_CALL: dict[str, Value] = {
+    "fold_heads": 0,
+    "split_queries": 0,
+    "stagger": 0,
+}  # other values suit only one problem
 
 _ITEM_STEPS = 1.5  # loading K and V, and storing dK and dV
 _SHARE_STEPS = 1.5  # what it adds when those go into a sum

@@ -77,8 +77,8 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
         yield "with rescale=always, no branch parts the exponentials from the wait: this equals overlap=maximum"
     if config["bias_stages"] and not is_additive(p.spec):
         yield "there is no additive mask to stage"
-    if not config["bias_stages"] and is_additive(p.spec) and p.kv_seq % 8 == 0 and width <= 256:
-        yield "a bias with aligned rows is loaded faster by the copy engine"
+    if not config["bias_stages"] and is_additive(p.spec) and width <= 256:
+        yield "a bias is loaded faster by the copy engine"
     if config["tile_order"] == "longest" and p.mask:
         yield "with a mask, tiles are taken in turn, whatever the order"
     if config["tile_order"] != "heads" and not p.causal:
