@@ -126,6 +126,9 @@ class TritonBackwardFamily(Family):
         }
         return config
 
+    def at_other_sizes(self, config: Config) -> Config:
+        return {**config, "fold_heads": _ALL_HEADS, "split_queries": 1}
+
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         d, v = _widths(spec)
         compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "stages", "separate_loops")

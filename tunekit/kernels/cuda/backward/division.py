@@ -35,7 +35,7 @@ class Division(NamedTuple):
     parts: int  # items of a tile
 
 
-class Load(NamedTuple):
+class StepCounts(NamedTuple):
     """The steps of a call. Those of a ragged batch are a guess, as the host reads no lengths."""
 
     kv_heads: int  # of the whole batch
@@ -46,7 +46,7 @@ class Load(NamedTuple):
     mean_blocks: float
 
     @classmethod
-    def of(cls, spec: Spec, call: Call, config: Config) -> "Load":
+    def of(cls, spec: Spec, call: Call, config: Config) -> "StepCounts":
         block_m, block_n = int(config["block_m"]), int(config["block_n"])
         blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
         most = min(blocks, (call.window_left + call.window_right + block_n) // block_m + 1)
@@ -84,27 +84,27 @@ class Load(NamedTuple):
                 return
 
 
-def division_of(load: Load, config: Config, sms: int) -> Division:
-    best = min(load.divisions(sms), key=lambda division: load.steps(division, sms))
+def division_of(counts: StepCounts, config: Config, sms: int) -> Division:
+    best = min(counts.divisions(sms), key=lambda division: counts.steps(division, sms))
     if not config["fold_heads"] and not config["split_queries"]:
         return best
-    fold = min(int(config["fold_heads"]), load.group) or best.fold
-    items = load.kv_heads * load.tiles * ceil_div(load.group, fold)
+    fold = min(int(config["fold_heads"]), counts.group) or best.fold
+    items = counts.kv_heads * counts.tiles * ceil_div(counts.group, fold)
     splits = int(int(config["split_queries"]) * sms / items) if config["split_queries"] else best.query_splits
-    return load.divided(fold, max(1, min(splits, load.blocks // 2)))
+    return counts.divided(fold, max(1, min(splits, counts.blocks // 2)))
 
 
-def section_of(spec: Spec, load: Load, division: Division, config: Config, target: Target) -> int:
+def section_of(spec: Spec, counts: StepCounts, division: Division, config: Config, target: Target) -> int:
     """The strips whose tiles are dealt side by side: see `Scheduler` in schedule.cuh.
 
     All SMs together claim a tile every `longest_item / sms` steps, so a strip's next tile comes `section` times that
     later, and need not wait for its turn at dQ. But the section's Q, dO and sums must stay in L2, or else be used by
     several tiles at once.
     """
-    strips, sms = load.kv_heads * division.parts, target.sms
+    strips, sms = counts.kv_heads * division.parts, target.sms
     lead = int(config["stagger"]) or _LEAD_STEPS * (division.fold if spec.causal else 1)
-    wanted = ceil_div(lead * sms, load.longest_item(division))
+    wanted = ceil_div(lead * sms, counts.longest_item(division))
     if not config["stagger"]:
-        strip_bytes = load.longest_item(division) * int(config["block_m"]) * (6 * spec.dim + 2 * spec.v_dim)
+        strip_bytes = counts.longest_item(division) * int(config["block_m"]) * (6 * spec.dim + 2 * spec.v_dim)
         wanted = min(wanted, max(target.l2_bytes // 2 // strip_bytes, sms // _FEWEST_TILES_ABREAST, 1))
     return ceil_div(strips, max(1, round(strips / wanted)))

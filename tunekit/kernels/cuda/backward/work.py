@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.backward.division import Load, division_of, section_of
+from tunekit.kernels.cuda.backward.division import StepCounts, division_of, section_of
 from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.family import Config
 from tunekit.kernels.mask_plan import PlanLayout
@@ -68,9 +68,9 @@ def statistics_bytes(spec: Spec, block_m: int) -> int:
 
 
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
-    load = Load.of(spec, call, config)
-    division = division_of(load, config, target.sms)
-    section = section_of(spec, load, division, config, target)
+    counts = StepCounts.of(spec, call, config)
+    division = division_of(counts, config, target.sms)
+    section = section_of(spec, counts, division, config, target)
 
     block_m, block_n = int(config["block_m"]), int(config["block_n"])
     blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)

@@ -7,7 +7,7 @@ from tunekit.kernels.tiling import Load, Tiling
 
 def tiling(load: Load, config: Config) -> Tiling:
     p, block_m, block_n = load.problem, int(config["block_m"]), int(config["block_n"])
-    work = divide(p.spec, load.call, config, load.target.sms)
+    work = divide(p.spec, load.call, config, load.target)
     key_tiles, steps, most_steps = load.cut(block_n, block_m)
     tiles = key_tiles * p.kv_heads * work.parts
     heads_of_a_tile = load.call.group / work.parts  # a fraction, where the queries are split

@@ -5,6 +5,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, can_swamp, divide, piece, workspace
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
 from tunekit.kernels.cuda.common.params import declarations, params
@@ -97,6 +98,9 @@ class CudaSm90Backward(Family):
 
     def kind_of_tile(self, config: Config) -> tuple[object, ...]:
         return config.get("block_m"), config.get("block_n"), config.get("dq_sum")
+
+    def at_other_sizes(self, config: Config) -> Config:
+        return {**config, **FROM_THE_CALL}
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_n"])]
