@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 import warnings
 
@@ -139,11 +140,14 @@ def test_dispatch_modes_and_transforms_see_pytorchs_operators(server, taken_over
         with FlopCounterMode(display=False) as counter:
             alias(q, k, v)
         with warnings.catch_warnings(action="ignore"):
-            return counter.get_flop_counts(), torch.vmap(alias)(q[None], k[None], v[None]).tolist()
+            per_sample = torch.vmap(torch.func.grad(lambda *x: alias(*x).square().sum()))(q[None], k[None], v[None])
+        return counter.get_flop_counts(), per_sample
 
-    wanted = observed()
+    wanted_flops, wanted = observed()
     with taken_over():
-        assert observed() == wanted
+        flops, per_sample = observed()
+    assert flops == wanted_flops
+    torch.testing.assert_close(per_sample, wanted, **CLOSE)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -264,20 +268,50 @@ def test_the_output_is_laid_out_as_sdpas(server, order, mask, v_dim):
     torch.testing.assert_close(out, wanted, **CLOSE)
 
 
+def outcome(function, *args, **kwargs):
+    """The result's strides, or the error."""
+    try:
+        return function(*args, **kwargs).stride()
+    except RuntimeError as error:
+        return type(error), str(error)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dim", [64, 20])
+@pytest.mark.parametrize("mask", [False, True])
+@pytest.mark.parametrize("token_major", [False, True])
+def test_a_repeated_call_has_the_strides_and_errors_of_the_back_ends_that_are_allowed(server, token_major, mask, dim):
+    tensors = [x.transpose(1, 2) for x in server.qkv(2, 16, 3, dim)] if token_major else server.qkv(2, 3, 16, dim)
+    tensors += [masked(server, 16)[3]] * mask
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    choices = [[backend] for backend in fused] + [[backend, SDPBackend.MATH] for backend in fused]
+    choices += [fused, fused[::-1], [*fused[1:], fused[0]], [SDPBackend.MATH, *fused]]
+
+    def outcomes():
+        found = [outcome(alias, *tensors)]
+        for backends in choices:
+            with sdpa_kernel(backends, set_priority=True):
+                found.append(outcome(alias, *tensors))
+        return found
+
+    wanted = outcomes()
+    with tunekit.patch_sdpa():
+        assert outcomes() == outcomes() == wanted
+    assert kernel_calls() == 2 * sum(isinstance(found[0], int) for found in wanted)
+
+
 @pytest.mark.parametrize("fault", ["dtype", "head dim", "mask"])
-def test_a_refused_call_raises_what_both_kinds_of_handler_catch(server, fault):
-    def refusal(attend, length):
+def test_a_refused_call_raises_sdpas_own_error(server, fault):
+    def refusal(length):
         """Each has its own length: torch 2.11 crashes when it is given a second time a call that cuDNN has refused."""
         q, k, v = server.qkv(1, 2, length, 64)
         calls = {"dtype": (q, k.float(), v), "head dim": (q, k[..., :32], v), "mask": (q, k, v, q[0, 0, :5, :7].bool())}
-        with pytest.raises(RuntimeError) as caught:
-            attend(*calls[fault])
-        return caught.value
+        kind, message = outcome(alias, *calls[fault])
+        return kind, re.sub(r"\d+", "", message)
 
-    refusal(alias, 16)
+    wanted = refusal(16)
     with tunekit.patch_sdpa():
-        assert isinstance(refusal(alias, 24), ValueError)
-    assert isinstance(refusal(tunekit.attention, 32), ValueError)
+        assert refusal(24) == wanted
 
 
 def test_patches_may_come_and_go_while_another_thread_attends():

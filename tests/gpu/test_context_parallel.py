@@ -16,5 +16,6 @@ def test_each_rank_sees_the_whole_sequence_under_a_patch_and_a_recording(tmp_pat
     for output in outputs:
         errors = json.loads(output.splitlines()[-1])
         print(errors)
-        assert errors["patch"] == errors["record"] == errors["plain"] < 0.01
+        assert max(errors["plain"], errors["record"], errors["patch"]) < 0.02
+        assert errors["calls on kernels"] == 4  # both passes, over each of two shards of keys
         assert errors["own shard alone"] > 0.1

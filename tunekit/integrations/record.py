@@ -21,6 +21,7 @@ from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_no_gr
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
+from tunekit.runtime.torch_private.sdpa_operator import UNPATCHED
 from tunekit.select.forms import padded, simplified
 from tunekit.select.workload import check_writable, grouped
 from tunekit.shapes import write_shapes
@@ -84,6 +85,8 @@ class Recorder:
                 self._note(*normalised(*accepted(given, settings))[:2])
 
     def _note(self, operands: Operands, settings: Settings) -> None:
+        if UNPATCHED.get():  # a leaf of the patch asks again about a call
+            return
         trains = needs_gradients(operands) and not why_no_gradients(operands)
         too_wide = out_dtype(operands) not in HALF
         p = describe(_as_fp16(operands) if too_wide else operands, settings).problem

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tunekit.runtime.autograd import Gradients, gradients, save
 from tunekit.runtime.dispatch import serve, serve_backward
+from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands, out_dtype, strides_like
 from tunekit.runtime.inputs.settings import Settings, TableSource
 from tunekit.table import Table
@@ -58,7 +59,7 @@ def attention_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         result = serve(given, settings)
     out, lse = result if isinstance(result, tuple) else (result, given.q.new_empty(0, dtype=torch.float32))
-    return _with_strides(out, strides_like(given.q, given.v.shape[-1])), lse.contiguous()
+    return with_strides(out, strides_like(given.q, given.v.shape[-1])), lse.contiguous()
 
 
 @attention_op.register_fake
@@ -75,7 +76,7 @@ def backward_op(*arguments: Any) -> Gradients:
     given, settings = _unpacked(arguments)
     with torch.no_grad():
         found = serve_backward(given, settings)
-    dq, dk, dv = (_with_strides(d, strides_like(x, x.shape[-1])) for d, x in zip(found, given[:3], strict=True))
+    dq, dk, dv = (with_strides(d, strides_like(x, x.shape[-1])) for d, x in zip(found, given[:3], strict=True))
     return dq, dk, dv
 
 
@@ -107,13 +108,3 @@ def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
 
 attention_op.register_autograd(_differentiate, setup_context=_save)
 backward_op.register_autograd(_refuse_second_derivative)
-
-
-def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Those that the graph was promised."""
-    if tensor.stride() == strides:
-        return tensor
-    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
-        return tensor.as_strided(tensor.shape, strides)
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

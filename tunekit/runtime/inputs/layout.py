@@ -59,3 +59,13 @@ def _aligned(tensor: Tensor) -> Tensor:
     wider = tensor.new_zeros((*tensor.shape[:-1], padded))
     wider[..., :dim] = tensor
     return wider
+
+
+def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Those that a caller or a graph was promised."""
+    if tensor.stride() == strides:
+        return tensor
+    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

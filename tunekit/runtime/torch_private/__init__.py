@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
+from tunekit.runtime.torch_private.sdpa_operator import sdpa as sdpa
+
 Guard = Callable[..., bool]
 
 _core: Any = torch._C
 _guards: Any = getattr(getattr(_core, "_dynamo", None), "guards", None)
-
-sdpa: Callable[..., Tensor] = _core._nn.scaled_dot_product_attention  # the public name may have been patched
 
 
 def _public_current_stream(index: int) -> int:

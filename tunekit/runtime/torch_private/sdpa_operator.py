@@ -1,93 +1,95 @@
-"""The private names of torch that it takes to stand in for its SDPA operator."""
+"""The private names of torch that it takes to stand in for its SDPA operators, and to get past the stand-ins."""
 
 import contextlib
-import sys
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as autograd_config
-from torch._guards import CompileContext
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.attention import SDPBackend
 
-from tunekit.runtime.torch_private import in_function_transform
+_core: Any = torch._C
+_ANY_KEYS = _core.DispatchKeySet(_core.DispatchKey.CPU)  # the kernels that are replaced ignore their keys
+_recent_kernels: deque[object] = deque(maxlen=1024)  # another thread may be about to enter one that is removed
 
-_OPERATOR = "aten::scaled_dot_product_attention"
-_ANY_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # one kernel serves all devices, and ignores its keys
+COMPOSITE = "CompositeImplicitAutograd"
+UNPATCHED = ContextVar("unpatched", default=False)  # while it is set, a patch passes this thread's calls on
+
+
+def unpatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call it with PyTorch's own attention kernels, which then also make the backward pass."""
+    token = UNPATCHED.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        UNPATCHED.reset(token)
+
+
+def sdpa(*args: Any, **kwargs: Any) -> Tensor:
+    """SDPA as it is without a patch."""
+    function = _core._nn.scaled_dot_product_attention  # the public name may have been replaced
+    if torch.compiler.is_dynamo_compiling():
+        return function(*args, **kwargs)  # type: ignore[no-any-return]
+    return unpatched(function, *args, **kwargs)  # type: ignore[no-any-return]
 
 
 class Override:
-    """A Python function as the operator's kernel, on all devices and above autograd, as PyTorch's own is."""
+    """A Python function as an aten operator's kernel for one dispatch key. `original` is the kernel that it hides.
 
-    def __init__(self) -> None:
-        kernel: Any = torch.library.get_kernel(_OPERATOR, "CPU")
-        self.original: Callable[..., Tensor] = partial(kernel.call_boxed, _ANY_KEYS)
-        self._library: torch.library.Library | None = None
-        self._recent_kernels: deque[object] = deque(maxlen=256)  # another thread may be about to enter one
-        self._cache_was_on: bool | None = None
-        self._last_frame: object = None
+    PyTorch checks the types of the function's arguments, and leaves out the last ones that are at their defaults.
+    """
 
-    def set(self, function: Callable[..., Tensor] | None, changes_graphs: bool) -> None:
-        if function is not None and self._library is None:
-            self._register(function)
-        elif function is None and self._library is not None:
-            self._library._destroy()
+    original: Callable[..., Any]
+
+    def __init__(self, operator: str, key: str, function: Callable[..., Any]) -> None:
+        self._operator, self._key, self._function = operator, key, function
+        self._library: Any = None
+        _hide_from_dynamo(function)
+
+    def set(self, installed: bool) -> None:
+        if installed and self._library is None:
+            self._install()
+        elif not installed and self._library is not None:
+            self._library.reset()
             self._library = None
 
-        # torch.compile's caches do not know of the change. That on disk, of traced graphs, is off while it lasts.
-        if changes_graphs and self._cache_was_on is None:
-            self._cache_was_on = autograd_config.enable_autograd_cache
-            autograd_config.enable_autograd_cache = False
-            self._forget_frames_compiled_since()
-        elif not changes_graphs and self._cache_was_on is not None:
-            autograd_config.enable_autograd_cache = self._cache_was_on
-            self._cache_was_on = None
-            self._last_frame = next(reversed(_compiled_frames()), None)
-
-    def _register(self, function: Callable[..., Tensor]) -> None:
-        self._library = torch.library.Library("aten", "IMPL")
+    def _install(self) -> None:
+        self.original = partial(self._kernel().call_boxed, _ANY_KEYS)
+        # Not `torch.library`, which allows one override of a kernel: PyTorch's hooks for FlashAttention make another.
+        library = _core._dispatch_library("IMPL", "aten", "")
         # PyTorch warns of the first override in a process.
-        with contextlib.nullcontext() if self._recent_kernels else warnings.catch_warnings(action="ignore"):
-            self._library.impl(_OPERATOR, function, "CompositeImplicitAutograd")
-        self._recent_kernels.append(torch.library.get_kernel(_OPERATOR, "CPU"))
+        with contextlib.nullcontext() if _recent_kernels else warnings.catch_warnings(action="ignore"):
+            library.impl(self._operator, self._key, self._function, False)
+        self._library = library
+        _recent_kernels.append(self._kernel())
 
-    def _forget_frames_compiled_since(self) -> None:
-        """A function that was first compiled outside a patch is compiled once more."""
-        for reference in reversed(_compiled_frames()):
-            if reference is self._last_frame:
-                break
-            if code := reference():
-                torch._C._dynamo.eval_frame.reset_code(code)
+    def _kernel(self) -> Any:
+        return torch.library.get_kernel(f"aten::{self._operator}", "CPU" if self._key == COMPOSITE else self._key)
 
 
-def _compiled_frames() -> list[Any]:
-    dynamo = sys.modules.get("torch._dynamo.convert_frame")
-    return dynamo.input_codes.seen if dynamo else []
+def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Or it would trace a kernel that is called from the parts of a compiled function that run eagerly."""
+    frames = _core._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def is_traced(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor | FunctionalTensor)
+_flash, _cudnn = _core._get_flash_sdp_enabled, _core._get_cudnn_sdp_enabled
+_efficient, _math = _core._get_mem_efficient_sdp_enabled, _core._get_math_sdp_enabled
+_priorities, _deterministic = _core._get_sdp_priority_order, _core._get_deterministic_algorithms
 
 
-def is_being_compiled(tensor: Tensor) -> bool:
-    """Whether torch.compile is writing the graph that it will run, and no cache will hand that to another process."""
-    if not isinstance(tensor, FunctionalTensor) or torch.compiler.is_exporting():
-        return False
-    if in_function_transform():
-        return False
-    return CompileContext.try_get() is not None and not autograd_config.enable_autograd_cache
+def backend_switches() -> tuple[object, ...]:
+    """All but the arguments that bears on `backend_for`: what `sdpa_kernel` sets, and deterministic mode."""
+    return _flash(), _cudnn(), _efficient(), _math(), _deterministic(), *_priorities()
 
 
-def outside_the_graph() -> contextlib.AbstractContextManager[Any]:
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-    return disable_proxy_modes_tracing()
+def only_math_is_allowed() -> bool:
+    return not (_flash() or _cudnn() or _efficient())
 
 
 def backend_for(*args: Any, **kwargs: Any) -> SDPBackend | None:
@@ -96,3 +98,7 @@ def backend_for(*args: Any, **kwargs: Any) -> SDPBackend | None:
         return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
     except RuntimeError:
         return None
+
+
+def in_backward_pass() -> bool:
+    return bool(_core._current_graph_task_id() != -1)

@@ -1,0 +1,58 @@
+"""Taking over PyTorch's SDPA operators.
+
+`torch.nn.functional.scaled_dot_product_attention` stays the function that it is. What changes are the kernels of the
+operators behind it, which PyTorch reaches only after subclasses, bias objects, modes, autocast and tracers have had
+their turn. So all of those, and every alias of the function, work as they do without tunekit.
+
+An eager call is served at the composite operator, which still sees a boolean mask, and the calls that SDPA has no fused
+kernel for. Tracers and dispatch modes get PyTorch's own composite, so a graph is the same with and without a patch.
+Their calls are served when they reach a leaf, the operator of one of SDPA's fused back ends.
+"""
+
+from tunekit.integrations.patch import composite, leaves, state
+from tunekit.integrations.patch.state import Listener
+
+_patches: list["Patch"] = []
+
+
+class Patch:
+    """In force, for all threads, from its creation until `undo()` or the end of its `with` block.
+
+    With a listener, it only tells that of the calls which no other patch serves.
+    """
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self.listener = listener
+        with state.LOCK:
+            state.knows_all_draws |= not _patches
+            _patches.append(self)
+            _apply_all()
+
+    def undo(self) -> None:
+        with state.LOCK:
+            if self in _patches:
+                _patches.remove(self)
+                _apply_all()
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def patch_sdpa() -> Patch:
+    """Serve calls of `torch.nn.functional.scaled_dot_product_attention` by tunekit's kernels, and the rest as before.
+
+    Call it once for the life of the process, or use it as a context manager. `.undo()` on the result ends it.
+    """
+    return Patch()
+
+
+def _apply_all() -> None:
+    state.listeners = tuple(patch.listener for patch in _patches if patch.listener)
+    state.serving = len(_patches) > len(state.listeners)
+    may_serve = state.serving or state.dropout_may_be_replayed
+    composite.OVERRIDE.set(installed=may_serve or bool(state.listeners))
+    for leaf in leaves.PATCHED:
+        leaf.forward_override.set(installed=may_serve)
