@@ -67,9 +67,9 @@ def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
     """The choice is made among the configs that the entry has timed. None if the nearest entries offer none of them."""
     problem, target = entry.problem, target_of(entry)
     kernels = [choice for choice in entry.leaders if choice.family != TORCH]
-    for pick in takewhile(lambda pick: pick.time_us, chooser.picks(problem, True, target)):
-        assert pick.variant and pick.time_us
-        if times := [choice.time_us for choice in kernels if choice.config == pick.variant.config]:
+    for pick in takewhile(lambda pick: pick.entry, chooser.picks(problem, True, target)):
+        assert pick.choice
+        if times := [choice.time_us for choice in kernels if choice.config == pick.choice.config]:
             by_sdpa = next(chooser.picks(problem, False, target)).variant is None
             can_sdpa = entry.sdpa_us and not problem.ragged
             over_sdpa = 1.0 if by_sdpa else sdpa_time(entry) / times[0] if can_sdpa else None

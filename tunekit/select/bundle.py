@@ -16,7 +16,7 @@ from tunekit.problem import Problem
 from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest_bytes
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import padded, passes, simplified
-from tunekit.select.ranking import Pick
+from tunekit.select.prediction import Pick
 from tunekit.table import SHIPPED_NAME, TABLE_FILE, Table, dumps, load_table
 from tunekit.terminal import printable
 

@@ -13,11 +13,12 @@ from tunekit.kernels.build.cache import build, cache_path, cached
 from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.problem import FIELDS, Problem, resized
+from tunekit.problem import FIELDS, Problem
 from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
 from tunekit.select.forms import pytorch_fuses, reach, simplified
-from tunekit.select.ranking import Pick, Ranking
+from tunekit.select.prediction import Pick
+from tunekit.select.ranking import Lengths, Ranking
 from tunekit.select.variants import MAX_CONFIGS
 from tunekit.table import SHIPPED_NAME, Table
 from tunekit.table.distance import TILE
@@ -26,7 +27,7 @@ from tunekit.terminal import printable
 MAX_ANSWERS = 4096  # problems whose choice is remembered
 MAX_BINARIES = 1024  # kept in memory; also the bound on warnings given, and on kinds of call built ahead
 _MOST_FLAWED = 3  # borrowed configs that are compiled in search of one that does not spill
-_FINE_STEP = 32
+_LEAST_STEP, _FINE_STEP = 16, 32
 
 _all_but_lengths = attrgetter(*(name for name in FIELDS if name not in ("seq", "kv_seq")))
 Answer = tuple[Pick, Binary | None]
@@ -64,7 +65,8 @@ class Chooser:
         """The first of `picks` that can run, with its binary. `lse` rules SDPA out."""
         p = problem
         hidden = reach(p.causal, p.window_left, p.window_right, p.align, p.seq, p.kv_seq)
-        key = (_all_but_lengths(p), self._rounded_lengths(p), p.seq == p.kv_seq, hidden, lse, target)
+        is_tuned = (p.seq, p.kv_seq) in self._tuned_lengths
+        key = (_all_but_lengths(p), self._lengths(p), is_tuned, p.seq == p.kv_seq, hidden, lse, target)
         if answer := self._answers.get(key):
             return answer
         if target != INTERPRETER and self._is_first(target):
@@ -79,9 +81,9 @@ class Chooser:
 
     def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
-        plain, lengths = simplified(problem), self._rounded_lengths(problem)
-        forms = [resized(each, *lengths, each.layout) for each in ([plain] if plain is problem else [plain, problem])]
-        for pick in self._ranking.picks(forms, pytorch_fuses(plain, lse), target):
+        plain = simplified(problem)
+        forms = [plain] if plain is problem else [plain, problem]
+        for pick in self._ranking.picks(forms, pytorch_fuses(plain, lse), target, self._lengths(problem)):
             if not (self._broken and pick.variant and pick.variant.source_hash in self._broken):
                 yield pick
 
@@ -129,15 +131,18 @@ class Chooser:
         if self._is_first(message):
             warnings.warn(f"tunekit: {printable(message)}", stacklevel=2)
 
-    def _rounded_lengths(self, problem: Problem) -> tuple[int, int]:
-        """The lengths that the choice is made for.
+    def _lengths(self, problem: Problem) -> Lengths:
+        """Those that the choice is made for.
 
         Every decode step has a new length. Close ones share a choice, so nearly all steps find theirs made. Queries
-        keep their number of tiles. Lengths that the table holds are never rounded, nor rounded to.
+        keep their number of tiles. Lengths that the table holds are never rounded.
         """
         lengths = seq, kv_seq = problem.seq, problem.kv_seq
-        rounded = _rounded(seq, _FINE_STEP), _rounded(kv_seq, _FINE_STEP if seq > TILE else kv_seq)
-        return lengths if lengths in self._tuned_lengths or rounded in self._tuned_lengths else rounded
+        if lengths in self._tuned_lengths:
+            return lengths
+        if seq <= TILE:
+            return seq, kv_seq if kv_seq == seq else _rounded(kv_seq, kv_seq)
+        return _rounded(seq, _FINE_STEP), _rounded(kv_seq, _FINE_STEP)
 
     def _first_that_runs(self, picks: Iterator[Pick], before_compiling: Callable[[Variant], None]) -> Answer:
         flawed: list[Answer] = []
@@ -177,8 +182,8 @@ class Chooser:
 
 
 def _rounded(length: int, widest_step: int) -> int:
-    """One length for all between two multiples of a step, which is 16 or up to a sixteenth of the length."""
-    if length <= TILE:
+    """Up to a multiple of a step, which is 16 or up to a sixteenth of the length."""
+    if length <= _LEAST_STEP:
         return length
-    step = min(max(16, 1 << (length.bit_length() - 5)), widest_step)
-    return length | (step - 1) if length % step else length
+    step = min(max(_LEAST_STEP, 1 << (length.bit_length() - 5)), widest_step)
+    return length + -length % step

@@ -14,6 +14,7 @@ from tunekit.kernels.tiling import Load, Tiling
 from tunekit.select.cost import cost_us, fitted_rates
 from tunekit.select.variants import best_of_each_kind, carried_over
 from tunekit.table import TORCH, Choice, Entry
+from tunekit.table.distance import is_alike
 from tunekit.table.index import Group, Neighbours
 
 _WITNESSES = 6  # the nearest entries, whose timings count
@@ -24,17 +25,22 @@ _TIE = 0.02  # among configs this close, the one that wins most often serves: ea
 Measured = list[tuple[Choice, Variant]]  # the kernels of an entry that work on the card, fastest first
 
 
-class Prediction(NamedTuple):
-    time_us: float
-    variant: Variant | None  # None for SDPA
-    entry: Entry  # the nearest that measured it
-    choice: Choice | None = None
+class Pick(NamedTuple):
+    """A variant, or None for PyTorch. Reasons hold no sizes: `stats` counts by them."""
+
+    variant: Variant | None
+    reason: str
+    entry: Entry | None = None  # the nearest that measured it
+    choice: Choice | None = None  # that entry's winner or runner-up that this is
+    borrowed: bool = False  # the entry was measured at other head dims, or without some of the call's features
+    time_us: float = math.inf  # as measured or predicted, if it is known
 
 
 class Forecast(NamedTuple):
-    kernels: list[Prediction]  # best first
-    sdpa: Prediction
-    is_whole: bool  # whether the rules let the nearest entry's best kernel serve the call
+    entry: Entry  # the nearest
+    kernels: list[Pick]  # best first
+    sdpa: Pick
+    is_whole: bool = True  # whether the rules let the nearest entry's best kernel serve the call
 
 
 class _Evidence(NamedTuple):
@@ -73,15 +79,19 @@ class Predictor:
                     weights += weight
             return math.exp(level + total / weights) if weights else math.inf
 
-        kernels: dict[str, Prediction] = {}
+        problem, closest = load.problem, entries[nearest[0][1]]
+        borrowed = not is_alike(closest.problem, problem)
+        source = f"as predicted from the table's {'borrowed' if borrowed else 'near'} entries"
+        kernels: dict[str, Pick] = {}
         for (_, place), (_, evidence) in zip(nearest[:_PROPOSERS], witnesses, strict=False):
             for name, choice, measured in evidence.proposals:
-                if name not in kernels and (variant := carried_over(measured, load.problem.spec)):
+                if name not in kernels and (variant := carried_over(measured, problem.spec)):
                     time_us = _kernel_cost(load, variant) * factor(name) * self._preference.get(name, 1)
-                    kernels[name] = Prediction(time_us, variant, entries[place], choice)
-        sdpa = Prediction(_sdpa_cost(load) * factor(TORCH), None, entries[nearest[0][1]])
+                    reason = f"the fastest config, {source}"
+                    kernels[name] = Pick(variant, reason, entries[place], choice, borrowed, time_us)
+        sdpa = Pick(None, f"SDPA is faster, {source}", closest, None, borrowed, _sdpa_cost(load) * factor(TORCH))
         is_whole = all(name in kernels for name, _, _ in witnesses[0][1].proposals[:1])
-        return Forecast(sorted(kernels.values(), key=lambda each: each.time_us), sdpa, is_whole)
+        return Forecast(closest, sorted(kernels.values(), key=lambda pick: pick.time_us), sdpa, is_whole)
 
     def _evidence_of(self, place: int, call: Load) -> _Evidence:
         if evidence := self._evidence.get(place):

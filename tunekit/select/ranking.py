@@ -1,23 +1,20 @@
 """The order of preference among a table's configs, the families' defaults and PyTorch."""
 
-import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import repeat
-from typing import NamedTuple
 
 from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.registry import supporting
 from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load
-from tunekit.problem import Problem, Spec
+from tunekit.problem import Problem, Spec, resized
 from tunekit.select.bundled import Default
-from tunekit.select.prediction import Forecast, Measured, Prediction, Predictor, proposed, sdpa_time
+from tunekit.select.prediction import Forecast, Measured, Pick, Predictor, proposed, sdpa_time
 from tunekit.select.variants import Variants, carried_over
-from tunekit.table import SHIPPED_NAME, TORCH, Choice, Entry, Table
-from tunekit.table.distance import BOUND, features, point
+from tunekit.table import SHIPPED_NAME, TORCH, Entry, Table
+from tunekit.table.distance import BOUND, is_alike, point
 from tunekit.table.index import Group
 
 _SDPA_ERROR = 1.1  # SDPA's time is predicted less well than ours, so where it never won, it must seem this far ahead
@@ -27,16 +24,7 @@ _UNMEASURED_SDPA_FEATURE = 1.3
 _SDPA_PLANNING_US = 3.0  # each decode step with no mask has a new length, which costs SDPA far more on the host
 _BROAD = 4  # a card whose entries have this many head dims has been surveyed, and not only tuned for one model
 
-
-class Pick(NamedTuple):
-    """A variant, or None for PyTorch. Reasons hold no sizes: `stats` counts by them."""
-
-    variant: Variant | None
-    reason: str
-    entry: Entry | None = None
-    choice: Choice | None = None  # the entry's winner or runner-up that this is
-    borrowed: bool = False  # the entry was measured at other head dims, or without some of the call's features
-    time_us: float | None = None  # as measured or predicted
+Lengths = tuple[int, int]  # of the queries and of the keys
 
 
 class Ranking:
@@ -55,19 +43,23 @@ class Ranking:
         self._predictors: dict[tuple[Group, Target], Predictor] = {}
         self._kernels_usually_win = cache(self._count_wins)  # it reads the whole table
 
-    def picks(self, forms: Sequence[Problem], fused: bool, target: Target) -> Iterator[Pick]:
-        """`forms` are the ways to pose a call, simplest first. The picks end at PyTorch if it has a `fused` kernel."""
+    def picks(
+        self, forms: Sequence[Problem], fused: bool, target: Target, lengths: Lengths | None = None
+    ) -> Iterator[Pick]:
+        """They end at PyTorch if it has a `fused` kernel.
+
+        `forms` are the ways to pose the call, simplest first. `lengths` stand in for its own in a prediction.
+        """
         reason = "the table has no entry near this problem"
-        for problem, forecast in self._forecasts(forms, target):
+        for problem, forecast in self._forecasts(forms, target, lengths):
             sdpa_us = self._time_to_beat(problem, forecast, target) if fused else math.inf
-            ahead = [_pick(each, problem) for each in forecast.kernels if each.time_us <= sdpa_us]
-            runnable = [pick for pick in ahead if self._can_run(pick.variant)]
-            yield from runnable
-            if ahead and not runnable and not ahead[0].borrowed and forecast.sdpa.entry.source != SHIPPED_NAME:
-                yield ahead[0]  # a user's own entry is expected to have its binary, so the lack is reported
+            ahead = [pick for pick in forecast.kernels if pick.time_us <= sdpa_us]
             if not ahead and forecast.is_whole and sdpa_us < math.inf:
-                yield _pick(forecast.sdpa, problem)
+                yield forecast.sdpa
                 return
+            runnable = [pick for pick in ahead if self._can_run(pick.variant)]
+            is_own = forecast.entry.source != SHIPPED_NAME and forecast.entry.problem.spec == problem.spec
+            yield from runnable or (ahead if is_own else [])  # a user's entry that lacks its binaries is reported
             reason = "no config of the table's entries works here"
             if self._at_hand:
                 reason += " without compiling, and compile=False"
@@ -81,30 +73,33 @@ class Ranking:
         variants = [carried_over(variant, spec) for _, variant in proposed(measured)]
         return [variant for variant in variants if variant]
 
-    def _forecasts(self, forms: Sequence[Problem], target: Target) -> Iterator[tuple[Problem, Forecast]]:
-        """The exact entry's, then that of each group of entries, nearest first."""
+    def _forecasts(
+        self, forms: Sequence[Problem], target: Target, lengths: Lengths | None = None
+    ) -> Iterator[tuple[Problem, Forecast]]:
+        """The exact entry's, then that of each group of entries, nearest first. Each comes with the form it is for."""
         for problem in forms:
             if exact := self._table.exact(problem, target.gpu):
                 yield problem, self._as_measured(exact, problem.spec, target)
-        card = target.gpu, target.arch, target.sms
-        nearby = [zip(self._table.neighbours(each, *card), repeat(each)) for each in forms]
-        for neighbours, problem in heapq.merge(*nearby, key=lambda each: each[0].distance):
-            group = neighbours.group
-            nearest = group.as_near[neighbours.nearest[0][1]]
-            if (nearest.problem, nearest.sms) == (problem, target.sms):  # on another model
-                yield problem, self._as_measured(nearest, problem.spec, target)
+        rounded = [resized(problem, *lengths, problem.layout) for problem in forms] if lengths else forms
+        for neighbours in self._table.index(target.gpu, target.arch).neighbours(rounded, target.sms):
+            problem, group = neighbours.problem, neighbours.group
+            closest = group.as_near[neighbours.nearest[0][1]]
+            if closest.problem in forms and closest.sms == target.sms:  # it was measured on another model
+                yield closest.problem, self._as_measured(closest, closest.problem.spec, target)
                 continue
             if (group, target) not in self._predictors:
                 self._predictors[group, target] = Predictor(group, lambda entry: self._measured(entry, target))
             yield problem, self._predictors[group, target].forecast(Load.of(problem, target), neighbours)
 
     def _as_measured(self, entry: Entry, spec: Spec, target: Target) -> Forecast:
-        kernels = [
-            Prediction(choice.time_us, variant, entry, choice)
-            for choice, _ in self._measured(entry, target)
-            if isinstance(variant := self.variants.as_stored(choice, spec, target), Variant)
-        ]
-        return Forecast(kernels, Prediction(sdpa_time(entry), None, entry), is_whole=True)
+        kernels = []
+        for choice, _ in self._measured(entry, target):
+            if isinstance(variant := self.variants.as_stored(choice, spec, target), Variant):
+                reason = f"{'the winner' if choice is entry else 'a runner-up'} of the table's {entry.match} entry"
+                kernels.append(Pick(variant, reason, entry, choice, time_us=choice.time_us))
+        rivals = "every config" if entry.family == TORCH else "the configs that work here"
+        sdpa = Pick(None, f"SDPA beat {rivals} in the table's entry", entry, time_us=sdpa_time(entry))
+        return Forecast(entry, kernels, sdpa)
 
     def _measured(self, entry: Entry, target: Target) -> Measured:
         measured = []
@@ -118,10 +113,10 @@ class Ranking:
 
     def _time_to_beat(self, problem: Problem, forecast: Forecast, target: Target) -> float:
         """SDPA's, with what it costs beyond its kernel."""
-        time_us, _, entry, _ = forecast.sdpa
-        if entry.problem != problem and entry.family != TORCH:
+        time_us, entry = forecast.sdpa.time_us, forecast.entry
+        if entry.match == "near" and entry.family != TORCH:
             time_us *= _SDPA_ERROR
-        if features(entry.problem) != features(problem):
+        if forecast.sdpa.borrowed and entry.problem.spec.features != problem.spec.features:
             time_us *= _UNMEASURED_SDPA_FEATURE
         if problem.seq == 1 and not problem.mask:
             time_us += _SDPA_PLANNING_US
@@ -132,7 +127,7 @@ class Ranking:
 
     def _lead_us(self, forward: Problem, target: Target) -> float:
         """What our forward pass gains. That is lost too, where SDPA serves the backward pass."""
-        for _, (kernels, sdpa, _) in self._forecasts([forward], target):
+        for _, (_, kernels, sdpa, _) in self._forecasts([forward], target):
             if kernels and sdpa.time_us < math.inf:
                 return max(0.0, sdpa.time_us - kernels[0].time_us)
         return 0.0
@@ -154,7 +149,7 @@ class Ranking:
             return math.dist(point(problem, target.sms, spec), point(default.problem, target.sms, spec))
 
         spec = problem.spec
-        bundled = [d for d in self._bundled_defaults if d.arch == target.arch and _is_alike(d.problem, problem)]
+        bundled = [d for d in self._bundled_defaults if d.arch == target.arch and is_alike(d.problem, problem)]
         for default in sorted(bundled, key=distance):
             variant = self.variants.as_stored(default, spec, target)
             if isinstance(variant, Variant) and (self._at_hand or distance(default) <= BOUND):
@@ -174,22 +169,3 @@ class Ranking:
 
     def _can_run(self, variant: Variant | None) -> bool:
         return self._at_hand is None or variant is None or self._at_hand(variant)
-
-
-def _pick(prediction: Prediction, problem: Problem) -> Pick:
-    time_us, variant, entry, choice = prediction
-    lacks_features = features(entry.problem) != features(problem)
-    if entry.problem != problem and entry.match == "near":
-        verdict = "the fastest config" if variant else "SDPA is faster"
-        reason = f"{verdict}, as predicted from the table's {'borrowed' if lacks_features else 'near'} entries"
-    elif variant:
-        is_winner = choice is not None and choice.config == entry.config
-        reason = f"{'the winner' if is_winner else 'a runner-up'} of the table's {entry.match} entry"
-    else:
-        rivals = "every config" if entry.family == TORCH else "the configs that work here"
-        reason = f"SDPA beat {rivals} in the table's entry"
-    return Pick(variant, reason, entry, choice, not _is_alike(entry.problem, problem), time_us)
-
-
-def _is_alike(ours: Problem, theirs: Problem) -> bool:
-    return (ours.dim, ours.v_dim, features(ours)) == (theirs.dim, theirs.v_dim, features(theirs))

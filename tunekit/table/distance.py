@@ -18,6 +18,11 @@ def features(problem: Problem) -> Spec:
     return problem.spec._replace(dim=0, v_dim=0, dtype="", mask=problem.mask and problem.mask.removesuffix("_fp32"))
 
 
+def is_alike(ours: Problem, theirs: Problem) -> bool:
+    """Whether the two have the same head dims and features."""
+    return (ours.dim, ours.v_dim, features(ours)) == (theirs.dim, theirs.v_dim, features(theirs))
+
+
 def lacking(ours: Spec, theirs: Spec) -> float:
     """How many of a call's `features` an entry was measured without. Infinite if it has others, or cannot serve."""
     if (ours.causal, ours.backward) != (theirs.causal, theirs.backward):

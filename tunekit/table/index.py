@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import dist, hypot, inf
@@ -42,9 +42,19 @@ class Neighbours(NamedTuple):
     """A group, as one problem sees it."""
 
     distance: float  # of its nearest entry, with what other head dims, fewer features and another model add
-    rank: int  # its place in the table, which breaks ties in favour of the upper layer
+    rank: int  # breaks ties, in favour of the upper layer
+    problem: Problem
     group: Group
     nearest: list[tuple[float, int]]  # each entry's distance in sizes, with its place in the group
+
+
+class _Relative(NamedTuple):
+    """A group that can serve a spec."""
+
+    least_distance: float
+    between_dims: float
+    group: Group
+    form: int  # which of the call's forms has that spec
 
 
 class Index:
@@ -55,29 +65,31 @@ class Index:
             grouped[features(p), p.dim, p.v_dim, model(entry.gpu), entry.source == SHIPPED_NAME].append(entry)
         self._groups = [Group(members, key[0]) for key, members in grouped.items()]
         self._own_model = own_model
-        self._by_spec: Bounded[Spec, list[tuple[float, int, float]]] = Bounded(_MAX_SPECS)
+        self._relatives: Bounded[tuple[Spec, ...], list[_Relative]] = Bounded(_MAX_SPECS)
 
-    def neighbours(self, problem: Problem, sms: int | None) -> Iterator[Neighbours]:
-        """The groups with an entry within the bound. One is looked at only once it could be the next."""
+    def neighbours(self, forms: Sequence[Problem], sms: int | None) -> Iterator[Neighbours]:
+        """The groups with an entry near one of a call's forms. One is looked at only once it could be the next."""
+        specs = tuple(form.spec for form in forms)
+        if (relatives := self._relatives.get(specs)) is None:
+            relatives = self._relatives.keep(specs, sorted(self._related(forms), key=lambda each: each.least_distance))
         found: list[Neighbours] = []
-        for least, rank, dims_apart in self._by_spec.get(problem.spec) or self._related(problem):
+        for rank, (least, dims_apart, group, form) in enumerate(relatives):
             while found and found[0].distance < least:
                 yield heapq.heappop(found)
-            group = self._groups[rank]
-            here = group.point(problem, sms or group.entries[0].sms)
+            here = group.point(forms[form], sms or group.entries[0].sms)
             nearest = sorted([(dist(here, there), place) for place, there in enumerate(group.points)])
             if nearest[0][0] < BOUND:
                 distance = least - dims_apart + hypot(dims_apart, nearest[0][0])
-                heapq.heappush(found, Neighbours(distance, rank, group, nearest))
+                heapq.heappush(found, Neighbours(distance, rank, forms[form], group, nearest))
         yield from sorted(found)
 
-    def _related(self, problem: Problem) -> list[tuple[float, int, float]]:
-        """Each group that can serve this spec: its least distance, its rank, and its distance in head dims."""
-        related, ours = [], features(problem)
-        for rank, group in enumerate(self._groups):
-            first = group.entries[0]
-            dims_apart = between_dims((problem.dim, problem.v_dim), (first.problem.dim, first.problem.v_dim))
-            if dims_apart < inf and (lacked := lacking(ours, group.features)) < inf:
-                least = dims_apart + _LACKED_FEATURE * lacked + _OTHER_MODEL * (model(first.gpu) != self._own_model)
-                related.append((least, rank, dims_apart))
-        return self._by_spec.keep(problem.spec, sorted(related))
+    def _related(self, forms: Sequence[Problem]) -> Iterator[_Relative]:
+        for form, problem in enumerate(forms):
+            ours = features(problem)
+            for group in self._groups:
+                first = group.entries[0]
+                dims_apart = between_dims((problem.dim, problem.v_dim), (first.problem.dim, first.problem.v_dim))
+                if dims_apart < inf and (lacked := lacking(ours, group.features)) < inf:
+                    is_other_model = model(first.gpu) != self._own_model
+                    least = dims_apart + _LACKED_FEATURE * lacked + _OTHER_MODEL * is_other_model
+                    yield _Relative(least, dims_apart, group, form)

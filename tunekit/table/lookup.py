@@ -11,7 +11,7 @@ from tunekit.problem import Problem
 from tunekit.table.distance import BOUND, features
 from tunekit.table.entry import SHIPPED_NAME, Entry
 from tunekit.table.gpus import INTERPRETER, Card, architecture, local_card, model
-from tunekit.table.index import Index, Neighbours
+from tunekit.table.index import Index
 from tunekit.terminal import printable
 
 if TYPE_CHECKING:
@@ -97,18 +97,15 @@ class Table:
         """Every entry within the bound: the exact one, then group by group. With `borrow`, also of fewer features."""
         if exact := self.exact(problem, gpu):
             yield exact
-        for _, _, group, nearest in self.neighbours(problem, gpu, arch, sms, same_arch):
+        for *_, group, nearest in self.index(gpu, arch, same_arch).neighbours([problem], sms):
             if borrow or group.features == features(problem):
                 places = [place for distance, place in nearest if distance < BOUND]
                 yield from (group.as_near[place] for place in places if group.entries[place] is not exact)
 
-    def neighbours(
-        self, problem: Problem, gpu: str, arch: str | None = None, sms: int | None = None, same_arch: bool | None = None
-    ) -> Iterator[Neighbours]:
-        """The groups of entries that can serve a problem, nearest first."""
+    def index(self, gpu: str, arch: str | None = None, same_arch: bool | None = None) -> Index:
+        """Of the entries that may serve a card."""
         key = (gpu, arch, same_arch)
-        index = self._indexes.get(key) or self._indexes.keep(key, Index(self.serving(*key), model(gpu)))
-        return index.neighbours(problem, sms)
+        return self._indexes.get(key) or self._indexes.keep(key, Index(self.serving(*key), model(gpu)))
 
     def serving(self, gpu: str, arch: str | None = None, same_arch: bool | None = None) -> list[Entry]:
         """The entries that may serve a card: its model's, and those of other models of its architecture."""
