@@ -198,3 +198,32 @@ def test_warmup_knows_masked_backward_and_paged_rows(kernel_server, entry, tmp_p
     assert "borrowed" in masked.reason and "borrowed" in paged.reason
     assert untuned.backend == "torch" and "for the backward pass" in untuned.reason
     assert capped.family.endswith("_backward")
+
+
+ODD_TENSORS = {
+    "nested": lambda x: torch.nested.nested_tensor(list(x)),
+    "coo": torch.Tensor.to_sparse,
+    "csr": torch.Tensor.to_sparse_csr,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
+@pytest.mark.parametrize("kind", ODD_TENSORS)
+@pytest.mark.parametrize("length", [32, 33], ids=["same length", "new length"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_odd_tensor_is_treated_alike_before_and_after_a_dense_call(kernel_server, kind, length, masked):
+    def arguments(length):
+        return kernel_server.qkv(1, 2, length, 16) + kernel_server.tensors((1, 2, length, length)) * masked
+
+    def outcome(odd_places):
+        tensors = [ODD_TENSORS[kind](x) if place in odd_places else x for place, x in enumerate(arguments(length))]
+        try:
+            return tunekit.attention(*tensors).is_nested
+        except (RuntimeError, NotImplementedError) as error:
+            return type(error)
+
+    places = [(0, 1, 2), (0,), (1,), (2,), (3,)]
+    before = list(map(outcome, places[:-1] + places[-1:] * masked))
+    attend_and_check(*arguments(32))
+    assert list(map(outcome, places[:-1] + places[-1:] * masked)) == before
+    assert kind != "nested" or masked or before[0] is True

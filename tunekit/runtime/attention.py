@@ -64,7 +64,8 @@ def attention(
     three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None
     if three and not is_dynamo_compiling() and not in_forward_ad():
         try:
-            routes = ROUTES.get((query.numel(), key.numel(), settings), ())
+            nested = query.is_nested or key.is_nested or value.is_nested
+            routes = () if nested else ROUTES.get((query.numel(), key.numel(), settings), ())
         except (AttributeError, TypeError):  # `serve` names the fault, or finds the plain form
             routes = ()
         for matches, tally, run in routes:

@@ -29,11 +29,11 @@ def remember(given: Operands, settings: Settings) -> None:
 
 def description_of(given: Sequence[Any], settings: Sequence[Any]) -> Description | None:
     """For the arguments of `routes.known`. None unless a kernel can take these operands as they are."""
-    try:
-        candidates = _checked.get(_key(given, settings), ())
-    except TypeError:  # the settings are not hashable
-        return None
     present = [tensor for tensor in given if tensor is not None]
+    try:
+        candidates = () if routes.any_nested(present) else _checked.get(_key(given, settings), ())
+    except (AttributeError, TypeError):  # not tensors, or not hashable
+        return None
     for is_alike, earlier in candidates:
         if is_alike(*present):
             description = described_again(earlier, given)

@@ -24,7 +24,7 @@ Route = tuple[Guard, Tally, Callable[..., Any]]
 
 ROUTES: OrderedDict[Key, tuple[Route, ...]] = OrderedDict()
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _is_nested = attrgetter("requires_grad"), attrgetter("is_nested")
 
 
 def known(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
@@ -32,6 +32,8 @@ def known(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
     present = [tensor for tensor in tensors if tensor is not None]
     try:
         candidates = ROUTES.get(_key(tensors, present, settings), ())
+        if any_nested(present):
+            return None
     except (AttributeError, TypeError):  # not tensors, or not hashable
         return None
     for route in candidates:
@@ -59,6 +61,11 @@ def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]
     if len(present) == 3 and tensors[2] is not None:
         return key
     return (*key, *places_present(tensors))
+
+
+def any_nested(tensors: Sequence[Tensor]) -> bool:
+    """No guard may be shown one: reading its strides ends the process."""
+    return any(map(_is_nested, tensors))
 
 
 def places_present(tensors: Sequence[Any]) -> list[int]:
