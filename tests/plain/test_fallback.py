@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tunekit
 from tests.support.serving import assert_attention, attend_and_check
 from tunekit.runtime import fallback
+from tunekit.runtime.inputs.mask_plan import plan_in_torch
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.select.forms import reach
 
 
@@ -137,3 +140,10 @@ def test_only_limits_that_hide_nothing_are_dropped():
         for queries, keys in itertools.product(range(1, seq + 1), range(1, kv_seq + 1)):
             assert seen(*kept, align, queries, keys) == seen(*limits, align, queries, keys)
         assert (kept == (False, None, None)) == all(seen(*limits, align, seq, kv_seq))
+
+
+def test_a_mask_that_comes_with_its_plan_still_goes_to_sdpa(monkeypatch):
+    monkeypatch.setattr(fallback, "_in_blocks", None)
+    (q, k, v), mask = torch.randn(3, 1, 2, 8, 16).half(), torch.rand(1, 1, 8, 8) > 0.3
+    out = fallback.fallback(Operands(q, k, v, mask, mask_plan=plan_in_torch(mask)), Settings(scale=0.25))
+    assert_attention(out, q, k, v, mask)

@@ -26,6 +26,7 @@ from tunekit.select.forms import reach
 
 BLOCK_SCORES = 2**26  # scores held at once
 _SDPA_TENSORS = ("q", "k", "v", "mask", "q_lengths", "kv_lengths")  # lengths become part of its mask
+_HINTS = ("mask_plan",)  # these save kernels work, and change no result
 _GRID_LIMIT = 65535  # PyTorch's fused kernels put batch and heads on grid axes that end here
 _SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No fused back end errs in fp64
 
@@ -83,7 +84,7 @@ def _sdpa_has_the_scores(operands: Operands, settings: Settings) -> bool:
     if settings.softcap is not None or settings.return_lse or q.dtype in EIGHT_BIT:
         return False
     for name, tensor in zip(Operands._fields, operands, strict=True):
-        if tensor is not None and name not in _SDPA_TENSORS:
+        if tensor is not None and name not in (*_SDPA_TENSORS, *_HINTS):
             return False
     if mask is not None and mask.dtype != torch.bool and mask.dtype != v.dtype:
         return False  # the fused back ends read a mask in the queries' dtype
