@@ -8,12 +8,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunekit
-from tests.support.serving import assert_attention, attend_and_check
+from tests.support.serving import assert_attention, attend_and_check, servers, serving
 from tunekit.runtime import fallback
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.select.forms import reach
+from tunekit.tuning.check.check import assert_right
+
+
+@pytest.fixture(params=servers(("cpu", None), ("cuda", None)))
+def pytorch(request, monkeypatch):
+    yield from serving(*request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -147,3 +153,41 @@ def test_a_mask_that_comes_with_its_plan_still_goes_to_sdpa(monkeypatch):
     (q, k, v), mask = torch.randn(3, 1, 2, 8, 16).half(), torch.rand(1, 1, 8, 8) > 0.3
     out = fallback.fallback(Operands(q, k, v, mask, mask_plan=plan_in_torch(mask)), Settings(scale=0.25))
     assert_attention(out, q, k, v, mask)
+
+
+def upstream_gradients(out):
+    """Contiguous, token-major, misaligned and broadcast."""
+    d_out = torch.randn_like(out, memory_format=torch.contiguous_format)
+    misaligned = d_out.new_empty(d_out.numel() + 1)[1:].view_as(d_out).copy_(d_out)
+    return d_out, d_out.transpose(1, 2).contiguous().transpose(1, 2), misaligned, d_out[:1, :1].expand_as(d_out)
+
+
+@pytest.mark.parametrize("extra", [{}, {"is_causal": True, "scale": -1.0}, {"window_size": (2, 0)}], ids=str)
+@pytest.mark.parametrize("token_major", [False, True])
+def test_a_back_end_gets_every_upstream_gradient_in_one_layout(monkeypatch, extra, token_major):
+    seen, real = [], fallback.sdpa
+
+    def sdpa(*args, **kwargs):
+        out = real(*args, **kwargs)
+        strides = out.stride()
+        out.grad_fn.register_prehook(lambda d: seen.append(d[0].stride() == strides and d[0].data_ptr() % 16 == 0))
+        return out
+
+    monkeypatch.setattr(fallback, "sdpa", sdpa)
+    x = torch.randn(2, 6, 6, 16, requires_grad=True)
+    x = x.transpose(1, 2) if token_major else x
+    for d_out in upstream_gradients(x):
+        torch.autograd.grad(tunekit.attention(x, x, x, **extra), x, d_out)
+    assert seen == [True] * 4
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("shape", "keys", "causal"), [((8, 8, 16, 64), 16, True), ((1, 32, 2, 160), 383, False)])
+def test_gradients_are_right_for_upstream_gradients_of_each_layout_in_turn(pytorch, shape, keys, causal, compiled):
+    torch.compiler.reset()
+    q, k, v = (x.requires_grad_() for x in pytorch.qkv(*shape, keys=keys, dtype=torch.bfloat16))
+    attend = torch.compile(tunekit.attention, backend="aot_eager", fullgraph=True) if compiled else tunekit.attention
+    for d_out in upstream_gradients(q):
+        out = attend(q, k, v, is_causal=causal)
+        operands = Operands(q.detach(), k.detach(), v.detach(), saved_out=out.detach(), d_out=d_out)
+        assert_right(torch.autograd.grad(out, (q, k, v), d_out), operands, Settings(0.0, causal, shape[-1] ** -0.5))

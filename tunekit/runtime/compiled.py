@@ -11,7 +11,7 @@ from tunekit.problem import Problem
 from tunekit.runtime.autograd import with_dropout_seed
 from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import needs_gradients, why_pytorch
-from tunekit.runtime.fallback import readable
+from tunekit.runtime.fallback import guard_gradient, readable
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Operands, feature_flags, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
@@ -27,7 +27,8 @@ from tunekit.table import Table
 _USUAL_SIZES = {"batch": 8, "heads": 16, "kv_heads": 16, "seq": 1024, "kv_seq": 1024}
 _USUAL_FEATURES = {"window_left": 256, "window_right": 256, "softcap": 30.0, "dropout": 0.1}
 
-torch.compiler.allow_in_graph(readable)  # Dynamo cannot ask for a storage offset; the tracer after it can
+# Dynamo can neither ask for a storage offset nor hook an intermediate's gradient. The tracer after it can.
+torch.compiler.allow_in_graph([readable, guard_gradient])
 
 
 def traced(given: Operands, settings: Settings) -> Result:

@@ -8,6 +8,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.eligibility import needs_gradients
-from tunekit.runtime.inputs.layout import has_aligned_strides
+from tunekit.runtime.inputs.layout import has_aligned_strides, with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
@@ -56,12 +57,13 @@ def bare_sdpa(operands: Operands, settings: Settings) -> Callable[..., Tensor] |
     if not fused or not all(map(has_aligned_strides, (q, k, v))) or k.shape[1] == 1 != q.shape[1] or _is_expanded(q):
         return None
     dropout, causal, scale, grouped = settings.dropout_p, settings.is_causal, settings.scale, q.shape[1] != k.shape[1]
+    attend = _training_sdpa if needs_gradients(operands) else sdpa
     if mask is None:
-        return lambda q, k, v, *_: sdpa(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
+        return lambda q, k, v, *_: attend(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
     if _may_swamp(mask) or not mask.is_contiguous() or mask.shape[3] != k.shape[2] or mask.stride(3) != 1:
         return None
     prepared = partial(_additive, dtype=v.dtype) if mask.dtype == torch.bool else readable
-    return lambda q, k, v, mask, *_: sdpa(q, k, v, prepared(mask), dropout, False, scale=scale, enable_gqa=grouped)
+    return lambda q, k, v, mask, *_: attend(q, k, v, prepared(mask), dropout, False, scale=scale, enable_gqa=grouped)
 
 
 def nested(given: Operands, settings: Settings) -> Tensor:
@@ -114,14 +116,29 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings
         k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
     if mask is None:
-        return sdpa(q, k, v, None, settings.dropout_p, settings.is_causal, scale=scale, enable_gqa=grouped)
+        return _training_sdpa(q, k, v, None, settings.dropout_p, settings.is_causal, scale=scale, enable_gqa=grouped)
 
     if mask.dtype == torch.bool:
         mask = _additive(mask, v.dtype)
     elif _may_swamp(mask):
         q, mask = _unswamped(q, mask)
     mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
-    return sdpa(q, k, v, mask, settings.dropout_p, False, scale=scale, enable_gqa=grouped)
+    return _training_sdpa(q, k, v, mask, settings.dropout_p, False, scale=scale, enable_gqa=grouped)
+
+
+def _training_sdpa(*args: Any, **kwargs: Any) -> Tensor:
+    return guard_gradient(sdpa(*args, **kwargs))
+
+
+def guard_gradient(out: Tensor) -> Tensor:
+    """Has the gradient of SDPA's output reach it aligned, and laid out as that output.
+
+    torch keeps cuDNN's backward plan for the first layout that it meets, and reads every later gradient by it.
+    """
+    if out.requires_grad:
+        strides = out.stride()
+        out.register_hook(lambda d_out: None if d_out is None else with_strides(readable(d_out), strides))
+    return out
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -62,7 +62,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Those that a caller or a graph was promised."""
+    """A copy only where they differ on an axis that is longer than 1."""
     if tensor.stride() == strides:
         return tensor
     pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
