@@ -2,24 +2,33 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunekit
-from tests.support.serving import assert_attention, attend_and_check, servers, serving
+from tests.support.serving import Server, assert_attention, attend_and_check
 from tunekit.runtime import fallback
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.select.forms import reach
+from tunekit.table import Table
 from tunekit.tuning.check.check import assert_right
 
 
-@pytest.fixture(params=servers(("cpu", None), ("cuda", None)))
-def pytorch(request, monkeypatch):
-    yield from serving(*request.param, monkeypatch)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def pytorch(request):
+    """The fallback, also for the calls that a family's default config would take."""
+    devices = set(KERNEL_DEVICES)
+    KERNEL_DEVICES.clear()
+    tunekit.use_table(Table())
+    yield Server(request.param, None)
+    KERNEL_DEVICES.update(devices)
+    tunekit.use_table(Table())
 
 
 @pytest.fixture
@@ -55,12 +64,13 @@ def test_no_input_that_back_ends_get_wrong_reaches_one(faulty_sdpa):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_row_of_huge_negative_mask_values_averages_the_keys_at_its_top(faulty_sdpa, dtype):
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_row_of_huge_negative_mask_values_averages_the_keys_at_its_top(faulty_sdpa, dtype, heads):
     q, k, v = torch.randn(3, 2, 2, 8, 16).to(dtype)
     mask = torch.randn(8, 8).to(dtype)
     mask[:3], mask[3] = torch.finfo(dtype).min, -math.inf
     mask[1, 4:], mask[2, :2] = -math.inf, -1e20
-    out = tunekit.attention(q, k, v, mask)
+    out = tunekit.attention(q, k, v, mask.repeat(heads, 1, 1))
     for row, keys in enumerate((8, 4, 2)):
         torch.testing.assert_close(out[:, :, row], v[:, :, :keys].mean(2))
     assert not out[:, :, 3].any()
@@ -191,3 +201,36 @@ def test_gradients_are_right_for_upstream_gradients_of_each_layout_in_turn(pytor
         out = attend(q, k, v, is_causal=causal)
         operands = Operands(q.detach(), k.detach(), v.detach(), saved_out=out.detach(), d_out=d_out)
         assert_right(torch.autograd.grad(out, (q, k, v), d_out), operands, Settings(0.0, causal, shape[-1] ** -0.5))
+
+
+def left_padded_mask(hidden, heads, device):
+    """Causal, for 5 and 0 tokens of padding. The first rows of the first entry see no key."""
+    place = torch.arange(24, device=device)
+    visible = (place <= place[:, None]) & (place >= torch.tensor([5, 0], device=device).view(2, 1, 1, 1))
+    bias = torch.randn(2, heads, 24, 24, generator=torch.Generator().manual_seed(1)).to(device)
+    return torch.where(visible, bias, hidden).bfloat16()
+
+
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.bfloat16).min, -1e5])
+@pytest.mark.parametrize("mask_heads", [1, 4])
+@pytest.mark.parametrize("way", ["eager", "learned", "lse", "lengths", "compiled"])
+def test_rows_that_huge_numbers_hide_have_the_gradients_of_eager_fp32(pytorch, hidden, mask_heads, way):
+    tensors = pytorch.tensors((2, 4, 24, 32), (2, 2, 24, 32), (2, 2, 24, 32), dtype=torch.bfloat16)
+    tensors.append(left_padded_mask(hidden, mask_heads, pytorch.device))
+    leaves = [x.requires_grad_() for x in tensors[: 4 if way == "learned" else 3]]
+    (d_out,) = pytorch.tensors((2, 4, 24, 32), seed=2, dtype=torch.bfloat16)
+
+    q, k, v, mask = (x.float() for x in tensors)
+    scores = q @ k.repeat_interleave(2, 1).mT * 32**-0.5 + mask
+    wanted = scores.softmax(-1) @ v.repeat_interleave(2, 1)
+    loss = (wanted * d_out).sum() + (way == "lse") * (scores.softmax(-1).detach() * scores).sum()
+
+    extra = {"lse": {"return_lse": True}, "lengths": {"kv_lengths": torch.full((2,), 24, device=pytorch.device)}}
+    attend = partial(tunekit.attention, enable_gqa=True, **extra.get(way, {}))
+    if way == "compiled":
+        torch.compiler.reset()
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    out, lse = attend(*tensors) if way == "lse" else (attend(*tensors), torch.zeros(()))
+    found = out, *torch.autograd.grad((out * d_out).sum() + lse.sum(), leaves)
+    for ours, theirs in zip(found, (wanted, *torch.autograd.grad(loss, leaves)), strict=True):
+        assert (ours - theirs).abs().max() < 0.02 * theirs.abs().max()

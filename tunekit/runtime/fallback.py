@@ -1,7 +1,7 @@
 """Every call that no kernel of ours serves, in plain PyTorch.
 
 SDPA does the work where it can, behind guards for the inputs that its back ends get wrong. The rest is the formula,
-a block of queries at a time. Both keep gradients and dropout, and neither reads a tensor on the host.
+a block of queries at a time. Both keep gradients and dropout.
 """
 
 import contextlib
@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.runtime.eligibility import needs_gradients
+from tunekit.runtime.eligibility import needs_gradients, pytorchs_own
 from tunekit.runtime.inputs.layout import has_aligned_strides, with_strides
-from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
 from tunekit.runtime.unpacking import as_padded_batch
@@ -28,8 +28,10 @@ from tunekit.select.forms import reach
 BLOCK_SCORES = 2**26  # scores held at once
 _SDPA_TENSORS = ("q", "k", "v", "mask", "q_lengths", "kv_lengths")  # lengths become part of its mask
 _HINTS = ("mask_plan",)  # these save kernels work, and change no result
+_WIDE_RANGE = (torch.bfloat16, torch.float32)  # fp16 holds no huge number, and no fused back end takes fp64
 _GRID_LIMIT = 65535  # PyTorch's fused kernels put batch and heads on grid axes that end here
-_SWAMPING = -(2.0**30)  # added to this in fp32, a score is lost to rounding. No fused back end errs in fp64
+HUGE = 2.0**16  # an fp32 LSE beyond this is too coarse to give a row's weights back
+SCORES_VANISH = 2.0**25  # added to more than this in fp32, an ordinary score is lost to rounding
 
 
 def fallback(operands: Operands, settings: Settings) -> Result:
@@ -60,7 +62,7 @@ def bare_sdpa(operands: Operands, settings: Settings) -> Callable[..., Tensor] |
     attend = _training_sdpa if needs_gradients(operands) else sdpa
     if mask is None:
         return lambda q, k, v, *_: attend(q, k, v, None, dropout, causal, scale=scale, enable_gqa=grouped)
-    if _may_swamp(mask) or not mask.is_contiguous() or mask.shape[3] != k.shape[2] or mask.stride(3) != 1:
+    if mask.dtype in _WIDE_RANGE or not mask.is_contiguous() or mask.shape[3] != k.shape[2] or mask.stride(3) != 1:
         return None
     prepared = partial(_additive, dtype=v.dtype) if mask.dtype == torch.bool else readable
     return lambda q, k, v, mask, *_: attend(q, k, v, prepared(mask), dropout, False, scale=scale, enable_gqa=grouped)
@@ -109,21 +111,20 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings
     scale = settings.scale
     if scale <= 0:  # back ends scale after hiding keys, which turns -inf into NaN or +inf
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = _additive(mask, v.dtype)
+    elif mask is not None and mask.dtype in _WIDE_RANGE:
+        q, k, v, mask = _without_huge_rows(q, k, v, mask, settings.dropout_p)
     if _is_expanded(q):
         q = q.clone(memory_format=torch.contiguous_format)
     q, k, v = readable(q), readable(k), readable(v)
     if k.shape[1] == 1 and q.shape[1] != 1:  # more back ends take a stride of 0 than take groups
         k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
+    if mask is not None:
+        mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
+    causal = settings.is_causal and mask is None
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
-    if mask is None:
-        return _training_sdpa(q, k, v, None, settings.dropout_p, settings.is_causal, scale=scale, enable_gqa=grouped)
-
-    if mask.dtype == torch.bool:
-        mask = _additive(mask, v.dtype)
-    elif _may_swamp(mask):
-        q, mask = _unswamped(q, mask)
-    mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
-    return _training_sdpa(q, k, v, mask, settings.dropout_p, False, scale=scale, enable_gqa=grouped)
+    return _training_sdpa(q, k, v, mask, settings.dropout_p, causal, scale=scale, enable_gqa=grouped)
 
 
 def _training_sdpa(*args: Any, **kwargs: Any) -> Tensor:
@@ -146,25 +147,42 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(mask, 0.0, mask.new_full((), -math.inf, dtype=dtype))
 
 
-def _may_swamp(mask: Tensor) -> bool:
-    """A bias for each head and query is not looked at: a pass over it would cost as much as the attention."""
-    return mask.dtype in (torch.bfloat16, torch.float32) and (mask.shape[1] == 1 or mask.shape[2] == 1)
-
-
 def _is_expanded(q: Tensor) -> bool:
     """Back ends lay their output out like Q. A stride of 0 can make that a layout which they then write wrongly."""
     return any(stride == 0 for stride in q.stride())
 
 
-def _unswamped(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """A row whose largest mask value swamps every score weighs the keys at that value equally.
+def _without_huge_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_p: float) -> tuple[Tensor, ...]:
+    """Operands that give what the formula gives in fp32, with no row of the mask whose largest value is huge.
 
-    Fused back ends overflow on such a row and return zeros, so it gets scores of 0 and a mask whose top is 0. The
-    other values are then at least 128 lower, which leaves them no weight.
+    Fused back ends overflow on such a row, or lose its sum in the LSE and return wrong gradients. So the row is
+    shifted to a top of 0, and where its scores would have been lost to rounding, they are taken away.
     """
     top = mask.detach().amax(-1, keepdim=True)
-    swamped = (top < _SWAMPING) & (top > -math.inf)
-    return readable(q * ~swamped), mask - torch.where(swamped, top, 0)
+    shift = torch.where(is_huge(top), top, 0)
+    vanish = shift.abs() > SCORES_VANISH
+    if not (dropout_p > 0 or needs_gradients(Operands(q, k, v, mask))):  # checkpointing must drop alike in both runs
+        return q * ~vanish, k, v, mask - shift
+    if not may_be_nonzero(shift):
+        return q, k, v, mask
+
+    # More columns cancel the vanishing scores and leave their gradients. Few back ends take groups at that width.
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    wide_q = torch.cat([q, -q.detach() * vanish], -1)
+    wide_q = with_strides(wide_q, strides_like(q, wide_q.shape[-1]))  # the output is laid out like it
+    return wide_q, torch.cat([k, k.detach()], -1), v, mask - shift
+
+
+def is_huge(values: Tensor) -> Tensor:
+    return (values.abs() > HUGE) & values.isfinite()
+
+
+def may_be_nonzero(tensor: Tensor) -> bool:
+    """It waits for the GPU. A tensor that is being traced or captured cannot be read, and may hold anything."""
+    if torch.compiler.is_compiling() or tensor.is_meta or pytorchs_own(Operands(tensor, tensor, tensor)):
+        return True
+    return (tensor.is_cuda and torch.cuda.is_current_stream_capturing()) or bool(tensor.any())
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -243,7 +261,9 @@ def _block(operands: Operands, settings: Settings, fused: bool, first: int, last
     out = (weights.reshape(*by_group, keys) @ v).reshape(batch, heads, rows, v_dim).masked_fill(blind, 0)
     if not settings.return_lse:
         return out, None
-    return out, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf).float()
+    lse = scores.detach().logsumexp(-1, keepdim=True)
+    lse = lse + (scores - lse).logsumexp(-1, keepdim=True)  # a huge LSE is too coarse to differentiate through
+    return out, lse.masked_fill(blind, -math.inf)[..., 0].float()
 
 
 def _sink_scores(operands: Operands, first: int, last: int) -> Tensor:
