@@ -234,3 +234,12 @@ def test_rows_that_huge_numbers_hide_have_the_gradients_of_eager_fp32(pytorch, h
     found = out, *torch.autograd.grad((out * d_out).sum() + lse.sum(), leaves)
     for ours, theirs in zip(found, (wanted, *torch.autograd.grad(loss, leaves)), strict=True):
         assert (ours - theirs).abs().max() < 0.02 * theirs.abs().max()
+
+
+def test_deterministic_gradients_repeat_bit_for_bit(pytorch, monkeypatch):
+    monkeypatch.setattr(fallback, "sdpa", None)
+    tensors = [x.requires_grad_() for x in pytorch.qkv(1, 2, 600, 16, dtype=torch.float32)]
+    first, second = (
+        torch.autograd.grad(tunekit.attention(*tensors, deterministic=True).square().sum(), tensors) for _ in range(2)
+    )
+    assert all(map(torch.equal, first, second))

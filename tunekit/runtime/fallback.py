@@ -94,6 +94,8 @@ def _sdpa_has_the_scores(operands: Operands, settings: Settings) -> bool:
         return False  # the fused back ends read a mask in the queries' dtype
     if needs_gradients(operands) and not needs_gradients(Operands(q, k, v)):
         return False  # they keep what a backward pass needs only if Q, K or V asks for one
+    if settings.deterministic and (settings.dropout_p > 0 or needs_gradients(operands)):
+        return False  # they add gradients in any order, unless a switch is set for the whole process
     if q.numel() == 0 or k.numel() == 0 or v.numel() == 0 or in_forward_ad():
         return False
     return not (q.is_cuda and (q.shape[0] > _GRID_LIMIT or q.shape[1] > _GRID_LIMIT))
