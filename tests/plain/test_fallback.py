@@ -243,3 +243,38 @@ def test_deterministic_gradients_repeat_bit_for_bit(pytorch, monkeypatch):
         torch.autograd.grad(tunekit.attention(*tensors, deterministic=True).square().sum(), tensors) for _ in range(2)
     )
     assert all(map(torch.equal, first, second))
+
+
+def packed_step(tensors, offsets, longest):
+    """The output and the gradients. The loss leaves out NaN, as one over the good sequences would."""
+    offsets = torch.tensor(offsets, dtype=torch.int32, device=tensors[0].device)
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = tunekit.attention_varlen(*leaves, offsets, offsets, longest, longest, is_causal=True)
+    return out, *torch.autograd.grad(out.nan_to_num().sum(), leaves)
+
+
+def test_rows_of_no_sequence_are_zero_in_both_passes(pytorch):
+    tensors = pytorch.qkv(20, 2, 16)
+    for tensor in tensors:
+        tensor[:2] = tensor[15:] = math.nan
+    for result in packed_step(tensors, [2, 9, 15], 7):
+        assert result[2:15].isfinite().all() and not result[:2].any() and not result[15:].any()
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 5, 14, 20], [0, 5, 99, 14, 20], [0, 5, -3, 14, 20], [0, 5, 2, 14, 20]], ids=str
+)
+def test_a_sequence_with_bad_offsets_gives_nan_and_the_others_stay_right(pytorch, offsets):
+    tensors = pytorch.qkv(20, 2, 16)
+    for found, right in zip(packed_step(tensors, offsets, 6), packed_step(tensors, [0, 5, 10, 14, 20], 6), strict=True):
+        right.detach()[5:14].fill_(math.nan)
+        torch.testing.assert_close(found, right, equal_nan=True)
+
+
+@pytest.mark.parametrize(("pages", "keys"), [([2, -1], 5), ([6, 3], 5), ([2, 3], 9)])
+def test_a_request_with_a_bad_page_or_length_gives_nan_and_the_others_stay_right(pytorch, pages, keys):
+    q, k, v = pytorch.tensors((2, 1, 2, 16), (6, 4, 2, 16), (6, 4, 2, 16))
+    table, lengths = (torch.tensor(x, dtype=torch.int32, device=q.device) for x in ([[1, -1], pages], [3, keys]))
+    out = tunekit.attention_paged(q, k, v, table, lengths)
+    assert out[1].isnan().all()
+    assert_attention(*(x.transpose(1, 2) for x in (out[:1], q[:1], k[1:2, :3], v[1:2, :3])))
