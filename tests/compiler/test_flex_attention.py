@@ -212,6 +212,25 @@ def test_inside_torch_compile(server, dynamic):
         document[:10] = 5
 
 
+@pytest.mark.parametrize("made", ["built", "sliced"])
+def test_a_block_mask_that_is_made_inside_the_graph(kernel_server, made):
+    whole = blocks(kernel_server, causal, 128, batch=2)
+
+    def attend(q, k, v, score_mod, _, *others):
+        mask = blocks(kernel_server, causal, 128) if made == "built" else whole[1:]
+        mask.mask_mod = causal
+        return tunekit.flex_attention(q, k, v, score_mod, mask, *others)
+
+    def refuse_line_breaks(graph, inputs):
+        assert not any("\n" in each for node in graph.graph.nodes for each in node.args if isinstance(each, str))
+        return graph
+
+    torch.compiler.reset()
+    backend = "inductor" if kernel_server.device == "cuda" else refuse_line_breaks
+    compiled = torch.compile(attend, fullgraph=True, backend=backend)
+    check(kernel_server, kernel_server.qkv(1, 1, 128, 64), means=causal, attend=compiled)
+
+
 @pytest.mark.gpu
 def test_a_graphs_replay_sees_new_captured_values(server):
     if server.device == "cpu":

@@ -17,7 +17,7 @@ from tunekit.runtime.eligibility import pytorchs_own
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
 from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
-from tunekit.runtime.flex.plan_cache import planned, planned_op
+from tunekit.runtime.flex.plan_cache import planned, planned_in_graph
 from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
@@ -140,7 +140,7 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
         batches, heads, rows, keys = blocks.shape
         if batches * heads * rows * keys > _MOST_PLANNED_SCORES:
             return "the mask's plan would take more than 2 GB"
-        tensors["mask"], tensors["mask_plan"] = planned_op(*blocks) if is_dynamo_compiling() else planned(blocks)
+        tensors["mask"], tensors["mask_plan"] = planned_in_graph(blocks) if is_dynamo_compiling() else planned(blocks)
         if _reads_whole_masks():
             tensors["mask"] = mask_from_plan(tensors["mask_plan"], blocks.layout, keys)
     return Operands(q, k, v, **tensors), settings

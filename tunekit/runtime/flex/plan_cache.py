@@ -47,6 +47,11 @@ def planned(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor, Tens
     return kept.planned
 
 
+def planned_in_graph(blocks: Blocks) -> tuple[Tensor, Tensor]:
+    """Inductor quotes an operator's arguments in a comment of one line, so no argument may hold a line break."""
+    return planned_op(*blocks._replace(text=blocks.text.replace("\n", ";")))  # type: ignore[no-any-return]
+
+
 @torch.library.custom_op(
     "tunekit::plan_blocks",
     mutates_args=(),
@@ -57,6 +62,7 @@ def planned(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor, Tens
 def planned_op(*fields: Any) -> tuple[Tensor, Tensor]:
     """A compiled graph reuses its buffers without counting the writes, and so it may the results."""
     blocks = Blocks(*fields)
+    blocks = blocks._replace(text=blocks.text.replace(";", "\n"))
     return _stand_in(blocks), planned(blocks, counts_writes=False)[1].clone()
 
 
