@@ -283,6 +283,9 @@ def test_torchs_newer_arguments(kernel_server):
     out, aux = tunekit.flex_attention(*qkv, kernel_options={"BLOCK_M": 64}, return_aux=AuxRequest(lse=True))
     assert_right((out, aux.lse), Operands(*qkv), Settings(scale=1 / 8))
     kernel_server.assert_served()
+    assert tunekit.explain(*qkv, return_aux=AuxRequest(lse=True)).backend == "tunekit"
+    assert tunekit.explain(*qkv, kernel_options={"BLOCK_M": 64}).backend == "tunekit"
+    assert "max_scores" in tunekit.explain(*qkv, return_aux=AuxRequest(max_scores=True)).reason
 
 
 def test_a_mask_that_indexes_in_two_steps_is_planned_once(kernel_server, monkeypatch):

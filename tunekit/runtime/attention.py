@@ -192,7 +192,7 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     Those are `attention_varlen`, `attention_paged` and `flex_attention`. It builds and loads the kernel as the call
     would, since that can change the answer, but does not run it.
     """
-    flex = "score_mod" in kwargs or "block_mask" in kwargs
+    flex = not kwargs.keys().isdisjoint(("score_mod", "block_mask", "kernel_options", "return_aux"))
     if flex or any(callable(argument) or hasattr(argument, "mask_mod") for argument in args[3:5]):
         from tunekit.runtime.flex.entry import explain_flex
 

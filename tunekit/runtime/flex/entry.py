@@ -38,6 +38,7 @@ class Arguments(NamedTuple):
     enable_gqa: bool = False
     return_lse: bool = False
     kernel_options: Any = None  # for torch's own kernel
+    return_aux: Any = None
 
 
 def flex_attention(
@@ -58,24 +59,15 @@ def flex_attention(
     It needs no `torch.compile`, and works inside it. The numbers and tensors that the functions capture may change
     from call to call, and compile nothing. What no kernel serves goes to torch's own function; `explain` says why.
     """
-    arguments = Arguments(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options)
-    if return_aux is None:
-        return _attend(arguments)
-    if return_aux.max_scores or return_lse:  # torch refuses the second
-        return _by_torch(arguments, return_aux=return_aux)
-    out, lse = _attend(arguments._replace(return_lse=True))
-    return out, torch_flex.AuxOutput(lse=lse if return_aux.lse else None)
-
-
-def _attend(arguments: Arguments) -> Any:
-    call, return_lse = _translated(arguments), arguments.return_lse
+    arguments = Arguments(
+        query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux
+    )
+    call = _translated(arguments)
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced_by_kernel
 
         result: Any = None if isinstance(call, str) else traced_by_kernel(*call)
-        if result is None:
-            return _by_torch(arguments)
-        return result if return_lse else result[0]
+        return _by_torch(arguments) if result is None else _as_asked(arguments, *result)
 
     if isinstance(call, str):
         tally = tally_of(by_pytorch(call))
@@ -83,16 +75,21 @@ def _attend(arguments: Arguments) -> Any:
         (_, tally, run), operands = route_of(*call)
     tally.calls += 1
     if tally.by_kernel:
-        result = run(*operands)
-        return result if return_lse else result[0]
+        return _as_asked(arguments, *run(*operands))
     result = _by_torch(arguments)
-    count_backward_pass(result[0] if return_lse else result, tally)
+    count_backward_pass(result if isinstance(result, Tensor) else result[0], tally)
     return result
 
 
-def _by_torch(arguments: Arguments, **more: Any) -> Any:
+def _as_asked(arguments: Arguments, out: Tensor, lse: Tensor) -> Any:
+    if arguments.return_aux is not None:
+        return out, torch_flex.AuxOutput(lse=lse if arguments.return_aux.lse else None)
+    return (out, lse) if arguments.return_lse else out
+
+
+def _by_torch(arguments: Arguments) -> Any:
     on_gpu = isinstance(arguments.query, Tensor) and arguments.query.is_cuda
-    return (_compiled_flex() if on_gpu and not is_dynamo_compiling() else _torchs_own)(*arguments, **more)
+    return (_compiled_flex() if on_gpu and not is_dynamo_compiling() else _torchs_own)(**arguments._asdict())
 
 
 def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
@@ -121,6 +118,8 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
     q, k, v, score_mod, block_mask, scale, enable_gqa = arguments[:7]
     if reason := _why_not_these_tensors(q, k, v, enable_gqa) or _why_not_these_blocks(block_mask, q, k):
         return reason
+    if arguments.return_aux is not None and (arguments.return_aux.max_scores or arguments.return_lse):
+        return "return_aux asks for max_scores, or comes with return_lse"
     try:
         score = None if score_mod is None else traced_for_kernel(score_mod, q.device)
         mask = None if block_mask is None else trace_mask_mod(block_mask.mask_mod, q.device)
