@@ -261,6 +261,64 @@ def test_a_captured_tensor_that_needs_a_gradient_goes_to_torch(kernel_server):
         assert tunekit.explain(*qkv, lambda s, b, h, i, j: s + bias[j]).backend == "tunekit"
 
 
+class Rounded(torch.autograd.Function):
+    """Its gradient passes straight through."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return (64 * x).floor() / 64
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Reversed(Rounded):
+    @staticmethod
+    def forward(x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def halved_with_a_whole_gradient(s):
+    with torch.no_grad():
+        half = s / 2
+    return s - half
+
+
+@pytest.mark.parametrize("function", [Rounded.apply, Reversed.apply, halved_with_a_whole_gradient, torch.tanh])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_function_with_a_derivative_of_its_own_trains_by_torch(kernel_server, function, compiled):
+    def reason(q, k, v):
+        call = entry._translated(entry.Arguments(q, k, v, lambda s, b, h, i, j: function(s)))
+        return q + 1, call if isinstance(call, str) else ""
+
+    torch.compiler.reset()
+    reason = torch.compile(reason, fullgraph=True, backend="eager") if compiled else reason
+    q, k, v = kernel_server.qkv(1, 1, 16, 64)
+    assert not reason(q, k, v)[1]
+    assert ("autograd.Function" in reason(q.requires_grad_(), k, v)[1]) == (function is not torch.tanh)
+
+
+@pytest.mark.gpu
+def test_a_straight_through_function_has_its_gradient():
+    q, k, v = torch.randn(3, 1, 2, 128, 64, dtype=torch.float16, device="cuda")
+    q.requires_grad_()
+    out = tunekit.flex_attention(q, k, v, lambda s, b, h, i, j: Rounded.apply(s))
+    wanted = Rounded.apply(q.float() @ k.float().mT / 8).softmax(-1) @ v.float()
+    ours, theirs = (torch.autograd.grad(each.sum(), q)[0] for each in (out, wanted))
+    torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0.02)
+
+
 def test_a_branch_on_a_value_is_torchs_error(kernel_server):
     with pytest.raises(Exception, match=r"(?i)data.dependent"):
         tunekit.flex_attention(*kernel_server.qkv(1, 1, 16, 64), lambda s, b, h, i, j: s if i > j else -s)

@@ -13,7 +13,7 @@ from tunekit.kernels.cuda.forward.parts import MAX_DIM
 from tunekit.kernels.functions.program import parse, register
 from tunekit.kernels.tensors import CAPTURED
 from tunekit.runtime.dispatch import OBSERVERS, count_backward_pass, explanation_of, route_of
-from tunekit.runtime.eligibility import pytorchs_own
+from tunekit.runtime.eligibility import needs_gradients, pytorchs_own
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
 from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
@@ -131,6 +131,8 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
     if score is not None:
         if torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in score.tensors]:
             return "a tensor that the score_mod captures needs a gradient"
+        if score.has_own_derivative and needs_gradients(Operands(q, k, v)):
+            return "the score_mod applies an autograd.Function, or turns gradients off"
         for name, tensor in zip(CAPTURED, score.tensors, strict=False):
             tensors[name] = tensor.detach().contiguous()
         settings = settings._replace(score_mod=_digest(score.text), numbers=score.numbers)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, KINDS
+from tunekit.runtime.torch_private.autograd_functions import functions_applied
 
 _INT_LIMIT = 2**31
 _ELEMENT_NAMES = {getattr(torch, name): name for name in ELEMENTS}
@@ -26,6 +27,7 @@ class Traced(NamedTuple):
     text: str
     numbers: tuple[Any, ...]
     tensors: tuple[Tensor, ...]
+    has_own_derivative: bool  # it applies an `autograd.Function`, or turns gradients off, which its steps do not show
 
 
 class Trace:
@@ -34,9 +36,11 @@ class Trace:
         self.lines: list[str] = []
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.gradients_were_off = False
         self.arguments = [self.step("float" if name == "score" else "int", name) for name in ARGUMENTS]
 
     def through(self, function: Callable[..., Any], arguments: list["Value"], kind: str) -> Traced:
+        applied_before = functions_applied()
         try:
             if torch.compiler.is_dynamo_compiling():
                 with _ValuesFirst():
@@ -46,7 +50,8 @@ class Trace:
         except (TypeError, AttributeError, IndexError, RuntimeError) as error:  # torch may know a meaning for it
             raise UntranslatableError(f"a function that raised {error!r} when traced") from None
         self.step(kind, "cast", self.value(result).place)
-        return Traced("\n".join(self.lines), tuple(self.numbers), tuple(self.tensors))
+        own_derivative = self.gradients_were_off or functions_applied() != applied_before
+        return Traced("\n".join(self.lines), tuple(self.numbers), tuple(self.tensors), own_derivative)
 
     def step(self, kind: str, operation: str, *operands: int) -> "Value":
         self.lines.append(" ".join([kind, operation, *[str(operand) for operand in operands]]))
@@ -116,6 +121,8 @@ class Trace:
         """The torch function, method or operator of this name."""
         if name not in self.operations:
             raise UntranslatableError(name)
+        if not torch.is_grad_enabled():
+            self.gradients_were_off = True
         return self.operations[name](self, *args, **kwargs)
 
 
