@@ -252,6 +252,27 @@ def test_what_cannot_be_translated_goes_to_torch(kernel_server):
     assert explanation.backend == "torch" and "atan" in explanation.reason
     assert_right(tunekit.flex_attention(*qkv, functions.score_mod), Operands(*qkv), Settings(scale=1 / 8), functions)
     assert tunekit.stats() == {"kernels": {}, "fallbacks": {explanation.reason: 1}}
+    torch.compiler.reset()
+    compiled = torch.compile(tunekit.flex_attention, fullgraph=True, backend="aot_eager")
+    assert_right(compiled(*qkv, functions.score_mod), Operands(*qkv), Settings(scale=1 / 8), functions)
+
+
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.float32).min])
+def test_torch_gives_rows_that_huge_scores_hide_the_gradients_of_eager_fp32(kernel_server, monkeypatch, hidden):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)  # train on the CPU too
+    torch.compiler.reset()
+    q, k, v = leaves = [x.requires_grad_() for x in kernel_server.qkv(1, 2, 128, 64, dtype=torch.float32)]
+    place = torch.arange(128, device=q.device)
+
+    def score_mod(s, b, h, i, j):
+        return s + torch.where((j <= i) & (j >= 20), 0.0, hidden)
+
+    out = tunekit.flex_attention(q, k, v, score_mod)
+    wanted = score_mod(q @ k.mT / 8, 0, 0, place[:, None], place).softmax(-1) @ v
+    (d_out,) = kernel_server.tensors(out.shape, seed=1, dtype=torch.float32)
+    ours, theirs = ((each, *torch.autograd.grad(each, leaves, d_out)) for each in (out, wanted))
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=5e-3)
+    assert not tunekit.stats()["kernels"]
 
 
 def test_a_captured_tensor_that_needs_a_gradient_goes_to_torch(kernel_server):

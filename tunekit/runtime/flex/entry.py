@@ -1,8 +1,7 @@
 """`flex_attention`, which turns the user's functions into operands of the usual dispatch."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from tunekit.runtime.dispatch import OBSERVERS, count_backward_pass, explanation
 from tunekit.runtime.eligibility import needs_gradients, pytorchs_own
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
+from tunekit.runtime.flex.fallback import Arguments, by_torch
 from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
 from tunekit.runtime.flex.plan_cache import planned, planned_in_graph
 from tunekit.runtime.flex.trace import Traced, UntranslatableError
@@ -25,20 +25,6 @@ from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype
 from tunekit.runtime.policy import KERNEL_DEVICES, current_policy
 
 _MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
-_torchs_own: Callable[..., Any] = torch_flex.flex_attention
-
-
-class Arguments(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    score_mod: Callable[..., Tensor] | None = None
-    block_mask: torch_flex.BlockMask | None = None
-    scale: float | None = None
-    enable_gqa: bool = False
-    return_lse: bool = False
-    kernel_options: Any = None  # for torch's own kernel
-    return_aux: Any = None
 
 
 def flex_attention(
@@ -67,7 +53,7 @@ def flex_attention(
         from tunekit.runtime.compiled import traced_by_kernel
 
         result: Any = None if isinstance(call, str) else traced_by_kernel(*call)
-        return _by_torch(arguments) if result is None else _as_asked(arguments, *result)
+        return by_torch(arguments) if result is None else arguments.result(*result)
 
     if isinstance(call, str):
         tally = tally_of(by_pytorch(call))
@@ -75,21 +61,10 @@ def flex_attention(
         (_, tally, run), operands = route_of(*call)
     tally.calls += 1
     if tally.by_kernel:
-        return _as_asked(arguments, *run(*operands))
-    result = _by_torch(arguments)
+        return arguments.result(*run(*operands))
+    result = by_torch(arguments)
     count_backward_pass(result if isinstance(result, Tensor) else result[0], tally)
     return result
-
-
-def _as_asked(arguments: Arguments, out: Tensor, lse: Tensor) -> Any:
-    if arguments.return_aux is not None:
-        return out, torch_flex.AuxOutput(lse=lse if arguments.return_aux.lse else None)
-    return (out, lse) if arguments.return_lse else out
-
-
-def _by_torch(arguments: Arguments) -> Any:
-    on_gpu = isinstance(arguments.query, Tensor) and arguments.query.is_cuda
-    return (_compiled_flex() if on_gpu and not is_dynamo_compiling() else _torchs_own)(**arguments._asdict())
 
 
 def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
@@ -105,12 +80,6 @@ def traced_for_kernel(score_mod: Callable[..., Tensor], device: torch.device | N
     if len(traced.tensors) > len(CAPTURED):
         raise UntranslatableError(f"more than {len(CAPTURED)} captured tensors")
     return traced
-
-
-@cache
-def _compiled_flex() -> Callable[..., Any]:
-    """Uncompiled, it would hold every score in memory."""
-    return torch.compile(_torchs_own)
 
 
 def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
