@@ -227,3 +227,21 @@ def test_an_odd_tensor_is_treated_alike_before_and_after_a_dense_call(kernel_ser
     attend_and_check(*arguments(32))
     assert list(map(outcome, places[:-1] + places[-1:] * masked)) == before
     assert kind != "nested" or masked or before[0] is True
+
+
+@pytest.mark.parametrize("length", [8, 9], ids=["same length", "new length"])
+def test_a_float_is_refused_also_after_an_equal_whole_number(kernel_server, length):
+    q, k, v = kernel_server.qkv(1, 2, 9, 16)
+    rows, cache = q[0].transpose(0, 1), k.transpose(1, 2)
+    offsets, pages, keys = (torch.tensor(x, dtype=torch.int32, device=q.device) for x in ([0, 9], [[0]], [9]))
+    calls = [
+        lambda n: tunekit.attention(q[:, :, : length if type(n) is float else 8], k, v, window_size=(n, 0)),
+        lambda n: tunekit.attention_varlen(rows, rows, rows, offsets, offsets, 9, 9, window_size=(0, n)),
+        lambda n: tunekit.attention_varlen(rows, rows, rows, offsets, offsets, 9, n),
+        lambda n: tunekit.attention_paged(rows[None], cache, cache, pages, keys, window_size=(n, 0)),
+        lambda n: tunekit.attention_paged(rows, cache, cache, pages, keys, cu_seqlens_q=offsets, max_seqlen_q=n),
+    ]
+    for call in calls:
+        call(9)
+        with pytest.raises(tunekit.TunekitError, match="whole numbers"):
+            call(9.0)

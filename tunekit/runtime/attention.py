@@ -12,7 +12,7 @@ from tunekit.kernels.tensors import INPUTS
 from tunekit.runtime.dispatch import explanation_of, route_of, serve
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.inputs.settings import Settings, as_key
 from tunekit.runtime.policy import TableSource
 from tunekit.runtime.routes import ROUTES
 from tunekit.runtime.torch_private import in_forward_ad
@@ -56,6 +56,8 @@ def attention(
     return_lse             returns (output, log-sum-exp of each row's scores in fp32)
     table                  serves this call in place of the table of `use_table`
     """
+    if window_size is not None:
+        window_size = as_key(window_size)
     settings = (
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic,
         None, None,
@@ -106,7 +108,7 @@ def attention_varlen(
     never reads them, so no sequence may be longer than `max_seqlen_*`. The log-sum-exp is (heads, total).
     """
     given = Operands(q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, None, sinks)  # type: ignore[arg-type]
-    longest = (max_seqlen_q, max_seqlen_k)
+    window_size, longest = as_key(window_size), as_key((max_seqlen_q, max_seqlen_k))
     settings = Settings(
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table, deterministic
     )
@@ -149,6 +151,7 @@ def attention_paged(
     given = Operands(
         rows, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table  # type: ignore[arg-type]
     )  # fmt: skip
+    window_size, longest = as_key(window_size), as_key(longest)
     settings = Settings(0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table)
     if out is not None:
         _check_out(out, q, v_cache)

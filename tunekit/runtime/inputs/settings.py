@@ -97,6 +97,16 @@ def present(given: Operands) -> list[tuple[str, Any]]:
     return [(_NAMES[place], tensor) for place, tensor in enumerate(given) if tensor is not None]
 
 
+def as_key(pair: Any) -> Any:
+    """A pair of whole numbers on its way to the routes, where 2.0 would find what was kept for 2.
+
+    Any other tuple becomes a list, which finds nothing, and so is checked.
+    """
+    if isinstance(pair, tuple) and not (len(pair) == 2 and type(pair[0]) is type(pair[1]) is int):
+        return list(pair)
+    return pair
+
+
 def argument(name: str, given: Operands, settings: Settings) -> str:
     """What users call this field of `Operands`."""
     return f"cu_seqlens_{name[0]}" if holds_offsets(name, given, settings) else INPUTS[name].argument or name
