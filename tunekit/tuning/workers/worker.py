@@ -1,5 +1,6 @@
 """Compiles, checks and times candidates in other processes, where one that fails costs only itself."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Generator, Iterable, Sequence
@@ -234,7 +235,27 @@ class Worker:
         return [entrants[entrant.outcome.candidate] for entrant in given]
 
     def _race(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Race:
-        """If the race breaks down, each runs alone to find the culprits, and the rest race again."""
+        """If the race breaks down, each runs alone to find the culprits. The rest race again, at need without SDPA."""
+        with contextlib.suppress(BuildError, ChildError):
+            return self._race_once(problem, entrants, effort, with_baseline)
+        alone = [self._run_alone(problem, entrant, effort) for entrant in entrants]
+        try:
+            return self._race_once(problem, alone, effort, with_baseline)
+        except (BuildError, ChildError) as error:
+            if with_baseline:
+                warnings.warn(f"the final of {problem} is run without PyTorch's SDPA: {error}", stacklevel=2)
+        with contextlib.suppress(BuildError, ChildError):
+            return self._race_once(problem, alone, effort, with_baseline=False)
+        return Race([entrant.outcome for entrant in alone], None, Conditions())
+
+    def _run_alone(self, problem: Problem, entrant: _Entrant, effort: Effort) -> _Entrant:
+        try:
+            (outcome,) = self._race_once(problem, [entrant], effort, with_baseline=False).outcomes
+        except (BuildError, ChildError) as error:
+            return entrant.raised(error)
+        return entrant._replace(outcome=outcome)
+
+    def _race_once(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Race:
         variants = [entrant.built for entrant in entrants if entrant.built]
         if not (variants or with_baseline):
             return Race([entrant.outcome for entrant in entrants], None, Conditions())
@@ -244,19 +265,9 @@ class Worker:
             timings, baseline, conditions = self._remote.call(
                 "race", problem, variants, effort, with_baseline, timeout_s=timeout_s
             )
-        except (BuildError, ChildError) as error:
+        except (BuildError, ChildError):
             self._remote.close()  # a capture that failed half way leaves PyTorch's allocator in doubt
-            if len(variants) == 1 and not with_baseline:
-                entrants = [entrant.raised(error) if entrant.built else entrant for entrant in entrants]
-                return self._race(problem, entrants, effort, with_baseline)
-            alone = [self._race(problem, [entrant], effort, with_baseline=False).outcomes[0] for entrant in entrants]
-            sound = [_Entrant(o, e.built if o.status == "ok" else None) for o, e in zip(alone, entrants, strict=True)]
-            if sum(bool(entrant.built) for entrant in sound) < len(variants):
-                return self._race(problem, sound, effort, with_baseline)
-            if with_baseline:
-                warnings.warn(f"the final of {problem} is run without PyTorch's SDPA: {error}", stacklevel=2)
-                return self._race(problem, sound, effort, with_baseline=False)
-            return Race(alone, None, Conditions())
+            raise
         outcomes = [replace(outcome, timing=timings.pop(0)) if built else outcome for outcome, built in entrants]
         return Race(outcomes, baseline, conditions)
 
