@@ -53,16 +53,23 @@ def search(
     from tunekit.reports.frames import trials_frame
     from tunekit.tuning.search.search import Observer
     from tunekit.tuning.search.settings import SearchSettings
+    from tunekit.tuning.search.standard_search import is_standard, refuse_with_standard, select_standard
 
     if score_mod is not None or block_mask is not None:
         from tunekit.tuning.check.captured import flags_of
 
         problem = flags_of(score_mod, block_mask) | problem
-    chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
+    if standard := is_standard(shapes):
+        refuse_with_standard(
+            family=family, space=space, set=set, trials=trials, exhaustive=exhaustive, sampler=sampler, seed=seed
+        )
+        chosen = select_standard({name: _listed(values) for name, values in problem.items()})
+    else:
+        chosen = read_shapes(shapes, **problem) if shapes else [Shape(each) for each in expand(**problem)]
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
     problems = [shape.problem for shape in chosen]
     settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed, sampler, problems)
-    tasks = run_search(chosen, settings, Path(results), Observer(), time_limit, devices, scheduler)
+    tasks = run_search(chosen, settings, Path(results), Observer(), time_limit, devices, scheduler, standard)
     errors = [(task, task.error) for task in tasks if task.error]
     if errors and len(errors) == len(tasks):
         raise errors[0][1]
@@ -101,9 +108,11 @@ def run_search(
     time_limit: float | None = None,
     devices: "Devices" = None,
     scheduler: str | None = None,
+    standard: bool = False,
 ) -> "list[Task]":
     """The search behind both the function and the command."""
     from tunekit.tuning.search.search import Search
+    from tunekit.tuning.search.standard_search import StandardSearch
     from tunekit.tuning.store.results import ResultsFolder
     from tunekit.tuning.workers.pool import LocalPool
 
@@ -115,13 +124,13 @@ def run_search(
 
     pool: Pool
     if scheduler is None:
-        pool = LocalPool(devices, settings)
+        pool = LocalPool(devices, settings, standard)
     else:
         from tunekit.tuning.workers.cluster import DaskPool
 
         pool = DaskPool(scheduler, settings)
     with contextlib.closing(pool), ResultsFolder(results.expanduser()) as folder:
-        return Search(shapes, settings.trials, folder, observer, deadline).run(pool)
+        return (StandardSearch if standard else Search)(shapes, settings.trials, folder, observer, deadline).run(pool)
 
 
 def _listed(values: object) -> list[Any]:

@@ -12,6 +12,7 @@ _DATA = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 TEMPLATES = _DATA / "templates"
 SEARCH_SPACES = _DATA / "search_spaces"
+BENCHMARKS = _DATA / "benchmarks"  # a wheel holds only the rows that are standard problems
 SHIPPED = _DATA / "results" / "shipped"
 
 

@@ -1,5 +1,7 @@
 """Real kernels with planted faults, in the interpreter and on a GPU."""
 
+import contextlib
+
 import pytest
 
 from tests.support.planted import BREAKING, WRONG, plant, planted
@@ -10,6 +12,7 @@ from tunekit.kernels.family import Variant
 from tunekit.kernels.target import for_arch
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
+from tunekit.tuning.measure.effort import BRIEF
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.process import ChildError, ChildTimeoutError
@@ -71,6 +74,19 @@ def test_the_full_check_finds_what_the_gate_cannot(worker, family):
     right, wrong = worker.check(problem, candidates)
     assert (right.status, len(right.findings), wrong.status) == ("ok", 3, "wrong")
     assert wrong.reason.endswith("(normal off-tile inputs)")
+
+
+def test_the_workers_of_a_card_check_a_variant_in_full_once_and_then_on_each_timed_call(worker, family):
+    candidates = [planted(family, fault, block_m=32) for fault in ("none", "wrong_off_tile")]
+    race, _ = worker.check_and_race(causal(64), candidates, BRIEF)
+    assert [(each.status, bool(each.timing)) for each in race.outcomes] == [("ok", True), ("wrong", False)]
+    assert len(race.outcomes[0].findings) == 3 and race.outcomes[0].binary_findings
+
+    other = Worker("cpu" if worker.target.arch == "cpu" else 0, beside=worker)
+    with contextlib.closing(other._remote):
+        ((outcome,), baseline, _), _ = other.check_and_race(causal(70), candidates[:1], BRIEF)
+    assert (len(outcome.findings), outcome.binary_findings) == (1, ())
+    assert outcome.timing.time_us > 0 and baseline.time_us > 0
 
 
 def test_a_config_against_the_rules_is_rejected_with_the_reason(worker, family):

@@ -73,6 +73,10 @@ class SimulatedWorker(nullcontext):
         ]
         return Race(outcomes, self.sdpa_us and Timing(self.sdpa_us, 0.1), Conditions(sm_clock_mhz=1980))
 
+    def check_and_race(self, problem, candidates, effort):
+        self.before_trial(problem)
+        return self.final(problem, candidates), {"races": 1.0}
+
     def check(self, problem, candidates):
         self.checked += candidates
         return [self._outcome(problem, each, self.full_fault(each), None) for each in candidates]
@@ -94,6 +98,7 @@ def simulate(monkeypatch, *workers):
     """Make these the machine's cards, and leave the shipped table out. Returns the first."""
     workers = workers or [SimulatedWorker()]
     monkeypatch.setattr("tunekit.tuning.workers.pool.gpu_count", lambda: len(workers))
+    monkeypatch.setattr("tunekit.tuning.workers.pool.memory_to_share", lambda _: 0)
     monkeypatch.setattr("tunekit.tuning.workers.pool.Worker", lambda device, compilers=None: workers[device or 0])
     monkeypatch.setattr("tunekit.tuning.workers.worker.Worker", lambda device: workers[device or 0])
     monkeypatch.setattr("tunekit.tuning.store.results.load_table", lambda _: ())

@@ -1,11 +1,11 @@
 """`tunekit bench --random`: how calls that nobody tuned for fare against PyTorch."""
 
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from tunekit.cli.search_progress import say
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import FIELDS
 from tunekit.select.forms import passes
@@ -27,14 +27,14 @@ def bench_random(count: int, seed: int, serving: Serving, csv: Path | None, wors
         gpu, on_gpu = survey.target.gpu, survey.target != INTERPRETER
         _save(rows, gpu, csv, worst)
         if not on_gpu:
-            _say("There is no GPU: these are the CPU's times on tiny calls, which tell nothing about one.")
+            say("There is no GPU: these are the CPU's times on tiny calls, which tell nothing about one.")
         shapes = draw_shapes(count, seed, ON_A_GPU if on_gpu else ON_A_CPU)
         binaries = survey.compile([shape.problem for shape in shapes])
-        _say(f"{binaries} binaries were ready after {time.monotonic() - start:.0f} s.")
+        say(f"{binaries} binaries were ready after {time.monotonic() - start:.0f} s.")
         for number, shape in enumerate(shapes, 1):
             result = survey.race(shape.problem)
             rows.append((shape, result))
-            _say(f"[{number}/{count}] {_outcome(result)}  {shape.extra['kind']}, {shape.name}: {shape.problem}")
+            say(f"[{number}/{count}] {_outcome(result)}  {shape.extra['kind']}, {shape.name}: {shape.problem}")
             _save(rows, gpu, csv, worst)
     print(f"{count} calls of seed {seed} on {gpu}, in {time.monotonic() - start:.0f} s\n")
     _print_spread(rows)
@@ -92,7 +92,3 @@ def _save(rows: Sequence[Row], gpu: str, csv: Path | None, worst: Path | None) -
         write_csv(csv, _COLUMNS, cells)
     if worst:
         write_shapes(worst, _worst(rows))
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

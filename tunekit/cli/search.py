@@ -76,9 +76,11 @@ def search(
     """Find the fastest correct kernel for each problem, and write it to the table.
 
     Without --seq and --dim, it tunes --seq 1024 --dim 64. Run the same command again to resume a search.
+    `--shapes standard` tunes the problems of the shipped table on this card, and problem flags select among them.
     """
     from tunekit.tuning.search.settings import SearchSettings
     from tunekit.tuning.search.space import parse_pins
+    from tunekit.tuning.search.standard_search import is_standard, refuse_with_standard, select_standard
 
     if arch and not dry_run:
         raise TunekitError("--arch goes with --dry-run: a search runs on the card that is there")
@@ -90,6 +92,16 @@ def search(
         if family or space or set_ or exhaustive or time_limit or devices or scheduler or dry_run:
             raise TunekitError("--replay takes only --trials, --sampler, --seed, --seeds and problem flags")
         return show_replay(replay, flags, trials, seed, seeds, sampler)
+
+    if is_standard(flags.file):
+        from tunekit.cli.search_standard import search_standard, show_standard_counts
+
+        refuse_with_standard(
+            family=family, space=space, set=set_, trials=trials, exhaustive=exhaustive, sampler=sampler, seed=seed
+        )
+        if dry_run:
+            return show_standard_counts(select_standard(flags.given), arch)
+        raise typer.Exit(search_standard(select_standard(flags.given), results, time_limit, devices, scheduler))
 
     shapes = (
         flags.shapes()

@@ -43,22 +43,22 @@ class Progress(Observer):
             self._bar.stop()
 
     def waiting(self) -> None:
-        _say("Waiting for the cluster's first worker.")
+        say("Waiting for the cluster's first worker.")
 
     def planned(self, tasks: Sequence[Task]) -> None:
         self._planned += len(tasks)
         if tasks[0].target != INTERPRETER:
-            return _say(f"Tuning {count(len(tasks), 'problem')} on {tasks[0].target.gpu}.")
-        _say("These times tell nothing about a GPU: they are from Triton's CPU interpreter.")
-        _say("It runs each problem with a batch of 1 and one head.")
+            return say(f"Tuning {count(len(tasks), 'problem')} on {tasks[0].target.gpu}.")
+        say("These times tell nothing about a GPU: they are from Triton's CPU interpreter.")
+        say("It runs each problem with a batch of 1 and one head.")
         if any(task.shape.problem.seq * task.shape.problem.kv_seq > _SLOW_TO_INTERPRET for task in tasks):
-            _say("A long sequence takes it minutes a trial; --seq 1024 takes seconds.")
+            say("A long sequence takes it minutes a trial; --seq 1024 takes seconds.")
 
     def started(self, task: Task) -> None:
         if task.resumed:
-            _say(f"Resuming {task.shape}: {task.resumed} of {count(task.total, 'trial')} are done.")
+            say(f"Resuming {task.shape}: {task.resumed} of {count(task.total, 'trial')} are done.")
         if task.outdated:
-            _say(f"{task.shape}: ignoring {count(task.outdated, 'earlier trial')} of another template or compiler.")
+            say(f"{task.shape}: ignoring {count(task.outdated, 'earlier trial')} of another template or compiler.")
         if task not in self._rows:
             self._rows[task] = self._bar.add_task(str(task.shape)[:60], total=task.total, note="")
         self.measured(task)
@@ -75,15 +75,15 @@ class Progress(Observer):
             self._bar.remove_task(self._rows.pop(task))
         if task.error:
             named = str(task.error).startswith(f"{task.shape} ")
-            _say(f"error: {task.error}" if named else f"error: {task.shape}: {task.error}")
+            say(f"error: {task.error}" if named else f"error: {task.shape}: {task.error}")
         elif self._planned > 1 and task.final and (winner := task.final.winner):
             result = f"{family_name(winner.family)}, {winner.time_us:,.1f} us"
-            _say(f"[{self._finished}/{self._planned}] {task.shape}: {result}")
+            say(f"[{self._finished}/{self._planned}] {task.shape}: {result}")
 
     def interrupted(self) -> None:
         # From a signal handler, which may have interrupted a write to sys.stderr.
         os.write(2, b"\nFinishing with the best so far. Ctrl-C again quits at once; the trials are kept.\n")
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)

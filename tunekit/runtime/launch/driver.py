@@ -84,6 +84,13 @@ def target_at(index: int) -> Target:
     )
 
 
+def memory_to_share(index: int) -> int:
+    """The GPU's bytes, or 0 if its compute mode lets only one process use it."""
+    device, attribute = _device(index), cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    is_exclusive = checked(cuda.cuDeviceGetAttribute(attribute, device), "reading the compute mode")
+    return 0 if is_exclusive else int(checked(cuda.cuDeviceTotalMem(device), "reading the GPU's memory"))
+
+
 def driver_version() -> str:
     """The newest CUDA version that the driver supports, such as "13.0"."""
     number = checked(cuda.cuDriverGetVersion(), "reading the driver's version")

@@ -88,45 +88,45 @@ _WIDE_TABLE = 10  # times the longest length
 Flags = dict[str, Any]
 
 
-class _Dice(random.Random):
+class Dice(random.Random):
     def between(self, bounds: tuple[int, int]) -> int:
         return round(math.exp(self.uniform(*map(math.log, bounds))))
 
 
-def _batch(dice: _Dice, ranges: Ranges, longest: float = math.inf) -> Flags:
+def _batch(dice: Dice, ranges: Ranges, longest: float = math.inf) -> Flags:
     seq = dice.between((ranges.length[0], int(min(ranges.length[1], longest))))
     return {"seq": seq, "batch": max(1, round(dice.between(ranges.tokens) / seq))}
 
 
-def _plain(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
+def _plain(dice: Dice, ranges: Ranges, model: Model) -> Flags:
     is_cross = model in ENCODERS and dice.random() < _CROSS_SHARE
     kv_seq = dice.between(ranges.context) if is_cross else None
     return _batch(dice, ranges) | {"causal": model in DECODERS, "kv_seq": kv_seq}
 
 
-def _padded(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
+def _padded(dice: Dice, ranges: Ranges, model: Model) -> Flags:
     """As transformers pads: a decoder's mask holds its causality too."""
     padding = dice.uniform(0.05, 0.5)
     hidden, axes = (1 - (1 - padding) ** 2 / 2, "bqk") if model in DECODERS else (padding, "bk")
     return _batch(dice, ranges) | {"mask": "bool", "mask_axes": axes, "mask_hidden": round(hidden, 2)}
 
 
-def _packed(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
+def _packed(dice: Dice, ranges: Ranges, model: Model) -> Flags:
     sizes = _batch(dice, ranges)
     sequences = 2 * sizes["batch"]  # they average half of the longest
     return sizes | {"batch": sequences, "ragged": "packed", "causal": model in DECODERS}
 
 
-def _biased(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
+def _biased(dice: Dice, ranges: Ranges, model: Model) -> Flags:
     longest = math.sqrt(_MOST_BIAS_ELEMENTS / model.heads)
     return _batch(dice, ranges, longest) | {"mask": "additive", "mask_axes": "hqk"}
 
 
-def _decode(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
+def _decode(dice: Dice, ranges: Ranges, model: Model) -> Flags:
     return {"batch": dice.between(ranges.requests), "seq": 1, "kv_seq": dice.between(ranges.length), "layout": "bhld"}
 
 
-def _paged(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
+def _paged(dice: Dice, ranges: Ranges, model: Model) -> Flags:
     """The requests are equally long, so that SDPA needs only one call."""
     queries = dice.randint(2, 8) if dice.random() < _SPECULATIVE_SHARE else 1
     requests = Requests(dice.between(ranges.requests), queries, dice.between(ranges.length))
@@ -137,7 +137,7 @@ def _paged(dice: _Dice, ranges: Ranges, model: Model) -> Flags:
 class Kind(NamedTuple):
     name: str
     share: int  # of every 20 draws
-    flags: Callable[[_Dice, Ranges, Model], Flags]
+    flags: Callable[[Dice, Ranges, Model], Flags]
     models: tuple[Model, ...] = DECODERS + ENCODERS
     trains: bool = False
 
@@ -159,7 +159,7 @@ _TURNS = [kind for turn in range(max(kind.share for kind in KINDS)) for kind in 
 
 def draw_shapes(count: int, seed: int, ranges: Ranges = ON_A_GPU) -> list[Shape]:
     """Each is named after its model, with its kind in the column `kind`. More draws of a seed start with the same."""
-    dice, shapes = _Dice(seed), []
+    dice, shapes = Dice(seed), []
     for number in range(count):
         kind = _TURNS[number % len(_TURNS)]
         model = dice.choice(kind.models)

@@ -1,6 +1,7 @@
 """Choosing a winner. Only an interleaved race ranks variants, and only the full check confirms one."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
@@ -13,7 +14,7 @@ from tunekit.select.forms import pytorch_fuses, simplified
 from tunekit.select.variants import best_of_each_kind
 from tunekit.table import TORCH, Choice
 from tunekit.tuning.store.records import Contestant, Final, Trial
-from tunekit.tuning.workers.outcomes import Candidate, Outcome, Timing
+from tunekit.tuning.workers.outcomes import Candidate, Outcome, Race, Timing
 from tunekit.tuning.workers.worker import Worker
 from tunekit.version import __version__
 
@@ -73,31 +74,31 @@ def hold_final(
 
     The best of each kind of tile gets the full check. All get it once one has failed, or with `check_all`.
     """
-    incumbent, default, compared_only = roles
-    entrants = [each for each in dict.fromkeys([*kernels, incumbent, default]) if each and each != SDPA]
-    race = worker.final(problem, entrants)
-    outcomes = {outcome.candidate: outcome for outcome in race.outcomes}
-    if race.baseline:
-        outcomes[SDPA] = Outcome(SDPA, "ok", timing=race.baseline)
-    timings = {each: outcome.timing for each, outcome in outcomes.items() if outcome.status == "ok" and outcome.timing}
-
-    # The interpreter's times say nothing against PyTorch's, and an SDPA that needs other inputs cannot serve the call.
-    sdpa_may_win = worker.target != INTERPRETER and sdpa_serves(problem)
-    last = compared_only if sdpa_may_win else [*compared_only, SDPA]
-    passed = {SDPA}
+    entrants = [each for each in dict.fromkeys([*kernels, roles.incumbent, roles.default]) if each and each != SDPA]
+    race, passed = worker.final(problem, entrants), set[Candidate]()
     while True:
-        ranking = rank(timings, incumbent, last)
-        leading = [each for each in ranking if each != SDPA]
-        if not check_all:
-            leading = best_of_each_kind(leading)
-        if not (unchecked := [each for each in leading if each not in passed]):
+        leading = [each for each in _ranking(worker, problem, race, roles) if each != SDPA]
+        if not (
+            unchecked := [each for each in (leading if check_all else best_of_each_kind(leading)) if each not in passed]
+        ):
             break
-        for outcome in worker.check(problem, unchecked):
-            if outcome.status == "ok":
-                passed.add(outcome.candidate)
-            else:
-                outcomes[outcome.candidate], check_all = outcome, True
-                del timings[outcome.candidate]
+        failures = {each.candidate: each for each in worker.check(problem, unchecked) if each.status != "ok"}
+        passed.update(unchecked)
+        check_all = check_all or bool(failures)
+        race = race._replace(outcomes=[failures.get(outcome.candidate, outcome) for outcome in race.outcomes])
+    final = replace(final_of(worker, problem, labels, race, roles), all_checked=check_all)
+    return final, [outcome for outcome in race.outcomes if outcome.status != "ok"]
+
+
+def final_of(worker: Worker, problem: Problem, labels: Mapping[str, str], race: Race, roles: Roles) -> Final:
+    outcomes = {outcome.candidate: outcome for outcome in race.outcomes} | {
+        SDPA: Outcome(SDPA, "ok", timing=race.baseline)
+    }
+    timings, ranking, last = (
+        _timings(race),
+        _ranking(worker, problem, race, roles),
+        _placed_last(worker, problem, roles),
+    )
 
     def contestant(candidate: Candidate) -> Contestant:
         timing = timings.get(candidate)
@@ -108,13 +109,27 @@ def hold_final(
             roles=tuple(role for role in ("incumbent", "default") if getattr(roles, role) == candidate),
         )
 
-    failed = [each for each in outcomes if each not in timings]
+    failed = [each for each in outcomes if each not in timings and each != SDPA]
     if ranking == [SDPA] and not sdpa_serves(problem):
         ranking = []
     telemetry = {name: value for name, value in race.conditions._asdict().items() if value is not None}
     contestants = tuple(map(contestant, [*ranking, *failed]))
-    final = Final(**_place(worker, problem, labels), contestants=contestants, telemetry=telemetry)
-    return final, [outcomes[each] for each in failed]
+    return Final(**_place(worker, problem, labels), contestants=contestants, telemetry=telemetry)
+
+
+def _timings(race: Race) -> dict[Candidate, Timing]:
+    timings = {each.candidate: each.timing for each in race.outcomes if each.status == "ok" and each.timing}
+    return timings | {SDPA: race.baseline} if race.baseline else timings
+
+
+def _ranking(worker: Worker, problem: Problem, race: Race, roles: Roles) -> list[Candidate]:
+    return rank(_timings(race), roles.incumbent, _placed_last(worker, problem, roles))
+
+
+def _placed_last(worker: Worker, problem: Problem, roles: Roles) -> Collection[Candidate]:
+    """The interpreter's times say nothing against PyTorch's, and an SDPA that needs other inputs cannot serve."""
+    sdpa_may_win = worker.target != INTERPRETER and sdpa_serves(problem)
+    return roles.compared_only if sdpa_may_win else [*roles.compared_only, SDPA]
 
 
 def rank(

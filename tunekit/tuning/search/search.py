@@ -21,6 +21,7 @@ from tunekit.shapes import Shape, as_interpreted
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
 from tunekit.tuning.store.records import Final, Trial
 from tunekit.tuning.store.results import ResultsFolder
+from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.pool import Pool, Runner, WorkerLostError, in_thread
 
 # A problem that follows another of its spec starts from that one's winner and binaries, so it needs fewer trials.
@@ -47,6 +48,7 @@ class Task:
     cut_short: bool = False  # by Ctrl-C or the time limit
     error: TunekitError | None = None
     attempts: int = 0
+    entrants: Sequence[Candidate] = ()  # of a standard problem
 
 
 class Observer:
@@ -82,7 +84,7 @@ class Search:
         with self._catching_interrupt():
             runners = list(pool.new_runners(self._stopped))
             if len(runners) == 1 and not pool.can_grow:
-                self._plan(runners[0].target)
+                self._plan(runners[0])
                 self._work(runners[0], _PREPARED_AHEAD)
             else:
                 try:
@@ -104,7 +106,7 @@ class Search:
                     idle.append(runner)
             with self._lock:
                 for runner in list(idle):
-                    self._plan(runner.target)
+                    self._plan(runner)
                     if self._waiting[runner.target.gpu] and self._may_begin():
                         idle.remove(runner)
                         busy[runner] = in_thread(functools.partial(self._work, runner, ahead=0))
@@ -196,7 +198,8 @@ class Search:
         kept = {name[:_LABEL_LENGTH]: text[:_LABEL_LENGTH] for name, text in labels.items() if text}
         return self._results.assignment(shape.problem, task.target, task.total, kept)
 
-    def _plan(self, target: Target) -> None:
+    def _plan(self, runner: Runner) -> None:
+        target = runner.target
         if target.gpu in self._waiting:
             return
         tasks, specs = [], Counter[Spec]()

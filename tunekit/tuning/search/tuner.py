@@ -46,6 +46,9 @@ class Assignment:
     winners: Sequence[Candidate] = ()  # to start from: the config in use, then those of the nearest problems
     # From the nearest problems with the same binaries: a time over that problem's best, or None if it did not compile.
     related: Mapping[Candidate, float | None] = field(default_factory=dict)
+    # A standard problem has no trials: these configs race on it. `past` then holds the failures of its whole spec.
+    portfolio: Sequence[Candidate] | None = None
+    is_benchmark: bool = False  # it gets a longer race
 
 
 class Started(NamedTuple):

@@ -72,7 +72,8 @@ def _entry(final: Final) -> Entry | None:
     winner, *others = final.ranking
     # The next few, and each kind's best, which serves where the others' rules, binaries or tiles do not.
     kernels, best = [each for each in others if each.family != TORCH], best_of_each_kind(final.ranking)
-    runners_up = [_choice(each) for place, each in enumerate(kernels) if place < _RUNNERS_UP or each in best]
+    kept = len(kernels) if final.all_checked else _RUNNERS_UP
+    runners_up = [_choice(each) for place, each in enumerate(kernels) if place < kept or each in best]
     return Entry(
         **vars(_choice(winner)),
         gpu=final.gpu,

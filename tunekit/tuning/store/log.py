@@ -217,7 +217,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "time_us": _between(1e-6, 1e12, int, float),
     "spread": _between(0, 1e12, int, float),
     "error": _between(0, 1e300, int, float),
-    "tied": lambda value: type(value) is bool,
+    **dict.fromkeys(("tied", "all_checked"), lambda value: type(value) is bool),
     "roles": lambda value: type(value) is list and all(map(_text, value)),
     "config": _each(lambda value: _text(value) or _whole(value)),
     "telemetry": lambda value: type(value) is dict,

@@ -36,6 +36,11 @@ class Measurement:
         if (self.status == "ok") != (self.time_us is not None):
             raise ValueError("a measurement has a time if, and only if, it is ok")
 
+    @property
+    def variant(self) -> tuple[object, ...]:
+        """Equal for one binary that is launched in one way."""
+        return self.family, self.source_hash, self.compiler, frozenset(self.config.items())
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Event:
@@ -68,7 +73,7 @@ class Trial(Measurement, _Event):
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for repeats of one measurement, of which the newest counts."""
-        return self.gpu, self.problem, self.family, self.source_hash, self.compiler, frozenset(self.config.items())
+        return self.gpu, self.problem, *self.variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +91,7 @@ class Final(_Event):
 
     contestants: tuple[Contestant, ...]  # the winner, the other ok ones by time, then those that failed
     telemetry: Mapping[str, Any] = field(default_factory=dict)  # clocks, temperature, throttling
+    all_checked: bool = False  # every kernel of the ranking has passed the full check, so the entry keeps them all
 
     @property
     def ranking(self) -> list[Contestant]:

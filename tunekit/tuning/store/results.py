@@ -20,10 +20,11 @@ from tunekit.table.gpus import model
 from tunekit.tuning.search.tuner import Assignment
 from tunekit.tuning.store.derive import update_table
 from tunekit.tuning.store.log import LogWriter, read_logs
-from tunekit.tuning.store.records import Final, Record, Trial
+from tunekit.tuning.store.records import Final, Record, Trial, current
 from tunekit.tuning.workers.outcomes import Candidate
 
 _TABLE_SECONDS = 10  # the log is the record, so the table may lag behind it while a search runs
+_PATIENCE = 50  # and further by this many times what its last update took
 _NEIGHBOURS = 8  # problems whose winners a search starts from
 _RELATED_PROBLEMS = 16  # of its spec, from whose trials it learns
 _RELATED_TRIALS = 128  # of those problems together
@@ -40,14 +41,16 @@ class ResultsFolder:
         # By architecture, then by GPU model and problem: the best kernels, best first.
         self._leaders: dict[str, dict[tuple[str, Problem], list[Candidate]]] = defaultdict(dict)
         self._at_start = Ranking(Table())  # of this folder's entries on top of the shipped ones
-        self._table, self._behind, self._updated = Table(), False, time.monotonic()
+        self.table, self.shipped = Table(), Table()
+        self._behind, self._updated, self._update_seconds = False, time.monotonic(), 0.0
 
     def __enter__(self) -> "ResultsFolder":
         try:
             history = read_logs(self.folder)
             if history.finals or (self.folder / TABLE_FILE).exists():
-                self._table = update_table(self.folder)  # a killed run may have left it behind its log
-            layered = Table([*self._table, *load_table("shipped")])
+                self.table = update_table(self.folder)  # a killed run may have left it behind its log
+            self.shipped = load_table("shipped")
+            layered = Table([*self.table, *self.shipped])
             self._at_start = Ranking(layered)
             for entry in layered:
                 self._note_leaders(entry)
@@ -69,10 +72,11 @@ class ResultsFolder:
             self._log.write(record)
             self._note_trial(record)
         else:
-            self._log.write(self._newest(record))
+            self._finals[record.gpu, record.problem] = newest = self._newest(record)
+            self._log.write(newest)
             self._note_leaders(record)
             self._behind = True
-        if self._behind and time.monotonic() > self._updated + _TABLE_SECONDS:
+        if self._behind and time.monotonic() > self._updated + _TABLE_SECONDS + _PATIENCE * self._update_seconds:
             self._update()
 
     def assignment(self, problem: Problem, target: Target, trials: int, labels: Mapping[str, str]) -> Assignment:
@@ -81,11 +85,19 @@ class ResultsFolder:
             trials,
             labels,
             past=list(self._trials[target.gpu, problem.spec].get(problem, ())),
-            last_final=self._finals.get((target.gpu, problem)),
-            incumbent=self._table.get(problem, target.gpu),
+            last_final=self.last_final(problem, target.gpu),
+            incumbent=self.table.get(problem, target.gpu),
             winners=[*self._in_use(problem, target), *self._nearest_winners(problem, target)],
             related=self._related(problem, target),
         )
+
+    def last_final(self, problem: Problem, gpu: str) -> Final | None:
+        return self._finals.get((gpu, problem))
+
+    def faults(self, spec: Spec, gpu: str) -> list[Trial]:
+        """The trials in which a variant of this spec was wrong, crashed or hung."""
+        trials = current(trial for own in self._trials[gpu, spec].values() for trial in own)
+        return [trial for trial in trials if trial.status in ("wrong", "crashed", "timeout")]
 
     def _in_use(self, problem: Problem, target: Target) -> list[Candidate]:
         """The kernel that the tables gave this problem before this run."""
@@ -118,15 +130,16 @@ class ResultsFolder:
 
     def _newest(self, final: Final) -> Final:
         """A final replaces the entry that it has raced, even one from a machine whose clock is ahead."""
-        if (entry := self._table.get(final.problem, final.gpu)) and entry.measured >= final.at:
+        if (entry := self.table.get(final.problem, final.gpu)) and entry.measured >= final.at:
             with contextlib.suppress(ValueError, OverflowError):
                 later = datetime.fromisoformat(entry.measured) + timedelta(seconds=1)
                 return replace(final, at=later.isoformat(timespec="microseconds"))
         return final
 
     def _update(self) -> None:
-        self._behind = False
-        self._table, self._updated = update_table(self.folder), time.monotonic()
+        self._behind, start = False, time.monotonic()
+        self.table, self._updated = update_table(self.folder), time.monotonic()
+        self._update_seconds = self._updated - start
 
     def _note_trial(self, trial: Trial) -> None:
         self._trials[trial.gpu, trial.problem.spec].setdefault(trial.problem, []).append(trial)

@@ -16,8 +16,8 @@ from typing import Any
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.tuning.search.settings import SearchSettings
-from tunekit.tuning.search.tuner import Assignment, Event, Tuner
-from tunekit.tuning.workers.pool import Runner, WorkerLostError, in_thread
+from tunekit.tuning.search.tuner import Assignment, Event
+from tunekit.tuning.workers.pool import LocalRunner, Runner, WorkerLostError, in_thread
 from tunekit.tuning.workers.process import first_line
 from tunekit.tuning.workers.worker import Worker
 from tunekit.version import __version__
@@ -204,7 +204,7 @@ def _tune(pickled_assignment: bytes, pickled_settings: bytes, name: str) -> Tune
     try:
         with _busy, warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: events.put(pickle.dumps(UserWarning(str(message))))
-            Tuner(assignment, settings, _own_worker()).run(
+            LocalRunner(_own_worker(), settings).tune(
                 assignment, lambda event: events.put(pickle.dumps(event)), stop.is_set
             )
     except TunekitError as error:

@@ -27,6 +27,10 @@ class Compilers:
 
     def submit(self, family: str, variant: Variant) -> Future[Binary]:
         """The future raises `BuildError` or `ChildError`. Variants with one source share one future."""
+        with self._lock:
+            return self._submit(family, variant)
+
+    def _submit(self, family: str, variant: Variant) -> Future[Binary]:
         future = self._builds.pop(variant.source_hash, None)
         if future is None or future.cancelled():
             if binary := cached(variant):

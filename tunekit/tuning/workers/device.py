@@ -29,6 +29,8 @@ from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Findin
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CACHED_BYTES = 6 * 2**30
+
 _device = torch.device("cpu")
 
 
@@ -72,6 +74,7 @@ def warm_baseline(problem: Problem) -> None:
     if (sdpa := baseline(problem)) is not None:
         with contextlib.suppress(torch.OutOfMemoryError), _as_asked(problem):
             (sdpa.backward if problem.backward else sdpa.forward)(_timed_inputs(problem)[1][0])()
+    _wait_for_the_card()
 
 
 def race(
@@ -104,9 +107,19 @@ def _as_asked(problem: Problem) -> Iterator[None]:
 
 def recover() -> None:
     """Raises if the CUDA context is beyond use, as it is after an illegal access."""
+    _wait_for_the_card()
+    _forget()
+
+
+def make_room() -> None:
+    """For the card's other workers. SDPA's slowest back end leaves gigabytes in the allocator's cache."""
+    if _device.type == "cuda" and torch.cuda.memory_reserved(_device) > _CACHED_BYTES:
+        _release_memory()
+
+
+def _wait_for_the_card() -> None:
     if _device.type == "cuda":
         torch.cuda.synchronize()
-    _forget()
 
 
 @functools.cache
@@ -147,13 +160,17 @@ def _forget() -> None:
     _timed_inputs.cache_clear()
 
 
+def _release_memory() -> None:
+    _forget()
+    _timer.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _with_room(error: Exception, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """If memory runs out, try once more with all else dropped, and then raise `error`."""
     for _ in range(2):
         with contextlib.suppress(torch.OutOfMemoryError):
             return function(*args, **kwargs)
-        _forget()
-        _timer.cache_clear()
-        gc.collect()
-        torch.cuda.empty_cache()
+        _release_memory()
     raise error

@@ -10,12 +10,15 @@ from typing import Protocol, TypeVar
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
+from tunekit.runtime.launch.driver import memory_to_share
+from tunekit.tuning.search.racer import race_portfolio
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event, Tuner
 from tunekit.tuning.workers.worker import Worker, gpu_count
 
 Devices = str | int | Sequence[int] | None
 T = TypeVar("T")
+_MOST_WORKERS, _WORKER_BYTES = 6, 12 * 2**30  # on one card
 
 
 class WorkerLostError(Exception):
@@ -51,23 +54,38 @@ class LocalRunner:
         return self._worker.target
 
     def prepare(self, assignment: Assignment) -> None:
-        self._prepared[assignment.problem] = Tuner(assignment, self._settings, self._worker)
+        if assignment.portfolio is not None:
+            self._worker.precompile(assignment.problem, assignment.portfolio)
+        else:
+            self._prepared[assignment.problem] = Tuner(assignment, self._settings, self._worker)
 
     def tune(self, assignment: Assignment, emit: Callable[[Event], None], stopped: Callable[[], bool]) -> None:
+        if assignment.portfolio is not None:
+            return race_portfolio(assignment, self._worker, emit)
         tuner = self._prepared.pop(assignment.problem, None) or Tuner(assignment, self._settings, self._worker)
-        tuner.run(assignment, emit, stopped)
+        return tuner.run(assignment, emit, stopped)
 
 
 class LocalPool:
-    """One worker for each chosen card. They share the machine's cores for compiling."""
+    """One worker for each chosen card. They share the machine's cores for compiling.
+
+    For the standard problems a card has several, since their checks and SDPA's plans keep a core busier than the card.
+    """
 
     can_grow = False
 
-    def __init__(self, devices: Devices, settings: SearchSettings) -> None:
-        ordinals = parse_devices(devices)
-        compilers = max(1, len(os.sched_getaffinity(0)) // len(ordinals))
+    def __init__(self, devices: Devices, settings: SearchSettings, standard: bool = False) -> None:
+        ordinals, cores = parse_devices(devices), len(os.sched_getaffinity(0))
+        if standard and (ordinals == ["cpu"] or not gpu_count()):
+            raise TunekitError("the standard problems need a GPU; --dry-run --arch sm_90 counts them without one")
+        share = max(1, cores // len(ordinals))
+        workers = []
         with ExitStack() as stack:
-            self._runners = [LocalRunner(stack.enter_context(Worker(each, compilers)), settings) for each in ordinals]
+            for ordinal in ordinals:
+                workers.append(first := stack.enter_context(Worker(ordinal, cores if standard else share)))
+                for _ in range(_workers_for_a_card(int(ordinal or 0), share) - 1 if standard else 0):
+                    workers.append(stack.enter_context(Worker(ordinal, beside=first)))
+            self._runners = [LocalRunner(worker, settings) for worker in workers]
             self._workers = stack.pop_all()
 
     def new_runners(self, stopped: Callable[[], bool]) -> Sequence[Runner]:
@@ -76,6 +94,10 @@ class LocalPool:
 
     def close(self) -> None:
         self._workers.close()
+
+
+def _workers_for_a_card(ordinal: int, cores: int) -> int:
+    return min(_MOST_WORKERS, cores // 2, memory_to_share(ordinal) // _WORKER_BYTES)
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
+import time
 import warnings
 from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Self
 
-from tunekit.errors import TunekitError
-from tunekit.kernels.build.binary import Binary, BuildError, RejectedError
+from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
@@ -18,9 +18,11 @@ from tunekit.problem import Problem, Spec
 from tunekit.runtime.launch.driver import device_count as gpu_count
 from tunekit.tuning.check.cases import Case, binary_cases, gate_cases, problem_cases
 from tunekit.tuning.measure.effort import FINAL, TRIAL, Effort, estimate_us
+from tunekit.tuning.workers.card import Card
 from tunekit.tuning.workers.compiling import Compilers
-from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Outcome, Race
-from tunekit.tuning.workers.process import ChildError, first_line
+from tunekit.tuning.workers.entrant import Entrant, Order
+from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
+from tunekit.tuning.workers.process import ChildError
 from tunekit.tuning.workers.remote import Remote
 
 __all__ = ["Worker", "gpu_count"]
@@ -30,42 +32,15 @@ _MOST_IN_A_RACE = 16
 _RACE_US = 100_000  # long kernels meet in smaller groups, so that their outcomes still come every second or so
 
 
-class _Entrant(NamedTuple):
-    """A candidate on its way through. It is `built` for as long as nothing has gone wrong."""
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._since = time.monotonic()
 
-    outcome: Outcome
-    built: Built | None
-
-    def failed(self, status: str, reason: str) -> "_Entrant":
-        return _Entrant(replace(self.outcome, status=status, reason=reason, timing=None), None)
-
-    def found(self, case: Case, finding: Finding) -> "_Entrant":
-        field = "binary_findings" if case.of_binary else "findings"
-        earlier = [each for each in getattr(self.outcome, field) if each.case != case.name]
-        entrant = self._replace(outcome=replace(self.outcome, **{field: (*earlier, finding)}))  # type: ignore[arg-type]
-        return entrant.failed("wrong", f"{finding.fault} ({case.name} inputs)") if finding.fault else entrant
-
-    def raised(self, error: BuildError | ChildError | TunekitError, case: Case | None = None) -> "_Entrant":
-        status = "rejected" if isinstance(error, RejectedError) else getattr(error, "status", "compile_error")
-        where = f" ({case.name} inputs)" if case and status in ("crashed", "timeout") else ""
-        return self.failed(status, first_line(error) + where)
-
-
-class _Order(NamedTuple):
-    entrant: _Entrant
-    build: Future[Binary] | None
-
-    def collect(self, reject_flawed: bool) -> _Entrant:
-        outcome, built = self.entrant
-        if self.build is None or built is None:
-            return self.entrant
-        try:
-            binary = self.build.result()
-        except (BuildError, ChildError, TunekitError) as error:
-            return self.entrant.raised(error)
-        outcome = replace(outcome, registers=binary.registers, shared_bytes=binary.shared_bytes)
-        entrant = _Entrant(outcome, built._replace(binary=binary))
-        return entrant.failed("rejected", binary.flaw) if binary.flaw and reject_flawed else entrant
+    def stop(self, step: str) -> None:
+        """Count the time since the last stop towards this step."""
+        since, self._since = self._since, time.monotonic()
+        self.seconds[step] = round(self.seconds.get(step, 0) + self._since - since, 3)
 
 
 class Worker:
@@ -73,18 +48,22 @@ class Worker:
 
     `device` is a GPU's ordinal, "cpu" for Triton's interpreter, or None for the first GPU if there is one.
     A kernel has `timeout_s` beyond a slow card's time for the problem, and a compile four times `timeout_s`.
+    A worker `beside` another shares its `Card`.
     """
 
     def __init__(
-        self, device: int | str | None = None, compilers: int | None = None, timeout_s: float | None = None
+        self,
+        device: int | str | None = None,
+        compilers: int | None = None,
+        timeout_s: float | None = None,
+        beside: "Worker | None" = None,
     ) -> None:
         self.compilers = compilers or len(os.sched_getaffinity(0))
         self._timeout_s = timeout_s or _TIMEOUT_S
         self._remote = Remote(device)
-        self._compilers = Compilers(self.compilers, 4 * self._timeout_s)
+        self._card: Card = beside._card if beside else Card(Compilers(self.compilers, 4 * self._timeout_s))
         self._problem: Problem | None = None
         self._gated: dict[Candidate, Outcome] = {}  # those that have passed the gate on that problem
-        self.sound: dict[tuple[Spec, Candidate], tuple[Finding, ...]] = {}  # those that passed their binary's cases
         self._baseline_is_warm = self._has_warned = False
 
     def __enter__(self) -> Self:
@@ -94,7 +73,7 @@ class Worker:
         self.close()
 
     def close(self) -> None:
-        self._compilers.close()
+        self._card.compilers.close()
         self._remote.close()
 
     @property
@@ -143,16 +122,36 @@ class Worker:
             warnings.warn(final.conditions.warning, stacklevel=2)
         return final
 
-    def race_checked(self, problem: Problem, checked: Sequence[Outcome], effort: Effort) -> Race:
-        """As `final`, among the outcomes of `check`, which need no gate. Call `warm_baseline` first."""
-        orders = [self._order(problem.spec, outcome.candidate) for outcome in checked]
-        variants = [order.collect(reject_flawed=False).built for order in orders]
-        entrants = [
-            _Entrant(o, built if o.status == "ok" else None) for o, built in zip(checked, variants, strict=True)
-        ]
-        return self._race(problem, entrants, effort, with_baseline=True)
+    def check_and_race(
+        self, problem: Problem, candidates: Sequence[Candidate], effort: Effort
+    ) -> tuple[Race, dict[str, float]]:
+        """As `final`, for configs that race on many problems. Also returns the seconds that each step took.
 
-    def warm_baseline(self, problem: Problem) -> None:
+        One that is new to the card gets the full check. The others are checked on the very call that is timed.
+        """
+        spec, watch = problem.spec, _Stopwatch()
+        orders = [self._order(spec, candidate) for candidate in candidates]
+        entrants = [order.collect(reject_flawed=False) for order in orders]
+        watch.stop("waiting for the compilers")
+        with self._card.shared():
+            watch.stop("waiting for the card")
+            new = [each for each in entrants if (spec, each.outcome.candidate) not in self._card.passed]
+            known = [each for each in entrants if each not in new]
+            new = self._check_binaries(spec, self._examine(new, problem_cases(problem), thorough=True))
+            watch.stop("full checks")
+            known = self._examine(known, gate_cases(problem)[:1], thorough=False)
+            watch.stop("quick checks")
+            self._warm_baseline(problem)
+            watch.stop("SDPA's plans")
+        with self._card.alone():
+            watch.stop("waiting for the card")
+            race = self._race(problem, [*new, *known], effort, with_baseline=True)
+            with contextlib.suppress(ChildError):  # a process that has ended holds no memory
+                self._remote.call("make_room", timeout_s=self._timeout_s)
+            watch.stop("races")
+        return race, watch.seconds
+
+    def _warm_baseline(self, problem: Problem) -> None:
         """Let SDPA plan for this problem, which takes longer than a race."""
         try:
             self._remote.call("warm_baseline", problem, timeout_s=self._allowance(problem, 2) + _TIMEOUT_S)
@@ -171,28 +170,31 @@ class Worker:
         orders = [self._order(spec, candidate) for candidate in asked + compared]
         self._remote.prepare(cases[0])
         entrants = [order.collect(reject_flawed=False) for order in orders]
-        return self._check_binaries(spec, self._examine(entrants, cases, thorough=True)[: len(asked)])
+        examined = self._examine(entrants, cases, thorough=True)[: len(asked)]
+        return [entrant.outcome for entrant in self._check_binaries(spec, examined)]
 
-    def _check_binaries(self, spec: Spec, entrants: Sequence[_Entrant]) -> list[Outcome]:
+    def _check_binaries(self, spec: Spec, entrants: Sequence[Entrant]) -> list[Entrant]:
         """These cases do not depend on the problem, so a variant that has passed them does not meet them again."""
-        fresh = [each for each in entrants if (spec, each.outcome.candidate) not in self.sound]
-        examined = self._examine(fresh, binary_cases(spec, self.target), thorough=True)
-        outcomes = {each.outcome.candidate: each.outcome for each in examined}
-        self.sound |= {(spec, each.outcome.candidate): each.outcome.binary_findings for each in examined if each.built}
-        return [
-            outcomes.get(outcome.candidate) or replace(outcome, binary_findings=self.sound[spec, outcome.candidate])
-            for outcome, _ in entrants
-        ]
+        passed, checked = self._card.passed, {}
+        for outcome, built in entrants:
+            if findings := passed.get((spec, outcome.candidate)):
+                checked[outcome.candidate] = Entrant(replace(outcome, binary_findings=findings), built)
+        new = [each for each in entrants if each.outcome.candidate not in checked]
+        for entrant in self._examine(new, binary_cases(spec, self.target), thorough=True):
+            checked[entrant.outcome.candidate] = entrant
+            if entrant.built:
+                passed[spec, entrant.outcome.candidate] = entrant.outcome.binary_findings
+        return [checked[entrant.outcome.candidate] for entrant in entrants]
 
-    def _order(self, spec: Spec, candidate: Candidate) -> _Order:
+    def _order(self, spec: Spec, candidate: Candidate) -> Order:
         family, candidate = resolve_family(candidate.family), replace(candidate, config=dict(candidate.config))
         outcome = Outcome(candidate, "ok", compiler=compiler_version(family.language))
         if reason := family.why_not(spec, candidate.config, self.target):
-            return _Order(_Entrant(outcome, None).failed("rejected", reason), None)
+            return Order(Entrant(outcome, None).failed("rejected", reason), None)
         variant = Variant(family, spec, candidate.config, self.target)
-        entrant = _Entrant(replace(outcome, source_hash=variant.source_hash), Built(candidate, spec, None))
-        return _Order(
-            entrant, None if self.target == INTERPRETER else self._compilers.submit(candidate.family, variant)
+        entrant = Entrant(replace(outcome, source_hash=variant.source_hash), Built(candidate, spec, None))
+        return Order(
+            entrant, None if self.target == INTERPRETER else self._card.compilers.submit(candidate.family, variant)
         )
 
     def _turn_to(self, problem: Problem) -> None:
@@ -204,19 +206,19 @@ class Worker:
     def _warm_baseline_once(self, problem: Problem) -> None:
         if not self._baseline_is_warm:
             self._baseline_is_warm = True
-            self.warm_baseline(problem)
+            self._warm_baseline(problem)
 
-    def _gate(self, problem: Problem, entrants: Sequence[_Entrant]) -> list[_Entrant]:
+    def _gate(self, problem: Problem, entrants: Sequence[Entrant]) -> list[Entrant]:
         known = self._gated
         fresh = [entrant for entrant in entrants if entrant.outcome.candidate not in known]
         examined = {each.outcome.candidate: each for each in self._examine(fresh, gate_cases(problem), thorough=False)}
         known.update({candidate: each.outcome for candidate, each in examined.items() if each.built})
         return [
-            examined.get(outcome.candidate) or _Entrant(known[outcome.candidate] if built else outcome, built)
+            examined.get(outcome.candidate) or Entrant(known[outcome.candidate] if built else outcome, built)
             for outcome, built in entrants
         ]
 
-    def _examine(self, given: Sequence[_Entrant], cases: Sequence[Case], thorough: bool) -> list[_Entrant]:
+    def _examine(self, given: Sequence[Entrant], cases: Sequence[Case], thorough: bool) -> list[Entrant]:
         """One request for each case and candidate, so that a crash always has one culprit."""
         entrants = {entrant.outcome.candidate: entrant for entrant in given}
         for case in cases:
@@ -234,7 +236,7 @@ class Worker:
                     entrants[judged] = entrants[judged].found(case, findings[judged])
         return [entrants[entrant.outcome.candidate] for entrant in given]
 
-    def _race(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Race:
+    def _race(self, problem: Problem, entrants: Sequence[Entrant], effort: Effort, with_baseline: bool) -> Race:
         """If the race breaks down, each runs alone to find the culprits. The rest race again, at need without SDPA."""
         with contextlib.suppress(BuildError, ChildError):
             return self._race_once(problem, entrants, effort, with_baseline)
@@ -248,14 +250,14 @@ class Worker:
             return self._race_once(problem, alone, effort, with_baseline=False)
         return Race([entrant.outcome for entrant in alone], None, Conditions())
 
-    def _run_alone(self, problem: Problem, entrant: _Entrant, effort: Effort) -> _Entrant:
+    def _run_alone(self, problem: Problem, entrant: Entrant, effort: Effort) -> Entrant:
         try:
             (outcome,) = self._race_once(problem, [entrant], effort, with_baseline=False).outcomes
         except (BuildError, ChildError) as error:
             return entrant.raised(error)
         return entrant._replace(outcome=outcome)
 
-    def _race_once(self, problem: Problem, entrants: Sequence[_Entrant], effort: Effort, with_baseline: bool) -> Race:
+    def _race_once(self, problem: Problem, entrants: Sequence[Entrant], effort: Effort, with_baseline: bool) -> Race:
         variants = [entrant.built for entrant in entrants if entrant.built]
         if not (variants or with_baseline):
             return Race([entrant.outcome for entrant in entrants], None, Conditions())

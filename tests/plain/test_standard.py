@@ -1,0 +1,133 @@
+"""`search --shapes standard`, on a simulated card."""
+
+import functools
+import signal
+import threading
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+import tunekit
+from tests.support.results import run
+from tests.support.search import GPU, simulate
+from tunekit.kernels.registry import built_in
+from tunekit.kernels.target import for_arch
+from tunekit.table import load_table
+from tunekit.tuning.search.portfolio import entrants
+from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
+from tunekit.tuning.workers.card import Card
+
+SEARCH = ["search", "--shapes", "standard", "--dim", "48", "--backward"]
+shipped = functools.cache(lambda: load_table("shipped"))
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return simulate(monkeypatch)
+
+
+def selected():
+    return [shape.problem for shape in standard_shapes() if shape.problem.dim == 48 and shape.problem.backward]
+
+
+def test_the_benchmarks_rows_come_first_and_the_rest_cover_odd_heads_in_both_passes():
+    kinds = [shape.extra["kind"] for shape in standard_shapes()]
+    assert set(kinds[: kinds.count(BENCHMARK)]) == {BENCHMARK}
+    problems = [shape.problem for shape in standard_shapes()]
+    for backward in (False, True):
+        own = [problem for problem in problems if problem.backward == backward]
+        assert {(each.dim, each.v_dim) for each in own} >= {(16, 16), (24, 24), (48, 48), (512, 512), (96, 64)}
+        assert {each.heads // each.kv_heads for each in own} >= {1, 3, 7, 12, 71}
+    assert any(each.paged and each.kv_seq > 100 * each.groups[0].keys for each in problems)
+    assert {each.spec for each in problems[: len(problems) * 3 // 4]} == {each.spec for each in problems}
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_the_problems_of_a_spec_race_the_same_few_configs_which_the_card_can_run(arch):
+    shapes = [shape for shape in standard_shapes() if shape.problem.dim in (24, 512)]
+    fields = {}
+    for shape, chosen in zip(shapes, entrants(shapes, shipped().entries, for_arch(arch)), strict=True):
+        spec = shape.problem.spec
+        assert 2 <= len(chosen) <= 8
+        assert not any(built_in(each.family).why_not(spec, each.config, for_arch(arch)) for each in chosen)
+        assert shape.extra["kind"] == BENCHMARK or fields.setdefault(spec, chosen) == chosen
+
+
+def test_a_benchmark_row_races_the_winner_of_its_entry():
+    rows = [shape for shape in standard_shapes() if shape.extra["kind"] == BENCHMARK]
+    entries = {entry.problem: entry for entry in shipped() if entry.config}
+    for shape, chosen in zip(rows, entrants(rows, shipped().entries, for_arch("sm_90")), strict=True):
+        if entry := entries.get(shape.problem):
+            assert (chosen[0].family, chosen[0].config) == (entry.family, built_in(entry.family).complete(entry.config))
+
+
+def test_each_entry_keeps_all_that_raced_and_the_gain_of_each_kind_is_shown(card, capsys):
+    card.time = lambda problem, candidate: 250.0
+    status, out, _ = run(capsys, *SEARCH)
+    table = tunekit.load_table("results")
+    assert (status, {entry.problem for entry in table}) == (0, set(selected()))
+    assert Counter(len(entry.leaders) for entry in table) == Counter(map(len, card.finals))
+    assert f"backward {len(table)} 4.00x 4.00x 0" in " ".join(out.split())
+
+
+def test_a_stopped_search_goes_on_where_it_was(card, capsys):
+    card.before_trial = lambda _: len(card.finals) == 2 and signal.raise_signal(signal.SIGINT)
+    assert f"with {len(selected()) - 3} problems still to tune" in run(capsys, *SEARCH)[1]
+    for _ in range(2):
+        assert run(capsys, *SEARCH)[0] == 0
+        assert len(card.finals) == len(tunekit.load_table("results")) == len(selected())
+    card.versions["torch"] = "3.0"
+    run(capsys, *SEARCH)
+    assert len(card.finals) == 2 * len(selected())
+
+
+def test_a_variant_that_is_wrong_on_one_problem_leaves_every_entry_of_its_spec(card, capsys):
+    causal = [problem for problem in selected() if problem.causal]
+    card.gate_fault = lambda candidate: "off" if len(card.finals) == 3 and candidate == card.finals[0][0] else None
+    status, _, err = run(capsys, *SEARCH, "--causal")
+    assert (status, err.count("wrong: ")) == (1, 1)
+    culprit = card.finals[0][0]
+    assert [culprit in each for each in card.finals] == [True] * 3 + [False] * (len(causal) - 3)
+    for problem in causal:
+        assert culprit.config not in [each.config for each in tunekit.load_table("results").get(problem, GPU).leaders]
+    assert (run(capsys, *SEARCH, "--causal")[0], len(card.finals)) == (0, len(causal))
+
+
+def test_what_a_search_has_found_in_the_same_folder_joins_the_portfolio(card, capsys):
+    other = replace(selected()[0], batch=77)
+    tunekit.search(**other.flags(), trials=12)
+    found = tunekit.load_table("results").get(other, GPU)
+    tunekit.search(shapes="standard", dim=48, backward=True, causal=other.causal)
+    assert built_in(found.family).at_other_sizes(found.config) in [each.config for each in card.finals[-1]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("--trials 5", "takes no --trials"), ("--dim 8", "no standard problem"), ("--devices cpu", "need a GPU")],
+)
+def test_bad_flags_are_refused(card, capsys, flags, cause):
+    status, _, err = run(capsys, "search", "--shapes", "standard", *flags.split())
+    assert status == 2
+    assert cause in err
+
+
+def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
+    card, events = Card(None), []
+
+    def enter(section, name):
+        with section():
+            events.append(name)
+
+    with card.shared():
+        enter(card.shared, "beside")
+        (racer := threading.Thread(target=enter, args=(card.alone, "race"))).start()
+        while not card._racers:
+            racer.join(0.001)
+        (late := threading.Thread(target=enter, args=(card.shared, "late"))).start()
+        late.join(0.05)
+        events.append("left")
+    racer.join()
+    late.join()
+    assert events == ["beside", "left", "race", "late"]

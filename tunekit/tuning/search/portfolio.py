@@ -1,0 +1,177 @@
+"""Which configs race on the standard problems. A binary takes seconds to compile, and milliseconds to time.
+
+So all problems of a spec race one small portfolio: the configs that between them came closest to winning the earlier
+entries of that spec and of similar ones.
+"""
+
+import contextlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.family import Config, Family, Variant
+from tunekit.kernels.registry import built_in, supporting
+from tunekit.kernels.target import Target
+from tunekit.problem import Problem, Spec
+from tunekit.shapes import Shape
+from tunekit.table import Choice, Entry
+from tunekit.tuning.search.candidates import Candidates
+from tunekit.tuning.search.space import load_space
+from tunekit.tuning.search.standard import BENCHMARK
+from tunekit.tuning.workers.outcomes import Candidate
+
+_OWN_LEADERS = 4  # of a benchmark row's entry, which race beside the portfolio
+_MOST_ENTRIES = 100  # that a spec learns from
+_FEW_ROWS = 64  # a tile of no more rows also serves decodes
+# What a config is taken to lose where it did not race: against a raced one with its tile, and otherwise.
+_SAME_TILE_LOSS, _UNKNOWN_LOSS = 0.04, 0.35
+_DEFAULT_LOSS, _DEFAULT_WEIGHT = 0.15, 0.2  # a family's default counts as a weak entry for its problem
+_OTHER_FEATURE_WEIGHT = 0.1
+_LONG_US, _LONG_WEIGHT = 30, 3  # long prefills take most of a model's time, so their few percent count for more
+
+_space_of = cache(load_space)
+
+
+class _Evidence(NamedTuple):
+    """By what share of the best time each config lost on one problem."""
+
+    weight: float
+    losses: dict[Candidate, float]
+
+
+def entrants(shapes: Sequence[Shape], entries: Sequence[Entry], target: Target) -> Iterator[list[Candidate]]:
+    """For each shape in turn. A benchmark row also gets the leaders of its own entry, the first that there is."""
+    drawn: defaultdict[Spec, list[Problem]] = defaultdict(list)
+    for shape in shapes:
+        if shape.extra.get("kind") != BENCHMARK:
+            drawn[shape.problem.spec].append(shape.problem)
+    own = {entry.problem: entry for entry in reversed(entries)}
+    portfolios: dict[Spec, list[Candidate]] = {}
+    for shape in shapes:
+        problem, spec = shape.problem, shape.problem.spec
+        leaders = _leaders(own[problem], target) if problem in own and shape.extra.get("kind") == BENCHMARK else []
+        if spec in drawn and spec not in portfolios:
+            portfolios[spec] = _portfolio(drawn[spec], entries, target, _size(len(drawn[spec])))
+        chosen = list(dict.fromkeys([*leaders, *portfolios.get(spec, ())]))
+        yield chosen or _portfolio([problem], entries, target, _OWN_LEADERS)
+
+
+def _size(problems: int) -> int:
+    """Of a portfolio: 4 configs for 7 problems, and 11 for 40."""
+    return round(1.7 * math.sqrt(problems))
+
+
+def _leaders(entry: Entry, target: Target) -> list[Candidate]:
+    """As they were measured, and as they would serve other sizes, which needs no further binary."""
+    leaders = []
+    for family, choice, config in _stored(entry, supporting(entry.problem.spec, target)):
+        if not family.why_not(entry.problem.spec, config, target):
+            leaders.append((Candidate(choice.family, config), Candidate(choice.family, family.at_other_sizes(config))))
+    return [each for forms in leaders[:_OWN_LEADERS] for each in forms]
+
+
+def _portfolio(problems: Sequence[Problem], entries: Sequence[Entry], target: Target, size: int) -> list[Candidate]:
+    spec = problems[0].spec
+    families = supporting(spec, target)
+    evidence = list(_from_entries(spec, entries, families, target))
+    is_known_card = any(entry.arch == target.arch for entry in entries)
+    for problem, family in itertools.product(problems, families[: 1 if is_known_card else 2]):
+        default = family.at_other_sizes(_for_groups(family.complete(family.default(problem, target)), problem, spec))
+        evidence.append(_Evidence(_DEFAULT_WEIGHT, {Candidate(family.name, default): _DEFAULT_LOSS}))
+    chosen = _cover(evidence, size)
+    if len(chosen) < size:
+        largest = max(problems, key=lambda problem: problem.flops)
+        by_turns = itertools.zip_longest(*(_neighbours(each, largest, target) for each in chosen))
+        chosen = list(dict.fromkeys([*chosen, *filter(None, itertools.chain(*by_turns))]))
+    return chosen[:size]
+
+
+def _cover(evidence: Sequence[_Evidence], size: int) -> list[Candidate]:
+    """Greedily: each config is the one that most lowers the weighted loss of the best so far."""
+    tiles = {candidate: _tile(candidate) for each in evidence for candidate in each.losses}
+    losses: dict[Candidate, list[float]] = {candidate: [] for candidate in tiles}
+    for _, raced in evidence:
+        of_tile = {tiles[each]: raced[each] + _SAME_TILE_LOSS for each in sorted(raced, key=lambda each: -raced[each])}
+        for candidate, tile in tiles.items():
+            losses[candidate].append(raced.get(candidate, of_tile.get(tile, _UNKNOWN_LOSS)))
+    least = [_UNKNOWN_LOSS] * len(evidence)
+
+    def gain(candidate: Candidate) -> float:
+        columns = zip(evidence, least, losses[candidate], strict=True)
+        return sum(each.weight * (so_far - loss) for each, so_far, loss in columns if loss < so_far)
+
+    chosen: list[Candidate] = []
+    while losses and len(chosen) < size:
+        chosen.append(best := max(losses, key=gain))
+        least = list(map(min, least, losses.pop(best)))
+    return chosen
+
+
+def _tile(candidate: Candidate) -> tuple[object, ...]:
+    family, config = built_in(candidate.family), candidate.config
+    return family.name, family.kind_of_tile(config), config.get("pack_heads")
+
+
+def _from_entries(spec: Spec, entries: Iterable[Entry], families: list[Family], target: Target) -> Iterator[_Evidence]:
+    weighed = [(weight, entry) for entry in entries if (weight := _likeness(spec, entry.problem.spec))]
+    for weight, entry in sorted(weighed, key=lambda pair: -pair[0])[:_MOST_ENTRIES]:
+        times: dict[Candidate, float] = {}
+        for family, choice, config in _stored(entry, families):
+            if candidate := _adapted(Candidate(family.name, _for_groups(config, entry.problem, spec)), spec, target):
+                times.setdefault(candidate, choice.time_us)
+        if times:
+            best_us = min(times.values())
+            is_long = entry.problem.seq > _FEW_ROWS and best_us > _LONG_US
+            losses = {candidate: time_us / best_us - 1 for candidate, time_us in times.items()}
+            yield _Evidence(weight * (_LONG_WEIGHT if is_long else 1), losses)
+
+
+@cache
+def _likeness(ours: Spec, theirs: Spec) -> float:
+    """From 1 for the same spec in either dtype, to 0 for one that tells nothing."""
+    doublings = max(abs(math.log2(ours.dim / theirs.dim)), abs(math.log2(ours.v_dim / theirs.v_dim)))
+    other_features = ours.features ^ theirs.features
+    if doublings > 1 or other_features & {"backward", "causal", "paged"} or not theirs.features <= ours.features:
+        return 0.0
+    other_mask = bool(theirs.mask) and theirs.mask != ours.mask
+    return _OTHER_FEATURE_WEIGHT ** (len(other_features) + other_mask) / (1 + 8 * doublings) ** 2
+
+
+def _stored(entry: Entry, families: Iterable[Family]) -> Iterator[tuple[Family, Choice, Config]]:
+    """The entry's leaders of these families, less any with a value that its family no longer has."""
+    by_name = {family.name: family for family in families}
+    for choice in entry.leaders:
+        if family := by_name.get(choice.family):
+            with contextlib.suppress(TunekitError):
+                yield family, choice, family.complete(choice.config)
+
+
+def _for_groups(config: Config, measured_on: Problem, spec: Spec) -> Config:
+    """A small tile that met no groups is made to pack them, or each head of a decode would read K and V again."""
+    met_no_groups = measured_on.heads == measured_on.kv_heads
+    if "pack_heads" in config and met_no_groups and int(config["block_m"]) <= _FEW_ROWS and spec.mask != "additive":
+        return {**config, "pack_heads": True}
+    return config
+
+
+def _adapted(candidate: Candidate, spec: Spec, target: Target) -> Candidate | None:
+    family = built_in(candidate.family)
+    for config in family.adapted(spec, family.at_other_sizes(candidate.config), target):
+        if not family.why_not(spec, config, target):
+            return Candidate(family.name, dict(config))
+    return None
+
+
+def _neighbours(candidate: Candidate, problem: Problem, target: Target) -> Iterator[Candidate]:
+    """The configs of the family's space that differ in one compiled knob, small steps first."""
+    family = built_in(candidate.family)
+    grid = Candidates(_space_of(family), problem, target)
+    compiled = Variant(family, problem.spec, candidate.config, target).constants
+    for point in filter(grid.allows, grid.neighbours(grid.rounded(candidate.config))):
+        config = family.at_other_sizes(grid.config(point))
+        if Variant(family, problem.spec, config, target).constants != compiled:
+            yield Candidate(family.name, dict(config))

@@ -1,0 +1,52 @@
+"""One standard problem on one card: its portfolio and SDPA meet in a single race."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.family import Variant
+from tunekit.kernels.registry import built_in
+from tunekit.tuning.measure.effort import BRIEF, FINAL
+from tunekit.tuning.search.final import SDPA, Roles, candidate_of, final_of, trial_of, versions
+from tunekit.tuning.search.tuner import AllFailedError, Assignment, Event, Unchanged
+from tunekit.tuning.workers.outcomes import Candidate
+from tunekit.tuning.workers.worker import Worker
+
+_CAREFUL = FINAL._replace(telemetry=False)  # the card's other workers would be reported as strangers
+
+
+def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event], None]) -> None:
+    """The events are a trial for each variant that failed, and then the final."""
+    problem, labels, last = assignment.problem, assignment.labels, assignment.last_final
+
+    def variant(candidate: Candidate) -> tuple[object, ...]:
+        family = built_in(candidate.family)
+        source_hash = Variant(family, problem.spec, candidate.config, worker.target).source_hash
+        return family.name, source_hash, compiler_version(family.language), frozenset(candidate.config.items())
+
+    incumbent, faulty = _incumbent(assignment, worker), {trial.variant for trial in assignment.past}
+    offered = dict.fromkeys([*(assignment.portfolio or ()), incumbent or SDPA])
+    kernels = [each for each in offered if each != SDPA and variant(each) not in faulty]
+    if not kernels:
+        raise AllFailedError("every variant has failed before") if faulty else TunekitError("no family serves it")
+    if last and last.all_checked and last.versions == versions(worker):
+        raced = {each.variant for each in last.ranking}
+        if raced.issuperset(map(variant, kernels)):
+            return emit(Unchanged(last))
+
+    race, seconds = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else BRIEF)
+    failures = [outcome for outcome in race.outcomes if outcome.status != "ok"]
+    for outcome in failures:
+        emit(trial_of(outcome, worker, problem, labels))
+    if len(failures) == len(kernels):
+        raise AllFailedError(f"all {len(kernels)} variants failed; the first: {failures[0].reason}")
+    final = final_of(worker, problem, labels, race, Roles(incumbent))
+    return emit(replace(final, all_checked=True, telemetry={"seconds": seconds}))
+
+
+def _incumbent(assignment: Assignment, worker: Worker) -> Candidate | None:
+    with contextlib.suppress(TunekitError):  # it no longer suits its family's rules, or that family is a user's
+        return assignment.incumbent and candidate_of(assignment.incumbent, {}, assignment.problem, worker.target)
+    return None
