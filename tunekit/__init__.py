@@ -36,7 +36,7 @@ _HOMES = {
     "runtime.flex.entry": ("flex_attention",),
     "runtime.planning": ("warmup",),
     "runtime.policy": ("use_table",),
-    "integrations.huggingface": ("register_transformers",),
+    "integrations.huggingface.backend": ("register_transformers",),
     "integrations.patch": ("patch_sdpa",),
     "integrations.record": ("record",),
     "table": ("Entry", "Table", "load_table"),
@@ -44,7 +44,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tunekit.api import load_results, load_study, search
-    from tunekit.integrations.huggingface import register_transformers
+    from tunekit.integrations.huggingface.backend import register_transformers
     from tunekit.integrations.patch import patch_sdpa
     from tunekit.integrations.record import record
     from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain

@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from tests.support import architectures
-from tunekit.integrations import huggingface, huggingface_batching
+from tunekit.integrations.huggingface import backend, batching
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,8 +46,8 @@ def test_requests_and_documents_that_share_a_row_match_eager(name, case):
 @pytest.mark.parametrize(
     ("module", "function", "wrong", "case"),
     [
-        (huggingface_batching, "_layer_type", "full_attention", "generate_batch"),
-        (huggingface, "has_documents", False, "offsets"),
+        (batching, "_layer_type", "full_attention", "generate_batch"),
+        (backend, "has_documents", False, "offsets"),
     ],
 )
 def test_the_sweep_notices_a_lost_window_and_lost_offsets(monkeypatch, module, function, wrong, case):
@@ -57,6 +57,6 @@ def test_the_sweep_notices_a_lost_window_and_lost_offsets(monkeypatch, module, f
 
 
 def test_the_sweep_notices_a_lost_padding_mask(monkeypatch):
-    monkeypatch.setattr(huggingface, "arguments_of", lambda *_: {})
+    monkeypatch.setattr(backend, "arguments_of", lambda *_: {})
     verdict, detail = architectures.compare("bert")
     assert verdict == architectures.WRONG and detail.startswith("left")

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 import tunekit
 from tests.support.serving import servers, serving
-from tunekit.integrations import huggingface, huggingface_masks
+from tunekit.integrations.huggingface import backend, masks
 from tunekit.runtime.inputs.operands import Operands
 
 transformers = pytest.importorskip("transformers")
@@ -110,9 +110,9 @@ def seen(monkeypatch):
     def spying(function):
         return lambda *tensors, **arguments: calls.append(arguments) or function(*tensors, **arguments)
 
-    monkeypatch.setattr(huggingface, "attention", spying(tunekit.attention))
-    monkeypatch.setattr(huggingface, "attention_varlen", spying(tunekit.attention_varlen))
-    monkeypatch.setattr(huggingface_masks.LazyMask, "dense", lambda _: pytest.fail("the mask was written"))
+    monkeypatch.setattr(backend, "attention", spying(tunekit.attention))
+    monkeypatch.setattr(backend, "attention_varlen", spying(tunekit.attention_varlen))
+    monkeypatch.setattr(masks.LazyMask, "dense", lambda _: pytest.fail("the mask was written"))
     return calls
 
 
@@ -204,7 +204,7 @@ def test_offsets_apply_to_the_rows_that_they_count():
     def attend(q_offsets, k_offsets):
         offsets = {"cu_seq_lens_q": torch.tensor(q_offsets), "cu_seq_lens_k": torch.tensor(k_offsets)}
         layer = torch.nn.Identity()
-        return huggingface.attention_forward(layer, q[:, :, :4], k, v, None, position_bias=bias, **offsets)[0]
+        return backend.attention_forward(layer, q[:, :, :4], k, v, None, position_bias=bias, **offsets)[0]
 
     same = torch.tensor([0, 1, 1, 1])[:, None] == torch.tensor([0, 0, 0, 0, 1, 1])
     apart = tunekit.attention(q[:, :, :4], k, v, bias.masked_fill(~same, -torch.inf))
@@ -214,8 +214,8 @@ def test_offsets_apply_to_the_rows_that_they_count():
 
 def test_a_copy_of_a_mask_is_still_unwritten(seen):
     q, k, v = torch.randn(3, 1, 1, 6, 8).double()
-    mask = huggingface_masks.make_mask(batch_size=1, q_length=6, kv_length=6).to(torch.float64).clone()
-    out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, mask)
+    mask = masks.make_mask(batch_size=1, q_length=6, kv_length=6).to(torch.float64).clone()
+    out, _ = backend.attention_forward(torch.nn.Identity(), q, k, v, mask)
     torch.testing.assert_close(out.transpose(1, 2), tunekit.attention(q, k, v, is_causal=True))
 
 
@@ -223,24 +223,24 @@ def test_a_layer_that_is_called_with_no_mask_follows_its_flag():
     q, k, v = torch.randn(3, 1, 1, 6, 8)
     layer = twins("llama")[1].model.layers[0].self_attn
     for module, causal in ((layer, True), (torch.nn.Identity(), False)):
-        out, _ = huggingface.attention_forward(module, q, k, v, None)
+        out, _ = backend.attention_forward(module, q, k, v, None)
         torch.testing.assert_close(out.transpose(1, 2), tunekit.attention(q, k, v, is_causal=causal))
 
 
 def test_sinks_may_differ_by_token():
     q, k, v = torch.randn(3, 2, 3, 6, 8)
     sinks = torch.randn(2, 3, 6, 1)
-    out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, None, scaling=1.0, sinks=sinks)
+    out, _ = backend.attention_forward(torch.nn.Identity(), q, k, v, None, scaling=1.0, sinks=sinks)
     torch.testing.assert_close(out.transpose(1, 2), torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1] @ v)
 
 
 def test_a_mask_that_the_model_edits_is_used_as_edited():
     q, k, v = torch.randn(3, 1, 1, 6, 8)
     padding = torch.arange(6)[None] > 0
-    mask = huggingface_masks.make_mask(batch_size=1, q_length=6, kv_length=6, attention_mask=padding)
+    mask = masks.make_mask(batch_size=1, q_length=6, kv_length=6, attention_mask=padding)
     mask[..., 2] = -torch.inf
     wanted = torch.ones(6, 6, dtype=torch.bool).tril() & torch.tensor([0, 1, 0, 1, 1, 1]).bool()
-    out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, mask)
+    out, _ = backend.attention_forward(torch.nn.Identity(), q, k, v, mask)
     torch.testing.assert_close(out.transpose(1, 2)[:, :, 1:], tunekit.attention(q, k, v, wanted)[:, :, 1:])
 
 
@@ -269,13 +269,13 @@ def test_a_compiled_model_plans_a_full_mask_once_for_all_layers(server):
     tokens, graphs = prompts("none", server.device, 40)[0], []
     positions = torch.stack([torch.arange(40) % 17, torch.arange(40) % 33]).to(server.device)
 
-    def backend(graph, inputs):
+    def keep_graph(graph, inputs):
         graphs.append(graph.graph)
         return graph
 
     torch.compiler.reset()
     results = []
-    for model in (eager, torch.compile(ours, fullgraph=True, backend=backend)):
+    for model in (eager, torch.compile(ours, fullgraph=True, backend=keep_graph)):
         logits = model(tokens, position_ids=positions, use_cache=False).logits
         results.append((logits, torch.autograd.grad(logits.square().mean(), model.get_input_embeddings().weight)))
     torch.testing.assert_close(results[1], results[0], atol=1e-4 if exact else 3e-2, rtol=0)
@@ -291,9 +291,9 @@ def test_a_compiled_graph_sees_an_edit_of_its_mask():
     q, k, v = torch.randn(3, 1, 1, 6, 8)
 
     def attend():
-        mask = huggingface_masks.make_mask(batch_size=1, q_length=6, kv_length=6)
+        mask = masks.make_mask(batch_size=1, q_length=6, kv_length=6)
         mask[..., :3, :3] = 0
-        return huggingface.attention_forward(layer, q, k, v, mask)[0]
+        return backend.attention_forward(layer, q, k, v, mask)[0]
 
     layer = torch.nn.Identity()
     torch.testing.assert_close(torch.compile(attend, fullgraph=True, backend="eager")(), attend())

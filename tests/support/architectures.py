@@ -32,7 +32,7 @@ from torch.overrides import TorchFunctionMode
 import tunekit
 from tests.support import small_models, token_batches
 from tests.support.small_models import BATCH, LENGTH
-from tunekit.integrations.huggingface_masks import LazyMask
+from tunekit.integrations.huggingface.masks import LazyMask
 
 MATCHES, OWN_ATTENTION, REFUSED = "matches", "matches, with attention of its own or none", "refused"
 READS_PADDING = "matches, if padding rows that see no key give zeros: the model reads them"

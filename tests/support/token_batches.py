@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 import tunekit
 from tests.support import small_models
-from tunekit.integrations import huggingface
+from tunekit.integrations.huggingface import backend
 
 SEQUENCES = [torch.randint(4, 20, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 21, 9)]
 NEW_TOKENS = 4
@@ -59,7 +59,7 @@ def _with_offsets(model_class, config, tolerance):
                 return None
     except Exception:
         return None
-    with mock.patch.object(huggingface, "has_documents", side_effect=huggingface.has_documents) as asked:
+    with mock.patch.object(backend, "has_documents", side_effect=backend.has_documents) as asked:
         out = _with_tunekit(eager, config)(**batch)[0]
     passed_on = any("cu_seq_lens_q" in call.args[-1] for call in asked.call_args_list)
     return _distance(out, wanted) if passed_on else None

@@ -1,4 +1,4 @@
-"""tunekit as an attention implementation of Hugging Face transformers."""
+"""Registering the back end, and serving one layer's call."""
 
 import functools
 import math
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.integrations.huggingface_batching import attend_batched, is_batched, keep_for_batching
-from tunekit.integrations.huggingface_documents import check_chunks, has_documents, within_documents
-from tunekit.integrations.huggingface_masks import Arguments, arguments_of, as_tensor, make_mask
+from tunekit.integrations.huggingface.batching import attend_batched, keep_for_batching
+from tunekit.integrations.huggingface.documents import check_chunks, has_documents, within_documents
+from tunekit.integrations.huggingface.masks import Arguments, arguments_of, as_tensor, make_mask
 from tunekit.runtime.attention import attention, attention_varlen, traced_or_served
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -36,10 +36,8 @@ def register_transformers() -> None:
     transformers.AttentionInterface.register(NAME, attention_forward)
     transformers.AttentionMaskInterface.register(NAME, make_mask)  # without it, models drop their masks
     _refuse_models_with_own_classes(transformers.PreTrainedModel)
-    paged_name = f"paged|{NAME}" if "paged|sdpa" in transformers.AttentionInterface() else None
-    if paged_name:
-        transformers.AttentionInterface.register(paged_name, attention_forward)
-    keep_for_batching(NAME, paged_name)
+    transformers.AttentionInterface.register(f"paged|{NAME}", attention_forward)
+    keep_for_batching(NAME, needs_prefix="paged|sdpa" in transformers.AttentionInterface())
 
 
 @functools.cache
@@ -95,12 +93,12 @@ def attention_forward(
         if others.get(name) is not None and others[name] is not False:
             raise TunekitError(f'attn_implementation="{NAME}" does not support {name}: use "eager"')
     sinks = s_aux if sinks is None else sinks
-    by_row = sinks is not None and sinks.numel() != query.shape[1]  # kernels take one sink for each head
+    sinks_by_token = sinks is not None and sinks.numel() != query.shape[1]  # kernels take one for each head
     common: Arguments = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
-    if sinks is not None and not by_row:
+    if sinks is not None and not sinks_by_token:
         common["sinks"] = sinks.reshape(-1)
-    plain_scores = position_bias is None and not by_row
-    if is_batched(others):
+    plain_scores = position_bias is None and not sinks_by_token
+    if "write_index" in others:  # continuous batching
         if attention_mask is not None or not plain_scores:
             raise TunekitError("continuous batching takes no mask, bias or sinks by token from a layer: use generate")
         return attend_batched(module, query, key, value, others, **common), None
@@ -114,18 +112,16 @@ def attention_forward(
     if has_documents(module, query, key, arguments, others):
         check_chunks(module, key.shape[2], others)
         arguments = within_documents(query, key, attention_mask, arguments, others, may_pack=plain_scores)
-    if "offsets" in arguments:
-        return _packed(query, key, value, **arguments, **common), None
-    if "mask_plan" in arguments:
-        if plain_scores:
-            return _planned(query, key, value, **arguments, **common).transpose(1, 2).contiguous(), None
-        arguments = {"attn_mask": arguments["attn_mask"]}
     arguments = arguments | common
+    if "offsets" in arguments:
+        return _packed(query, key, value, arguments), None
+    if (plan := arguments.pop("mask_plan", None)) is not None and plain_scores:
+        return _with_plan(query, key, value, plan, arguments).transpose(1, 2).contiguous(), None
     mask = _with_bias(arguments.get("attn_mask"), position_bias)
     if mask is not None:
         arguments["attn_mask"] = mask if mask.dtype in (torch.bool, torch.float32) else mask.to(value.dtype)
-    out = attention(query, key, value, enable_gqa=True, return_lse=by_row, **arguments)
-    if by_row:  # a sink is one more score in the row's softmax, with no value
+    out = attention(query, key, value, enable_gqa=True, return_lse=sinks_by_token, **arguments)
+    if sinks_by_token:  # a sink is one more score in the row's softmax, with no value
         out, lse = out
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
@@ -134,50 +130,32 @@ def attention_forward(
 def _without_mask(module: torch.nn.Module, is_causal: bool | None, queries: int, keys: int) -> Arguments:
     """`make_mask` never leaves out a causal mask, but callers of a single layer do, and count on the layer's flag."""
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", False) and _sets_causal_flags(type(module).__module__)
+        is_causal = getattr(module, "is_causal", False) and _has_fused_attention(type(module).__module__)
     if not is_causal or queries == 1:
         return {}
     return {"is_causal": True, "align": "top_left" if queries == keys else "bottom_right"}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _sets_causal_flags(module_name: str) -> bool:
-    """Eager attention never reads the flag, so in the code of models that have no other, it may be wrong."""
-    return _has_fused_attention(module_name)
-
-
-@functools.cache
 def _has_fused_attention(module_name: str) -> bool:
+    """Eager attention never reads the flag, so in the code of models that have no other, it may be wrong."""
     members = vars(sys.modules[module_name]).values() if module_name in sys.modules else ()
     own: list[Any] = [each for each in members if isinstance(each, type) and each.__module__ == module_name]
     models = [each for each in own if hasattr(each, "_supports_sdpa")]
     return not models or any(model._supports_sdpa or model._supports_attention_backend for model in models)
 
 
-def _packed(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    offsets: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
-    **arguments: Any,
-) -> Tensor:
+def _packed(query: Tensor, key: Tensor, value: Tensor, arguments: Arguments) -> Tensor:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    offsets, longest = arguments.pop("offsets"), arguments.pop("longest")
     out: Tensor = attention_varlen(q, k, v, *offsets, *longest, **arguments)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[1:]).contiguous()
 
 
-def _planned(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor,
-    mask_plan: Tensor,
-    sinks: Tensor | None = None,
-    **settings: Any,
-) -> Tensor:
-    operands = Operands(query, key, value, attn_mask, sinks=sinks, mask_plan=mask_plan)
-    return traced_or_served(operands, Settings(enable_gqa=True, **settings))  # type: ignore[no-any-return]
+def _with_plan(query: Tensor, key: Tensor, value: Tensor, plan: Tensor, arguments: Arguments) -> Any:
+    mask, sinks = arguments.pop("attn_mask"), arguments.pop("sinks", None)
+    operands = Operands(query, key, value, mask, sinks=sinks, mask_plan=plan)
+    return traced_or_served(operands, Settings(enable_gqa=True, **arguments))
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -12,20 +12,16 @@ from tunekit.errors import TunekitError
 from tunekit.runtime.attention import attention_varlen
 
 
-def is_batched(others: dict[str, Any]) -> bool:
-    return "write_index" in others and "cu_seq_lens_q" in others
-
-
 def attend_batched(
     module: Any, query: Tensor, key: Tensor, value: Tensor, others: dict[str, Any], **arguments: Any
 ) -> Tensor:
     """Takes (1, heads, tokens, dim), and returns (1, tokens, heads, dim)."""
-    if others.get("block_table") is not None:
-        raise TunekitError("transformers has passed a page table: use max_blocks_per_request=0")
     layer_type = _layer_type(module.config, module.layer_idx)
     if layer_type not in ("full_attention", "sliding_attention"):
         raise TunekitError(f"continuous batching has no cache for layers of {layer_type}: use generate")
-    window = module.config.sliding_window if layer_type == "sliding_attention" else None
+    arguments["is_causal"] = True
+    if layer_type == "sliding_attention":
+        arguments["window_size"] = (module.config.sliding_window - 1, 0)
     if (cache := others.get("cache")) is not None:  # later releases update the cache themselves
         k, v = cache.update(key, value, module.layer_idx, others["read_index"], others["write_index"])
         longest_query, longest_key = others["max_seqlen_q"], others["max_seqlen_k"]
@@ -35,18 +31,8 @@ def attend_batched(
     key_offsets = others["cu_seq_lens_k"]
     if isinstance(key_offsets, dict):
         key_offsets, longest_key = key_offsets[layer_type], longest_key[layer_type]
-    out: Tensor = attention_varlen(
-        query[0].transpose(0, 1),
-        k,
-        v,
-        others["cu_seq_lens_q"],
-        key_offsets,
-        longest_query,
-        longest_key,
-        is_causal=True,
-        window_size=(window - 1, 0) if window else None,
-        **arguments,
-    )
+    q, query_offsets = query[0].transpose(0, 1), others["cu_seq_lens_q"]
+    out: Tensor = attention_varlen(q, k, v, query_offsets, key_offsets, longest_query, longest_key, **arguments)
     return out[None]
 
 
@@ -58,10 +44,10 @@ def _layer_type(config: Any, layer: int) -> str:
 
 
 @functools.cache
-def keep_for_batching(name: str, paged_name: str | None) -> None:
+def keep_for_batching(name: str, needs_prefix: bool) -> None:
     """transformers would swap in flash-attn where that is installed, and later releases refuse every other back end.
 
-    It has no hook for this, so the method that chooses is extended. `paged_name` is what earlier releases expect.
+    It has no hook for this, so the method that chooses is extended. Earlier releases need the prefix "paged|".
     """
     from transformers.generation.continuous_batching import ContinuousBatchingManager
 
@@ -73,8 +59,8 @@ def keep_for_batching(name: str, paged_name: str | None) -> None:
     def chosen(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         if model.config._attn_implementation != name:
             choose(manager, model, *args, **kwargs)
-        elif paged_name:
-            model.set_attn_implementation(paged_name)
+        elif needs_prefix:
+            model.set_attn_implementation(f"paged|{name}")
             manager._original_attn_impl = name  # which it restores when it stops
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = chosen

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.integrations.huggingface_masks import Arguments, as_tensor, full_mask
+from tunekit.integrations.huggingface.masks import Arguments, as_tensor, full_mask
 
 _PACKABLE = {"is_causal", "window_size", "offsets", "longest"}
 
@@ -48,18 +48,14 @@ def within_documents(
     """`arguments`, which stand for `mask`, changed so that each query sees only its own document."""
     q_offsets, k_offsets = (others[name].to(query.device) for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
     if may_pack and _PACKABLE.issuperset(arguments) and query.shape[2] == key.shape[2]:
-        return arguments | _as_packed(q_offsets, k_offsets, others, query.shape[0] * query.shape[2])
+        lengths, rows = (others.get("max_length_q"), others.get("max_length_k")), query.shape[0] * query.shape[2]
+        longest = tuple(rows if length is None else int(length) for length in lengths)
+        return arguments | {"offsets": (q_offsets, k_offsets), "longest": longest}
     same = _documents(query, q_offsets)[:, None, :, None] == _documents(key, k_offsets)[:, None, None, :]
     if mask is None:
         return arguments | {"attn_mask": same}
     given = arguments["attn_mask"] if arguments.keys() - {"mask_plan"} == {"attn_mask"} else as_tensor(mask)
     return full_mask(given & same) if given.dtype == torch.bool else {"attn_mask": torch.where(same, given, -math.inf)}
-
-
-def _as_packed(q_offsets: Tensor, k_offsets: Tensor, others: dict[str, Any], rows: int) -> Arguments:
-    lengths = [others.get(name) for name in ("max_length_q", "max_length_k")]
-    longest = tuple(rows if length is None else int(length) for length in lengths)
-    return {"offsets": (q_offsets, k_offsets), "longest": longest}
 
 
 def _documents(tensor: Tensor, offsets: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def make_mask(**request: Any) -> Tensor | None:
         return masks.sdpa_mask(**request)  # type: ignore[no-any-return]
     if not torch.compiler.is_compiling() and torch_private.in_jit_trace():
         return masks.eager_mask(**request)  # type: ignore[no-any-return]
-    rule = _rule(request, masks)
+    rule = _rule_of(request.get("mask_function", masks.causal_mask_function), request, masks)
     arguments = None if rule is None else _arguments(rule, request)
     hides_nothing = arguments is not None and not arguments
     if hides_nothing and request.get("allow_is_bidirectional_skip") and request.get("attention_mask") is None:
@@ -148,17 +148,6 @@ def as_tensor(mask: Tensor) -> Tensor:
     return mask.dense() if isinstance(mask, LazyMask) else mask
 
 
-def _rule(request: dict[str, Any], masks: Any) -> Rule | None:
-    function = request.get("mask_function", masks.causal_mask_function)
-    if function is masks.causal_mask_function:
-        return Rule(causal=True)
-    if function is masks.bidirectional_mask_function:
-        return Rule(causal=False)
-    if torch.compiler.is_dynamo_compiling():
-        return _window_by_request(request)
-    return _rule_of(function, masks)
-
-
 def _window_by_request(request: dict[str, Any]) -> Rule | None:
     """torch.compile cannot look into a closure. But transformers allows a skip only where it has added no overlay."""
     size, config = request.get("local_size"), request.get("config")
@@ -171,10 +160,12 @@ def _window_by_request(request: dict[str, Any]) -> Rule | None:
     return None
 
 
-def _rule_of(function: Any, masks: Any) -> Rule | None:
+def _rule_of(function: Any, request: dict[str, Any], masks: Any) -> Rule | None:
     """Reads the closures that transformers composes. Any that is not known here gives None."""
     if function is masks.causal_mask_function or function is masks.bidirectional_mask_function:
         return Rule(causal=function is masks.causal_mask_function)
+    if torch.compiler.is_dynamo_compiling():
+        return _window_by_request(request)
     maker, captured = _closure(function, masks)
     if maker != "and_masks" or len(captured["mask_functions"]) != 2:
         return None
@@ -188,7 +179,7 @@ def _rule_of(function: Any, masks: Any) -> Rule | None:
         return None
     if first_maker == "remap_positions_for_packed_sequence":  # it leaves distances within a document as they are
         first = in_first["mask_function"]
-    rule = _rule_of(first, masks)
+    rule = _rule_of(first, request, masks)
     if rule is None or rule.documents is not None:
         return None
     return rule._replace(documents=in_second["packed_sequence_mask"])
@@ -205,11 +196,8 @@ def _closure(function: Any, masks: Any) -> tuple[str | None, dict[str, Any]]:
 def _arguments(rule: Rule, request: dict[str, Any]) -> Arguments | None:
     """None where only a full mask says it."""
     batch, queries, keys = request["batch_size"], request["q_length"], request["kv_length"]
-    first_key, device, padding = (
-        request.get("kv_offset", 0),
-        request.get("device", "cpu"),
-        request.get("attention_mask"),
-    )
+    device, padding = request.get("device", "cpu"), request.get("attention_mask")
+    first_key = request.get("kv_offset", 0)
     first_query = request.get("q_offset", 0) - first_key  # its position among the keys
     on_host = not isinstance(first_query, Tensor)
     if isinstance(first_key, Tensor) or (padding is not None and (padding.ndim != 2 or padding.shape[0] != batch)):

@@ -1,0 +1,1 @@
+"""flash-attn's interface, which `tunekit.flash_attn` makes public."""

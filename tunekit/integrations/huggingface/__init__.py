@@ -1,0 +1,1 @@
+"""tunekit as an attention implementation of Hugging Face transformers."""
