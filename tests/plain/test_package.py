@@ -3,6 +3,7 @@ import pkgutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -35,6 +36,13 @@ def test_lookups_and_shapes_need_the_standard_library_only():
 def test_the_lookup_command_and_deriving_a_table_import_nothing_heavy():
     script = "import sys, tunekit.cli.lookup, tunekit.tuning.store.derive; print(*sys.modules)"
     assert not {"torch", "triton", "optuna", "pandas", "jinja2"} & set(python("-c", script).stdout.split())
+
+
+def test_each_dependency_has_a_lower_bound_for_ci_to_install():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [project["optional-dependencies"][extra] for extra in ("dask", "hf", "test")]
+    unbounded = [name for names in (project["dependencies"], *extras) for name in names if ">=" not in name]
+    assert unbounded == ["tunekit-attention[dask,hf]"]
 
 
 def test_a_wheel_built_from_the_sdist_finds_its_data(tmp_path):
