@@ -55,7 +55,8 @@ class Load(NamedTuple):
         weight = p.batch / sum(group.entries for group in groups)
         window = call.window_left + call.window_right + 1
         sequences, unseen_keys = [], 0.0
-        for entries, queries, keys in groups:
+        for group in groups:
+            entries, queries, keys = group.entries, max(1, group.queries), max(1, group.keys)
             seen_keys = min(keys, queries + (call.window_left if call.bottom_right else call.window_right))
             kept, streamed = (seen_keys, queries) if p.backward else (queries, seen_keys)
             mean_seen = p.visible_pairs(queries, keys) / kept

@@ -67,4 +67,5 @@ def _most_steps(tiling: Tiling, workers: int, together: float) -> float:
 
 def _norm(a: float, b: float, order: float) -> float:
     """The larger of the two, and more the closer they are."""
-    return float((a**order + b**order) ** (1 / order))
+    larger = max(a, b)
+    return float(larger * (1 + (min(a, b) / larger) ** order) ** (1 / order))
