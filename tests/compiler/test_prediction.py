@@ -1,14 +1,21 @@
-"""A near entry serves with the kind of tile that wastes least on the call."""
+"""A call with no entry of its own gets the config with the least predicted time."""
 
+import math
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from tests.support.serving import entry_for
 from tunekit.kernels.cuda.sm90.forward.family import FAMILY
+from tunekit.kernels.registry import supporting
 from tunekit.kernels.target import for_arch
+from tunekit.kernels.tiling import Load
 from tunekit.problem import Problem
 from tunekit.select.bundle import write_bundle
 from tunekit.select.choice import Chooser
+from tunekit.select.cost import cost_us, fitted_rates
 from tunekit.table import Choice, Entry, Table, load_table
 
 CARD = for_arch("sm_90")._replace(gpu="Example GPU")
@@ -66,3 +73,64 @@ def test_without_a_compiler_only_bundled_tiles_stand_in(tmp_path, monkeypatch):
     assert served(Chooser(load_table(tmp_path / "bundle"), compile=False), seq=384) == (192, 0, 3)
     only_the_winner = Table([ENTRY], sources=load_table(tmp_path / "winner").sources)
     assert served(Chooser(only_the_winner, compile=False), seq=384) == (256, 0, 3)
+
+
+def first_pick(entries, problem):
+    return next(Chooser(Table(entries)).picks(problem, False, CARD))
+
+
+def lost_to_sdpa(problem, family, time_us, sdpa_us):
+    kernel = Choice(family=family, config=entry_for(problem, CARD, family).config, time_us=time_us)
+    return entry_for(problem, CARD, "torch", time_us=sdpa_us, sdpa_us=sdpa_us, runners_up=(kernel,))
+
+
+def test_a_time_follows_the_work():
+    picks = [first_pick([ENTRY], replace(TUNED, batch=batch)) for batch in (66, 132)]
+    assert [pick.time_us for pick in picks] == pytest.approx([200, 400], rel=0.1)
+
+
+def test_sdpa_serves_between_entries_only_near_those_that_it_won():
+    short = lost_to_sdpa(replace(TUNED, batch=256, seq=64, kv_seq=64), "cuda_sm90", 65.0, 50.0)
+    entries = [short, replace(ENTRY, sdpa_us=150.0)]
+    by_sdpa = first_pick(entries, replace(short.problem, batch=200, seq=60, kv_seq=60))
+    assert by_sdpa.variant is None and "predicted" in by_sdpa.reason
+    assert first_pick(entries, replace(TUNED, seq=400, kv_seq=400)).variant
+
+
+@pytest.mark.parametrize(("forward_sdpa_us", "by_kernels"), [(150.0, True), (105.0, False)])
+def test_a_backward_kernel_may_lose_what_the_forward_one_gains(forward_sdpa_us, by_kernels):
+    backward = lost_to_sdpa(replace(TUNED, backward=True), "cuda_sm90_backward", 320.0, 300.0)
+    entries = [backward, replace(ENTRY, sdpa_us=forward_sdpa_us)]
+    assert bool(first_pick(entries, replace(backward.problem, layout="blhd")).variant) == by_kernels
+    assert first_pick(entries, backward.problem).variant is None
+
+
+def test_a_users_slow_entry_serves_near_it_before_the_shipped_ones():
+    shipped = load_table("shipped")
+    card = CARD._replace(gpu=shipped.gpus[0])
+    own = entry_for(replace(TUNED, seq=333, kv_seq=333), card, "triton", time_us=9999.0)
+    chooser = Chooser(Table([own, *shipped]))
+    near, far = (next(chooser.picks(replace(TUNED, seq=n, kv_seq=n), False, card)) for n in (340, 9000))
+    assert (near.variant.family.name, far.variant.family.name) == ("triton", "cuda_sm90")
+
+
+SIZES = st.integers(1, 300) | st.integers(1, 2**30 - 1)
+FEATURES = [
+    *({}, {"backward": True}, {"backward": True, "ragged": "packed"}, {"ragged": "padded"}, {"mask": "additive"}),
+    *({"page": 16}, {"page": 1, "requests": "2x0/7 1x5/0 3x1/900", "batch": None, "seq": None, "kv_seq": None}),
+]
+
+
+@settings(deadline=None, derandomize=True, database=None, max_examples=300)
+@given(
+    st.fixed_dictionaries({"seq": SIZES, "kv_seq": SIZES, "batch": st.integers(1, 300)}),
+    st.sampled_from([{"heads": 1}, {"heads": 71, "kv_heads": 1}, {"heads": 28, "kv_heads": 4}]),
+    st.sampled_from([{}, {"causal": True}, {"window_left": 0, "window_right": 3, "align": "bottom_right"}]),
+    st.sampled_from(FEATURES),
+)
+def test_every_family_costs_some_finite_time_at_any_size(sizes, heads, visible, features):
+    problem = Problem.of(dim=128, **sizes | heads | visible | features)
+    load = Load.of(problem, CARD)
+    for family in supporting(problem.spec, CARD):
+        tiling = family.tiling(load, family.default(problem, CARD))
+        assert 1 < cost_us(load, tiling, fitted_rates()[family.operation]) < math.inf

@@ -10,6 +10,8 @@ from benchmarks.lookup_model import verdicts
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
+from tunekit.problem import Problem
+from tunekit.select.choice import Chooser
 from tunekit.shapes import read_shapes
 from tunekit.table import TORCH, load_table
 
@@ -56,3 +58,13 @@ def test_the_choice_for_a_held_out_entry_is_close_to_its_winner(shipped):
     assert statistics.median(abs(verdict.error) for verdict in judged) < 0.07
     assert statistics.median(losses) < 0.01 and statistics.mean(losses) < 0.035
     assert sum(verdict.by_sdpa for verdict in judged) < 0.01 * len(judged)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (16, 16), (24, 24), (112, 48), (64, 256), (320, 320), (512, 512)])
+def test_no_hopper_call_goes_to_sdpa_for_want_of_an_entry(shipped, dim, v_dim, backward):
+    chooser, card = Chooser(shipped), for_arch("sm_90")._replace(gpu="NVIDIA H200")
+    for causal, batch, seq in itertools.product((False, True), (1, 300), (3, 50, 700, 30000)):
+        problem = Problem.of(batch=batch, seq=seq, dim=dim, v_dim=v_dim, causal=causal, backward=backward)
+        pick = next(chooser.picks(problem, False, card))
+        assert pick.variant or pick.entry, problem
