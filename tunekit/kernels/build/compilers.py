@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from tunekit.kernels.family import Family
 
 TRITON_REVISION = 1  # raise it with any change in how Triton is driven: its passes, its hints or its ptxas
-_NVRTC_OF_CUDA = {"12": "nvidia-cuda-nvrtc-cu12"}
 
 
 def options(family: "Family", arch: str) -> list[str]:
@@ -22,14 +21,18 @@ def options(family: "Family", arch: str) -> list[str]:
 def compiler_version(language: str) -> str:
     """Such as "nvrtc 13.0.88"."""
     if language == "triton":
-        return f"triton {_version('triton')}"
+        return f"triton {_version('triton')}" + (" for CUDA 12" if is_cuda_12() else "")  # which limits its ptxas
     return f"nvrtc {_version(nvrtc_distribution())}"
 
 
+@cache
+def is_cuda_12() -> bool:
+    """Whether torch, which pins cuda-bindings, is built for CUDA 12. Its driver may then refuse CUDA 13's cubins."""
+    return _version("cuda-bindings").startswith("12.")
+
+
 def nvrtc_distribution() -> str:
-    """That of the CUDA release of cuda-bindings, which torch pins. An older driver cannot load a newer one's cubins."""
-    cuda = _version("cuda-bindings").partition(".")[0]
-    return _NVRTC_OF_CUDA.get(cuda, "nvidia-cuda-nvrtc")
+    return "nvidia-cuda-nvrtc-cu12" if is_cuda_12() else "nvidia-cuda-nvrtc"
 
 
 def _version(distribution: str) -> str:

@@ -19,11 +19,13 @@ import triton.language as tl
 from triton import knobs
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.build.compilers import is_cuda_12
 
 # The interpreter swaps out the contents of `triton.language` while it runs. Whatever reads them holds this lock.
 LANGUAGE_LOCK = threading.RLock()
@@ -66,7 +68,9 @@ def compile_stages(
     """
     gpu = GPUTarget("cuda", capability, 32)
     backend = make_backend(gpu)
-    options = backend.parse_options(dict(settings))
+    assembler = assembler_for(capability)
+    ptx_version = min(ptx_get_version(get_ptxas(each).version) for each in (capability, assembler))
+    options = backend.parse_options({"ptx_version": ptx_version, **settings})
     if options.num_ctas != 1 or options.launch_cooperative_grid:
         raise BuildError("clusters and cooperative grids cannot be launched")
     source = ASTSource(function, signature, attrs={place: [["tt.divisibility", 16]] for place in aligned})
@@ -79,20 +83,28 @@ def compile_stages(
         code = source.make_ir(gpu, options, functions, backend.get_module_map(), context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
-    if capability == 90 and _release(knobs.nvidia.ptxas_blackwell) > _release(knobs.nvidia.ptxas):
-        # Triton carries two assemblers, and keeps the newer for Blackwell. The older one of Triton 3.6, ptxas 12.8,
-        # can compute a wgmma descriptor from a register that it never set: it did where tiles of two swizzles shared
-        # an address. Where TRITON_PTXAS_PATH names a still newer one, no other can read the PTX that is made for it.
-        newer = make_backend(GPUTarget("cuda", 100, 32))
-        stages["cubin"] = lambda ptx, metadata: newer.make_cubin(ptx, metadata, options, capability)
+    assembling = make_backend(GPUTarget("cuda", assembler, 32))
+    stages["cubin"] = lambda ptx, metadata: assembling.make_cubin(ptx, metadata, options, capability)
     metadata = {"target": gpu, **vars(options)}
     for stage in stages.values():
         code = stage(code, metadata)
         yield code, metadata
 
 
-def _release(tool: Any) -> tuple[int, ...]:
-    return tuple(map(int, tool.version.split(".")))
+def assembler_for(capability: int) -> int:
+    """Triton carries two releases of ptxas, and picks one by a card's capability. This gives one that picks rightly.
+
+    That is the card's own, unless the driver may be unable to load its cubins, or it is older than 12.9 on Hopper.
+    ptxas 12.8 can compute a wgmma descriptor from a register that it never set: it did where tiles of two swizzles
+    shared an address.
+    """
+    for candidate in (capability, 90, 100):
+        release = tuple(map(int, get_ptxas(candidate).version.split(".")))
+        is_too_new = is_cuda_12() and release >= (13, 0)
+        is_faulty = capability == 90 and release < (12, 9)
+        if not is_too_new and not is_faulty:
+            return candidate
+    raise BuildError(f"no ptxas of Triton's suits sm_{capability} here: set TRITON_PTXAS_PATH to a ptxas 12.9")
 
 
 # ---- The interpreter ----
