@@ -76,6 +76,7 @@ def test_the_output_goes_where_it_is_asked_to(server, contiguous):
     out = q.new_zeros(q.shape) if contiguous else q.new_zeros(2, 4, 3, 64).transpose(1, 2)
     assert tunekit.attention_paged(q, *cache.arguments, out=out) is out
     cache.assert_right(out, q)
+    assert_served(server)
 
 
 def test_a_paged_call_compiles_and_is_explained(kernel_server):
@@ -98,6 +99,7 @@ def test_a_graph_follows_new_lengths_and_tables(gpu_server):
     captured_lengths.copy_(lengths)
     graph.replay()
     cache.assert_right(out, q)
+    assert_served(gpu_server)
 
 
 POOL = torch.zeros(5, 16, 2, 16, dtype=torch.float16)

@@ -17,7 +17,7 @@ import tunekit
 from tests.support.serving import entry_for
 from tunekit.kernels.build.binary import Binary, read_binary
 from tunekit.kernels.build.cache import cache_path
-from tunekit.kernels.registry import BUILT_IN, built_in
+from tunekit.kernels.registry import built_in, supporting
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 from tunekit.runtime.launch.driver import target_of
@@ -75,7 +75,7 @@ tunekit.attention(*torch.randn(3, 1, 1, 8, 8))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", BUILT_IN)
+@pytest.mark.parametrize("family", [family.name for family in supporting(TUNED.spec, H100)])
 def test_a_bundle_serves_first_calls_with_no_compiler(tmp_path, family):
     target = target_of(torch.device("cuda"))
     if reason := built_in(family).why_unsupported(TUNED.spec, target):

@@ -22,9 +22,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:return_lse is deprecated"),
 ]
 FACTOR = 1
+GPU_SERVERS = servers(("cuda", "triton"), ("cuda", "cuda_sm90"))
+on_a_gpu = pytest.mark.parametrize("server", GPU_SERVERS, indirect=True)
 
 
-@pytest.fixture(params=servers(("cpu", "triton"), ("cuda", "triton"), ("cuda", "cuda_sm90")))
+@pytest.fixture(params=[*servers(("cpu", "triton")), *GPU_SERVERS])
 def server(request, monkeypatch):
     yield from serving(*request.param, monkeypatch)
 
@@ -231,10 +233,8 @@ def test_a_block_mask_that_is_made_inside_the_graph(kernel_server, made):
     check(kernel_server, kernel_server.qkv(1, 1, 128, 64), means=causal, attend=compiled)
 
 
-@pytest.mark.gpu
+@on_a_gpu
 def test_a_graphs_replay_sees_new_captured_values(server):
-    if server.device == "cpu":
-        pytest.skip("graphs are CUDA's")
     document, qkv = torch.arange(100, device="cuda") // 50, server.qkv(1, 2, 100, 64)
     mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 100)
     before, graph = check(server, qkv, None, mask), torch.cuda.CUDAGraph()
@@ -389,10 +389,8 @@ def test_what_reads_the_mask_itself_gets_it(kernel_server, tmp_path):
     assert torch.equal(operands.mask, create_mask(mask.mask_mod, 1, 1, 200, 200, kernel_server.device))
 
 
-@pytest.mark.gpu
+@on_a_gpu
 def test_compiled_into_cuda_graphs(server):
-    if server.device == "cpu":
-        pytest.skip("graphs are CUDA's")
     torch.compiler.reset()
     attend, document = torch.compile(tunekit.flex_attention, mode="reduce-overhead"), torch.arange(100).cuda() // 50
     mask, qkv = blocks(server, lambda b, h, i, j: document[i] == document[j], 100), server.qkv(1, 2, 100, 64)

@@ -1,5 +1,6 @@
 """Triton's compiler and interpreter, as tunekit drives them."""
 
+import contextlib
 import inspect
 import math
 import random
@@ -103,8 +104,8 @@ def test_configs_drawn_from_the_space(seed):
     flags = {"heads": 4, "kv_heads": 2, "seq": 333, "kv_seq": 592, "dim": (64, 72, 128)[seed % 3]}
     flags |= {"causal": seed % 2 == 0, "align": "bottom_right", "mask": "bool" if seed >= 8 else None}
     candidates = Candidates(load_space(FAMILY), Problem.of(batch=1, **flags), kernel.target)
-    (config,) = candidates.sample(1, random.Random(seed))
-    try:
-        kernel.check(*kernel.inputs("peaked", **flags), **config)
-    except RejectedError as error:
-        pytest.skip(str(error))
+    for config in candidates.sample(8, random.Random(seed)):
+        with contextlib.suppress(RejectedError):  # only the compiler can tell that it does not fit
+            kernel.check(*kernel.inputs("peaked", **flags), **config)
+            return
+    pytest.fail("none of the configs fits the card")

@@ -20,14 +20,22 @@ gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
 BACKWARD_ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in BACKWARD]
 BACKWARD_EVERYWHERE = [pytest.param(("triton_backward", "cpu"), id="triton_backward-interpreter"), *BACKWARD_ON_A_GPU]
 
-# All that a family may refuse. A test of any other feature fails if the family drops it.
+# The flags and knobs that tests use and a family lacks. A test of any other fails if the family drops or renames it.
+_TRITONS_KNOBS = {"loads", "separate_loops"}
 LACKING = {
-    "cuda_sm90": {"paged", "kv_dtype"},
-    "cuda_sm80": {"qk_dtype", "paged", "kv_dtype"},
+    "cuda_sm90": {"page", *_TRITONS_KNOBS},
+    "cuda_sm80": {"page", "qk_dtype", *_TRITONS_KNOBS},
+    "triton": {"page_loads", "plan_bias"},
 }
 
 # Smaller than the interpreter's default, so that short sequences still span several tiles.
 _INTERPRETER_TILES = {"block_m": 64, "block_n": 64}
+
+
+def can_run(name, needs):
+    """Whether a family can run a case that uses these flags and knobs."""
+    lacks_pages = "paged" in built_in(name).required_features and "page" not in needs
+    return not lacks_pages and LACKING.get(name, set()).isdisjoint(needs)
 
 
 class Kernel:
@@ -38,6 +46,8 @@ class Kernel:
         self.on_gpu = device == "cuda"
         self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
         self.target = target_of(self.device)
+        if self.target.arch != "sm_90" and "sm90" in name:
+            pytest.skip("needs a Hopper GPU")
 
     def inputs(self, kind="normal", variations=(), **flags):
         """Operands and settings: one head of 64 columns unless the flags say more. The LSE is asked for."""
@@ -49,22 +59,14 @@ class Kernel:
         return torch.as_tensor(values).to(self.device, dtype)
 
     def plan(self, operands, settings, **knobs):
-        """Skips the test if the family is known to lack a feature of the call, or refuses these knobs."""
         family, (problem, call) = self.family, describe(operands, settings)
         spec = problem.spec
-        if missing := spec.features & LACKING.get(family.name, set()):
-            pytest.skip(f"{family.name} has no {', '.join(missing)}")
-        if missing := family.required_features - spec.features:
-            pytest.skip(f"{family.name} needs {', '.join(missing)}")
-        if self.target.arch != "sm_90" and "sm90" in family.name:
-            pytest.skip("needs a Hopper GPU")
         assert family.why_unsupported(spec, self.target) is None
-        if missing := knobs.keys() - {knob.name for knob in family.knobs}:
-            pytest.skip(f"{family.name} has no knob {', '.join(missing)}")
-        config = {**family.default(problem, self.target), **({} if self.on_gpu else _INTERPRETER_TILES), **knobs}
+        default = {**family.default(problem, self.target), **({} if self.on_gpu else _INTERPRETER_TILES)}
+        config = default | family.checked(knobs)
         if reason := family.why_not(spec, config, self.target):
-            assert knobs, f"the default config is refused: {reason}"
-            pytest.skip(reason)
+            assert self.on_gpu and self.target.arch != "sm_90" and knobs, reason
+            pytest.skip(f"needs a Hopper GPU: {reason}")
         return make_plan(Variant(family, spec, family.complete(config), self.target), call, self.device)
 
     def run(self, operands, settings, **knobs):

@@ -51,9 +51,9 @@ class Server(NamedTuple):
         kv_shape = (*shape[:-2], shape[-2] if keys is None else keys, shape[-1])
         return self.tensors(shape, kv_shape, kv_shape, **options)
 
-    def assert_served(self, masked=False):
-        """That a family's test has not passed on PyTorch. Only the Triton family need take a mask."""
-        if self.family == "triton" or (self.family and not masked):
+    def assert_served(self):
+        """That a family's test has not passed on PyTorch."""
+        if self.family:
             counts = tunekit.stats()
             assert {name.split()[0] for name in counts["kernels"] if "_backward" not in name} == {self.family}, counts
             assert not counts["fallbacks"], counts

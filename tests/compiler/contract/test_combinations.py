@@ -49,6 +49,7 @@ def test_the_outputs_columns_in_parts(kernel, v_dim, v_splits):
 
 
 @pytest.mark.parametrize("flags", [{}, {"causal": True}, {"window_left": 150, "mask": "bool"}], ids=named)
+@pytest.mark.needs("separate_loops")
 def test_one_loop_for_all_tiles(kernel, flags):
     kernel.check(*kernel.inputs(seq=200, **flags), separate_loops=False)
 

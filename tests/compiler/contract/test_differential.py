@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE
+from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE, Kernel
 from tunekit import TunekitError
 from tunekit.kernels.build.binary import RejectedError
 from tunekit.kernels.family import Variant
@@ -94,11 +94,10 @@ def random_variations(rng, problem, fp32_mask):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kernel", KERNELS, indirect=True)
-def test_one_random_binary_on_random_calls(kernel, seed):
+@pytest.mark.parametrize("where", KERNELS)
+def test_one_random_binary_on_random_calls(where, seed):
+    kernel = Kernel(*where)
     family, target, rng = kernel.family, kernel.target, random.Random(f"{kernel.family.name} {seed}")
-    if target.arch != "sm_90" and "sm90" in family.name:
-        pytest.skip("needs a Hopper GPU")
     features, fp32_mask = random_features(rng, kernel)
     first = random_problem(rng, kernel, features)
     (space,) = SearchSettings.of([family.name]).candidates(first, target).values()

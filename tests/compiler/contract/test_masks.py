@@ -80,9 +80,8 @@ def test_wholly_hidden_blocks_are_never_multiplied(kernel, dtype, split_keys):
 
 @gpu_only
 @pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.needs("plan_bias")  # the other families multiply such blocks
 def test_the_lowest_finite_number_hides_blocks_from_rows_that_see_another_key(kernel, planned):
-    if kernel.family.language != "cuda":
-        pytest.skip("the family multiplies such blocks")
     operands, settings = kernel.inputs(seq=200, kv_seq=800, dtype="bf16")
     visible = torch.ones(1, 1, 200, 800, dtype=torch.bool).tril()
     mask = as_mask(kernel, visible, torch.bfloat16, torch.finfo(torch.bfloat16).min)

@@ -95,6 +95,7 @@ def test_8_bit_q_and_k(kernel, qk_dtype, scales):
 
 @SPLITS
 @pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-12, 1e-3, -1e-3, 0.2, 0.3, -50.0])
+@pytest.mark.needs("qk_dtype")
 def test_int8_scores_that_rise_in_any_unit(kernel, scale, split_keys):
     operands, settings = kernel.inputs(seq=20, kv_seq=600, qk_dtype="int8", causal=True, align="bottom_right")
     q, k = operands.q // 32, operands.k // 32
@@ -105,6 +106,7 @@ def test_int8_scores_that_rise_in_any_unit(kernel, scale, split_keys):
 
 @pytest.mark.parametrize("scale", [2**-20, -(2**-20)])
 @pytest.mark.parametrize("dim", [256, 272])
+@pytest.mark.needs("qk_dtype")
 def test_the_largest_int8_products(kernel, dim, scale):
     operands, settings = kernel.inputs(seq=4, kv_seq=200, dim=dim, v_dim=64, qk_dtype="int8")
     operands.q.fill_(-128)

@@ -8,6 +8,7 @@ import torch
 from tests.support.contract import gpu_only, named
 from tunekit.tuning.check.check import assert_right
 
+pytestmark = pytest.mark.needs("page")
 GROUPED = {"heads": 2, "kv_heads": 1}
 MIXED = "1x70/150 1x3/90 2x1/21"
 

@@ -77,7 +77,7 @@ def test_sizes_and_strides_are_not_compiled_in(kernel):
         for flags in ({"seq": 9}, {"seq": 200, "batch": 2, "heads": 4, "kv_heads": 2, "layout": "blhd"})
     )
     config = kernel.family.default(large.problem, kernel.target)
-    assert len({Variant(kernel.family, d.spec, config, kernel.target).source_hash for d in (small, large)}) == 1
+    assert len({Variant(kernel.family, d.problem.spec, config, kernel.target).source_hash for d in (small, large)}) == 1
 
 
 def assert_sampled_rows_right(out, lse, operands, settings):
