@@ -32,9 +32,9 @@ def selected():
     return [shape.problem for shape in standard_shapes() if shape.problem.dim == 48 and shape.problem.backward]
 
 
-def test_the_benchmarks_rows_come_first_and_the_rest_cover_odd_heads_in_both_passes():
+def test_the_benchmarks_rows_come_early_and_the_rest_cover_odd_heads_in_both_passes():
     kinds = [shape.extra["kind"] for shape in standard_shapes()]
-    assert set(kinds[: kinds.count(BENCHMARK)]) == {BENCHMARK}
+    assert kinds[0] == BENCHMARK not in kinds[len(kinds) // 3 :]
     problems = [shape.problem for shape in standard_shapes()]
     for backward in (False, True):
         own = [problem for problem in problems if problem.backward == backward]

@@ -19,7 +19,7 @@ from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
 from tunekit.shapes import Shape
 from tunekit.table import Choice, Entry
-from tunekit.tuning.search.candidates import Candidates
+from tunekit.tuning.search.candidates import Grid
 from tunekit.tuning.search.space import load_space
 from tunekit.tuning.search.standard import BENCHMARK
 from tunekit.tuning.workers.outcomes import Candidate
@@ -84,8 +84,7 @@ def _portfolio(problems: Sequence[Problem], entries: Sequence[Entry], target: Ta
         evidence.append(_Evidence(_DEFAULT_WEIGHT, {Candidate(family.name, default): _DEFAULT_LOSS}))
     chosen = _cover(evidence, size)
     if len(chosen) < size:
-        largest = max(problems, key=lambda problem: problem.flops)
-        by_turns = itertools.zip_longest(*(_neighbours(each, largest, target) for each in chosen))
+        by_turns = itertools.zip_longest(*(_neighbours(each, spec, target) for each in chosen))
         chosen = list(dict.fromkeys([*chosen, *filter(None, itertools.chain(*by_turns))]))
     return chosen[:size]
 
@@ -166,12 +165,12 @@ def _adapted(candidate: Candidate, spec: Spec, target: Target) -> Candidate | No
     return None
 
 
-def _neighbours(candidate: Candidate, problem: Problem, target: Target) -> Iterator[Candidate]:
-    """The configs of the family's space that differ in one compiled knob, small steps first."""
+def _neighbours(candidate: Candidate, spec: Spec, target: Target) -> Iterator[Candidate]:
+    """The working configs of the family's space that differ in one compiled knob, small steps first."""
     family = built_in(candidate.family)
-    grid = Candidates(_space_of(family), problem, target)
-    compiled = Variant(family, problem.spec, candidate.config, target).constants
+    grid = Grid(_space_of(family).values, lambda config: family.why_not(spec, config, target))
+    compiled = Variant(family, spec, candidate.config, target).constants
     for point in filter(grid.allows, grid.neighbours(grid.rounded(candidate.config))):
         config = family.at_other_sizes(grid.config(point))
-        if Variant(family, problem.spec, config, target).constants != compiled:
+        if Variant(family, spec, config, target).constants != compiled:
             yield Candidate(family.name, dict(config))

@@ -1,6 +1,6 @@
 """The standard problems: those that the lookup needs on a card, and that make the shipped table.
 
-The benchmarks' rows come first. The others have seeded random sizes, off the tile sizes as real calls are.
+They are the benchmarks' rows, and others with seeded random sizes, off the tile sizes as real calls are.
 """
 
 import itertools
@@ -113,20 +113,22 @@ _MOST_ELEMENTS = 2**27  # of Q, and of K
 _WIDEST_GROUP = 2**13  # heads times head dim
 _TABLE_WIDTHS = (None, None, 32_768, 131_072)  # keys that a page table has room for
 _FIRST_ROUND = 0.6  # of each series
-_SIDE_BY_SIDE = 6  # series whose problems alternate, so that the workers of a card seldom check the same variants
+# A stage has some of the benchmarks' rows, which keep the compilers busy, and some series, which keep the card busy.
+# The series' problems alternate, so that the workers of a card seldom check the same variants.
+_STAGE_ROWS, _STAGE_SERIES = 18, 6
 
 
 @cache
 def standard_shapes() -> tuple[Shape, ...]:
     """Each has its kind in the column `kind`. All series get some problems before any gets its last ones."""
-    placed = []
+    placed = [((False, number // _STAGE_ROWS, -1), row) for number, row in enumerate(_benchmark_rows())]
     specs = [(series, dims) for series in SERIES for dims in series.dims]
     for place, (series, dims) in enumerate(specs):
         for number, shape in enumerate(_drawn(series, dims)):
             is_later = number >= _FIRST_ROUND * series.count
-            placed.append(((is_later, place // _SIDE_BY_SIDE, number), shape))
+            placed.append(((is_later, place // _STAGE_SERIES, number), shape))
     shapes: dict[Problem, Shape] = {}
-    for shape in [*_benchmark_rows(), *(shape for _, shape in sorted(placed, key=lambda pair: pair[0]))]:
+    for _, shape in sorted(placed, key=lambda pair: pair[0]):
         problem = simplified(shape.problem)  # the form that a call looks up first
         shapes.setdefault(problem, replace(shape, problem=problem))
     return tuple(shapes.values())
