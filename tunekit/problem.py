@@ -52,6 +52,16 @@ class Spec(NamedTuple):
         return "backward" if self.backward else "forward"
 
     @property
+    def additive(self) -> bool:
+        """Whether the mask is added to the scores."""
+        return self.mask not in (None, "bool")
+
+    @property
+    def mask_bytes(self) -> int:
+        """The size of one element of the mask."""
+        return {None: 0, "bool": 1, "additive_fp32": 4}.get(self.mask, 2)
+
+    @property
     def qk_bytes(self) -> int:
         """The size of one element of Q, and of K unless that lies in an 8-bit cache."""
         return 1 if self.qk_dtype else 2

@@ -11,7 +11,6 @@ from tunekit.kernels.target import Target
 from tunekit.problem import Problem
 
 _SAMPLED_LENGTHS = 4  # of a ragged batch that names no requests
-_MASK_BYTES = {None: 0, "bool": 1, "additive": 2, "additive_fp32": 4}
 
 
 class Tiling(NamedTuple):
@@ -66,7 +65,7 @@ class Load(NamedTuple):
         edges = (p.window_left is not None) + (p.causal or p.window_right is not None)
         unseen_bytes = unseen_keys * p.kv_heads * (p.dim * p.spec.k_bytes + p.v_dim * p.spec.v_bytes)
         mask_sizes = zip((p.batch, p.heads, p.seq, p.kv_seq), call.mask_strides, strict=True)
-        mask_bytes = max(size * stride for size, stride in mask_sizes) * _MASK_BYTES[p.mask]
+        mask_bytes = max(size * stride for size, stride in mask_sizes) * p.spec.mask_bytes
         return cls(p, call, target, sequences, edges, max(0, p.bytes_moved - unseen_bytes) + mask_bytes)
 
     def cut(self, rows: float, block: int) -> tuple[float, float, float]:

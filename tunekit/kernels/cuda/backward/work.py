@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.division import StepCounts, division_of, section_of
-from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.family import Config
 from tunekit.kernels.mask_plan import PlanLayout
 from tunekit.kernels.target import Target
@@ -57,7 +56,7 @@ def piece(spec: Spec, config: Config) -> int:
 
 def can_swamp(spec: Spec) -> bool:
     """Whether a row's scores may all be so large that its LSE loses digits: see swamped_rows.cuh.j2."""
-    return is_additive(spec) or bool(spec.score_mod)
+    return spec.additive or bool(spec.score_mod)
 
 
 def statistics_bytes(spec: Spec, block_m: int) -> int:

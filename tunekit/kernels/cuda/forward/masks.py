@@ -49,7 +49,7 @@ def redundancies(problem: Problem, config: Config) -> Iterator[str]:
     if config["plan_bias"] == "shared":
         return
     is_shared = not {"h", "q"} <= set(problem.mask_axes or "")
-    if not parts.is_additive(problem.spec):
+    if not problem.spec.additive:
         yield "there is no additive mask to plan"
     elif is_shared == (config["plan_bias"] == "always"):
         yield "for this mask, that equals plan_bias=shared"

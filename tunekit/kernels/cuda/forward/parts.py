@@ -30,15 +30,6 @@ def unsupported(spec: Spec) -> Iterator[str]:
         yield "head dims must be multiples of 8 (of 16 for 8-bit Q and K)"
 
 
-def is_additive(spec: Spec) -> bool:
-    return spec.mask not in (None, "bool")
-
-
-def mask_bytes(spec: Spec) -> int:
-    """The size of an additive mask's element."""
-    return 4 if spec.mask == "additive_fp32" else 2
-
-
 def redundancies(problem: Problem, config: Config) -> Iterator[str]:
     if config["pack_heads"] and problem.heads == problem.kv_heads:
         yield "no heads share K and V, so there are none to pack"
@@ -48,7 +39,7 @@ def redundancies(problem: Problem, config: Config) -> Iterator[str]:
 
 def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_bytes: int) -> dict[str, Any]:
     """The variables of forward/parts.cuh.j2."""
-    additive = is_additive(spec)
+    additive = spec.additive
     own_pointers = ("block_lists",) if spec.mask else ()
     own_numbers = (*Work._fields, "plan_with_lists", "bias_has_map") if spec.mask else Work._fields
     return {

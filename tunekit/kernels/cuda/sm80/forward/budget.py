@@ -1,7 +1,6 @@
 """What a `cuda_sm80` config takes of an SM. Each function reads as few knobs as it can."""
 
 from tunekit.kernels.call import ceil_div
-from tunekit.kernels.cuda.forward.parts import is_additive, mask_bytes
 from tunekit.kernels.family import Config
 from tunekit.kernels.target import Target
 from tunekit.problem import Spec
@@ -29,7 +28,7 @@ def buffers(config: Config) -> int:
 
 def bias_stages(spec: Spec, config: Config, target: Target) -> int:
     """A config is tuned with a 16-bit mask. An fp32 one, which is the same problem, gets its buffer if that fits."""
-    stages = int(config["bias_stages"]) if is_additive(spec) else 0
+    stages = int(config["bias_stages"]) if spec.additive else 0
     if spec.mask == "additive_fp32" and _shared_bytes(spec, config, stages) > target.shared_per_block:
         return 0
     return stages
@@ -45,7 +44,7 @@ def _shared_bytes(spec: Spec, config: Config, bias_buffers: int) -> int:
     v_buffer = keys * (max(spec.dim, columns) if config["share_kv"] else columns)
     ring = int(config["stages"]) * (v_buffer if config["share_kv"] else v_buffer + keys * spec.dim)
     q_start = ring - v_buffer if config["q_in_registers"] else ring
-    bias = bias_buffers * rows * (keys + 8) * mask_bytes(spec)
+    bias = bias_buffers * rows * (keys + 8) * spec.mask_bytes
     return max(2 * max(ring, q_start + rows * spec.dim) + bias, 2 * rows * columns)
 
 

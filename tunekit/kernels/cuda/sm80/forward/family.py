@@ -80,7 +80,7 @@ class CudaSm80(Family):
         spec = problem.spec
         yield from parts.redundancies(problem, config)
         yield from masks.redundancies(problem, config)
-        if config["bias_stages"] and not parts.is_additive(spec):
+        if config["bias_stages"] and not spec.additive:
             yield "there is no additive mask to stage"
         for name in _CAUSAL_KNOBS:
             if not _matters(name, spec) and not config[name]:
@@ -125,7 +125,7 @@ class CudaSm80(Family):
         return config
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        if parts.is_additive(spec):
+        if spec.additive:
             yield {**config, "bias_stages": 1}
         yield config
 
@@ -201,7 +201,7 @@ def _best_fit(spec: Spec, target: Target, most_rows: int, v_splits: int) -> dict
     """The first choice that keeps enough warps on an SM, or else the one that keeps most."""
     usual: dict[str, Value] = dict.fromkeys(("prefetch", "async_copy", *_CAUSAL_KNOBS), True)
     usual |= {"k_fragments": "two", "rescale": "lazy", "pack_heads": False, "split_keys": 0, "v_splits": v_splits}
-    usual |= {"bias_stages": int(parts.is_additive(spec)), "plan_bias": "shared"}
+    usual |= {"bias_stages": int(spec.additive), "plan_bias": "shared"}
     names = ("block_m", "block_n", "warps", "stages", "share_kv", "q_in_registers")
     choices = (
         usual | dict(zip(names, (*tile, *ring, q_in_registers), strict=True))

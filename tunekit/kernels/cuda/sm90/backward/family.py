@@ -9,7 +9,6 @@ from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, can_swamp, divide, piece, workspace
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
 from tunekit.kernels.cuda.common.params import declarations, params
-from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
@@ -109,7 +108,7 @@ class CudaSm90Backward(Family):
             **{name: name in spec.features for name in ("causal", "window", "alibi", "softcap", "dropout")},
             **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
             **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
-            "additive": is_additive(spec),
+            "additive": spec.additive,
             "can_swamp": can_swamp(spec),
             "ordered": config["dq_sum"] == "ordered",
             "staged": config["dq_staged"],

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import cast
 
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.forward.parts import is_additive
 from tunekit.kernels.cuda.forward.work import divide, pairs
 from tunekit.kernels.cuda.sm90.forward.layout import REGISTERS, bias_stages, live_registers, shared_bytes
 from tunekit.kernels.family import Config, Value
@@ -34,7 +33,7 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         shapes = [{"block_m": 256, "block_n": 64, "ping_pong": True} | lean]
     elif large and width <= 128:
         shapes = [{"block_m": 192, "block_n": 64, "ping_pong": True}]
-    if is_additive(spec):  # leaves room for the bias
+    if spec.additive:  # leaves room for the bias
         shapes = [shape for shape in shapes if shape["block_n"] != 128] or [{"block_m": 64, "block_n": 64}]
     fixed: dict[str, Value] = {
         **{"blocks_per_sm": 1, "share_kv": False, "overlap": "softmax", "rescale": "lazy", "ping_pong": False},
@@ -50,16 +49,16 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
     for shape in shapes:
         for stages, q_stages, tma_store in ((3, 2, True), (2, 2, True), (2, 1, True), (2, 1, False)):
             buffers = {"stages": stages, "q_stages": 1 if decode else q_stages, "tma_store": tma_store}
-            if is_additive(spec):
+            if spec.additive:
                 yield fixed | shape | buffers | {"bias_stages": 2}
-            if not is_additive(spec) or shape is shapes[-1]:
+            if not spec.additive or shape is shapes[-1]:
                 yield fixed | shape | buffers
 
 
 def adapted(spec: Spec, config: Config) -> Iterator[Config]:
     """A config that was tuned without a bias or dropout, with room made for them: the smallest changes first."""
     base = {**config, "sum_in_matmul": config["sum_in_matmul"] and not spec.dropout}
-    if is_additive(spec) and not base["bias_stages"]:
+    if spec.additive and not base["bias_stages"]:
         base["sum_in_matmul"] = False  # its column of ones can take a whole further chunk of each buffer of V
         stages = int(base["stages"])
         for wanted in (2, 1):
@@ -75,9 +74,9 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
     p, rows, width = problem, _rows(problem), max(problem.dim, problem.v_dim)
     if config["rescale"] == "always" and config["overlap"] == "softmax":
         yield "with rescale=always, no branch parts the exponentials from the wait: this equals overlap=maximum"
-    if config["bias_stages"] and not is_additive(p.spec):
+    if config["bias_stages"] and not p.spec.additive:
         yield "there is no additive mask to stage"
-    if not config["bias_stages"] and is_additive(p.spec) and width <= 256:
+    if not config["bias_stages"] and p.spec.additive and width <= 256:
         yield "a bias is loaded faster by the copy engine"
     if config["tile_order"] == "longest" and p.mask:
         yield "with a mask, tiles are taken in turn, whatever the order"

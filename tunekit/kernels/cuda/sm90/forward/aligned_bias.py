@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tunekit.kernels.call import ALIGNMENT, Call, ceil_div
-from tunekit.kernels.cuda.forward.parts import mask_bytes
 from tunekit.kernels.cuda.sm90.common import ROW
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map
 from tunekit.kernels.family import Variant
@@ -48,7 +47,7 @@ def aligned_bias(variant: Variant, call: Call) -> AlignedBias | None:
     by_batch, by_head, by_row, by_key = call.mask_strides
     if not variant.constants["bias_stages"] or not by_row or not by_key or bias_has_map(variant, call):
         return None
-    element_bytes = mask_bytes(variant.spec)
+    element_bytes = variant.spec.mask_bytes
     row_bytes = call.kv_seq * element_bytes
     row_bytes += -row_bytes % (ROW if row_bytes >= _LONG_ROW else ALIGNMENT)
     sizes = (call.batch if by_batch else 1, call.heads if by_head else 1, call.seq)

@@ -7,7 +7,6 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import estimate, masks, parts
-from tunekit.kernels.cuda.forward.parts import mask_bytes
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
 from tunekit.kernels.cuda.sm90.forward import advice
 from tunekit.kernels.cuda.sm90.forward.aligned_bias import aligned_bias
@@ -81,7 +80,7 @@ class CudaSm90(Family):
             yield "sum_in_matmul needs fewer than 256 output columns, and a ring of V's own"
         if config["sum_in_matmul"] and spec.dropout:
             yield "sum_in_matmul would leave the dropped weights out of the sums"
-        if bias_stages(spec, config) and bias_box_bytes(spec, config) > 256 * mask_bytes(spec):
+        if bias_stages(spec, config) and bias_box_bytes(spec, config) > 256 * spec.mask_bytes:
             yield "a box of the copy engine has at most 256 columns, and a staged bias needs 8 spare ones"
         if config["ping_pong"] and config["block_m"] == 64:
             yield "ping_pong needs two warpgroups"

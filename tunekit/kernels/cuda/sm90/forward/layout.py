@@ -1,7 +1,6 @@
 """How a Hopper variant lays out its registers and shared memory."""
 
 from tunekit.kernels.call import ceil_div
-from tunekit.kernels.cuda.forward.parts import is_additive, mask_bytes
 from tunekit.kernels.cuda.sm90.common import ROW, Registers
 from tunekit.kernels.family import Config
 from tunekit.kernels.target import for_arch
@@ -65,13 +64,13 @@ def _shared_bytes(spec: Spec, config: Config, bias_buffers: int) -> int:
     if spec.mask:
         size += stages * _LISTED_BYTES
     if bias_buffers:
-        size += bias_buffers * (block_m * max(bias_box_bytes(spec, config), block_n * mask_bytes(spec)) + _SLOT_BYTES)
+        size += bias_buffers * (block_m * max(bias_box_bytes(spec, config), block_n * spec.mask_bytes) + _SLOT_BYTES)
     return size
 
 
 def bias_stages(spec: Spec, config: Config) -> int:
     """A config is tuned with a 16-bit mask. An fp32 one, which is the same problem, gets as many of them as fit."""
-    stages = int(config["bias_stages"]) if is_additive(spec) else 0
+    stages = int(config["bias_stages"]) if spec.additive else 0
     if spec.mask == "additive_fp32":
         while stages and _HOPPER.blocks_that_fit(_shared_bytes(spec, config, stages)) < int(config["blocks_per_sm"]):
             stages -= 1
@@ -80,5 +79,5 @@ def bias_stages(spec: Spec, config: Config) -> int:
 
 def bias_box_bytes(spec: Spec, config: Config) -> int:
     """StagedBias::PITCH. Only with a box of ROW bytes is the bias swizzled."""
-    block_n, element = int(config["block_n"]), mask_bytes(spec)
+    block_n, element = int(config["block_n"]), spec.mask_bytes
     return ROW if element == 2 and block_n % 64 == 0 else (block_n + 8) * element

@@ -1,7 +1,6 @@
 """The tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
 
 from tunekit.kernels.call import ALIGNMENT, Call, Strides
-from tunekit.kernels.cuda.forward.parts import mask_bytes
 from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.cuda.sm90.forward.layout import bias_box_bytes
@@ -64,7 +63,7 @@ def tensor_maps(variant: Variant, call: Call, work: Work) -> list[TensorMap]:
 def bias_has_map(variant: Variant, call: Call) -> bool:
     """Whether the variant stages a bias, and these strides let it."""
     *outer, key = call.mask_strides
-    aligned = all(stride * mask_bytes(variant.spec) % ALIGNMENT == 0 for stride in outer)
+    aligned = all(stride * variant.spec.mask_bytes % ALIGNMENT == 0 for stride in outer)
     repeats_a_row = outer[2] == 0 and call.seq > 1  # the copy engine would fetch it from L2 once for each query
     return variant.constants["bias_stages"] > 0 and key == 1 and aligned and not repeats_a_row
 
@@ -72,5 +71,5 @@ def bias_has_map(variant: Variant, call: Call) -> bool:
 def _bias_map(variant: Variant, call: Call, work: Work) -> TensorMap:
     spec, config = variant.spec, variant.config
     shape, box = (call.batch, call.seq, call.kv_seq), (int(config["block_m"]), bias_box_bytes(spec, config))
-    tensor_map = packs_map("mask", mask_bytes(spec), shape, call.mask_strides[:3], box, work)
+    tensor_map = packs_map("mask", spec.mask_bytes, shape, call.mask_strides[:3], box, work)
     return tensor_map._replace(swizzle=ROW if box[1] == ROW else 0, any_address=True)
