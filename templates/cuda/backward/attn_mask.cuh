@@ -8,11 +8,12 @@ extern "C" __global__ void __launch_bounds__(32) list_visits(const __grid_consta
   const Sequence sequence = Sequence::of(p, batch);
   const int top = block * BLOCK_M, end = min(top + BLOCK_M, sequence.queries);
 
-  bool skips_faint = {{ additive }};
+  const bool has_plan = BOOLEAN_MASK || p.mask_plan;  // without one, the mask bears on every block
+  bool skips_faint = !BOOLEAN_MASK && has_plan;
 {% if additive %}
   const CommonKeys keys(p, sequence, top, end - 1);
-  for (int row_cell = plan.row(top) / CELL; top < end && row_cell <= plan.row(end - 1) / CELL; ++row_cell)
-    skips_faint &= keys.outweigh_faint_scores(plan.slice(batch, head), row_cell);
+  for (int row_cell = plan.row(top) / CELL; skips_faint && top < end && row_cell <= plan.row(end - 1) / CELL; ++row_cell)
+    skips_faint = keys.outweigh_faint_scores(plan.slice(batch, head), row_cell);
 {% endif %}
 
   u32 met = 0;
@@ -23,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(32) list_visits(const __grid_consta
     UNROLL for (int group = 0; group < GROUPS; ++group) {
       if (!(in_reach >> group & 1)) continue;
       const int key = tile * BLOCK_N + 64 * group;
-      const Cover cover = plan.cover(plan.slice(batch, head), top, end, key, min(key + 64, sequence.keys), skips_faint);
+      Cover cover = {true, true};
+      if (has_plan) cover = plan.cover(plan.slice(batch, head), top, end, key, min(key + 64, sequence.keys), skips_faint);
       active |= cover.visible << group;
       masked |= cover.masked << group;
     }
@@ -34,6 +36,8 @@ extern "C" __global__ void __launch_bounds__(32) list_visits(const __grid_consta
   }
   if (lane() == 0) visits_row(p, batch, head, p.key_tiles)[block] = met;
 }
+
+DEVICE bool bias_is_staged(const Params& p) { return STAGES_BIAS && p.bias_has_map && reinterpret_cast<u64>(p.mask) % 16 == 0; }
 
 // The mask at a thread's two keys, which are 8 apart, and at its queries, which are `query` + column_of(i).
 struct MaskReader {
@@ -56,5 +60,24 @@ struct MaskReader {
   DEVICE float bias(int i) const {
     const MaskElement* row = mask_row(p, batch, head, min(query + column_of(i), p.seq - 1));
     return widen(__ldg(row + min(key + 8 * row_of(i), p.kv_seq - 1) * p.mask_key));
+  }
+
+  // Adds it to exponents. `staged` is the warpgroup's 64 keys of the block, in swizzled rows of 128 bytes.
+  template <int N>
+  DEVICE void add(float (&s)[N], const char* staged) const {
+    if (bias_is_staged(p)) {
+      const u32 piece = threadIdx.x / 32 % 4 * 2 + lane() / 8 % 2;
+      const u32 row = shared_address(staged) + (lane() / 16 * 8 + lane() % 8) * 128 + (piece ^ lane() % 8) * 16;
+      UNROLL for (int first = 0; first < N; first += 8) {
+        u32 pairs[4];
+        load_transposed(pairs, row + column_of(first) * 128);
+        UNROLL for (int i = 0; i < 8; ++i) s[first + i] = fmaf(i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x, LOG2_E, s[first + i]);
+      }
+    } else if (p.mask_row == 0) {
+      const float of_key[2] = {bias(0), bias(2)};
+      UNROLL for (int i = 0; i < N; ++i) s[i] = fmaf(of_key[row_of(i)], LOG2_E, s[i]);
+    } else {
+      UNROLL for (int i = 0; i < N; ++i) s[i] = fmaf(bias(i), LOG2_E, s[i]);
+    }
   }
 };

@@ -47,7 +47,8 @@ struct Flags {
   u32 active : 4;  // the block sees some of its keys
   u32 masked : 4;  // attn_mask bears on some of them
   u32 at_edge : 4;  // some of them are out of some query's reach
-  u32 ends_tile : 1, action : 3, owner : 16;
+  u32 swamped : 1;  // the block has swamped rows
+  u32 ends_tile : 1, action : 3, owner : 15;
 };
 DEVICE Flags uniform(Flags flags) {
   int word;

@@ -32,6 +32,10 @@ def test_head_dims(kernel, dims):
         {"mask": "bool", "mask_axes": "bk", "mask_hidden": 0.4, "dropout": 0.1},
         {"mask": "bool", "mask_hidden": 0.7, "causal": True, "dim": 128},
         {"mask": "additive", "mask_axes": "hqk"},
+        {"mask": "additive", "mask_axes": "hqk", "kv_seq": 704, "dim": 128, "causal": True, "dtype": "bf16"},
+        {"mask": "additive", "mask_axes": "bk", "mask_hidden": 0.4},
+        {"mask": "additive", "mask_hidden": 0.7, "alibi": True, "dropout": 0.1},
+        {"mask": "additive_fp32", "mask_axes": "qk", "dim": 32},
     ],
     ids=named,
 )

@@ -44,7 +44,8 @@ struct Consumer {
     matmuls.await_q();
     const Step& step = step_at(steps);
     const Statistics& statistics = shared.statistics[matmuls.q.index];
-    return {p, tile, step, statistics, Weights::flags_of(step, statistics), warp};
+    const char* bias = {{ "shared.bias[matmuls.q.index][group]" if stages_bias else "nullptr" }};
+    return {p, tile, step, statistics, bias, Weights::flags_of(step, statistics), warp};
   }
 
   template <Pass PASS>

@@ -4,6 +4,7 @@ struct Maps {
   MatrixMaps<BLOCK_N, 2 * DIM, 2> k;
   MatrixMaps<BLOCK_N, 2 * V_DIM, 2> v;
   MatrixMaps<BLOCK_M, 2 * V_DIM, 2> d_out;
+  const TensorMap& bias;
 
   DEVICE void prefetch() const {
     q.prefetch();
@@ -108,10 +109,23 @@ struct Producer {
     shared.steps[steps++ % STEPS] = step;
     maps.q.load(shared.q[q.index], place, full, false);
     load_bytes(&shared.statistics[q.index], statistics_of(p, step.number), sizeof(Statistics), full);
+{% if stages_bias %}
+    load_bias(tile, step, full);
+{% endif %}
     if (PASS == Pass::values) load_d_out();
     q.advance();
   }
 
+{% if stages_bias %}
+  DEVICE void load_bias(const Tile& tile, const Step& step, Barrier& full) {
+    const u32 groups = bias_is_staged(p) ? step.flags.masked & step.flags.active : 0;
+    full.arrive_and_expect(__popc(groups) * Q_CHUNK);
+    const Place place = {step.block * BLOCK_M, 0, step.head, tile.batch};
+    UNROLL for (int group = 0; group < GROUPS; ++group)
+      if (groups >> group & 1) load_box(shared.bias[q.index][group], maps.bias, tile.first_key() + 64 * group, place, full, false);
+  }
+
+{% endif %}
   DEVICE void tell_adders(const Link& link) {
     if (!needs_adder(link.action)) return;
     Barrier& full = shared.link_slots[links % LINKS].claim(links / LINKS % 2);

@@ -16,6 +16,9 @@ struct Shared {
   char k[KV_STAGES][K_CHUNKS * KV_CHUNK], v[KV_STAGES][V_CHUNKS * KV_CHUNK];
   char q[STAGES][K_CHUNKS * Q_CHUNK], d_out[STAGES][V_CHUNKS * Q_CHUNK];
   char ds[DS_STAGES][BLOCK_M / 64 * KV_CHUNK];  // a row for each key
+{% if stages_bias %}
+  char bias[STAGES][GROUPS][Q_CHUNK];  // a row for each query. It comes and goes with Q
+{% endif %}
   float4 staging[GROUPS][STAGED ? 16 * PIECE : 1];
   Statistics statistics[STAGES];  // they come and go with Q
   Slot kv_slots[KV_STAGES], q_slots[STAGES], do_slots[STAGES], ds_slots[DS_STAGES], link_slots[LINKS];
@@ -27,7 +30,7 @@ struct Shared {
   DEVICE void init_barriers() {
     constexpr int WARPS = 4 * GROUPS;
     for (Slot& slot : kv_slots) init(slot, 2, WARPS);
-    for (Slot& slot : q_slots) init(slot, 2, WARPS);
+    for (Slot& slot : q_slots) init(slot, 2 + STAGES_BIAS, WARPS);
     for (Slot& slot : do_slots) init(slot, 1, WARPS);
     for (Slot& slot : ds_slots) init(slot, WARPS, WARPS);
     for (Slot& slot : link_slots) init(slot, 1, GROUPS);

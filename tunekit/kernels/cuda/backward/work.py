@@ -66,6 +66,12 @@ def statistics_bytes(spec: Spec, block_m: int) -> int:
     return 8 * block_m + dropout_words + tops
 
 
+def plans_mask(spec: Spec, call: Call) -> bool:
+    """Whether the launch plans the mask. To search a bias of each head and query would take as long as to use it."""
+    _, by_head, by_row, _ = call.mask_strides
+    return bool(spec.mask) and not call.mask_planned and not (spec.additive and by_head and by_row)
+
+
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
     counts = StepCounts.of(spec, call, config)
     division = division_of(counts, config, target.sms)
@@ -75,8 +81,9 @@ def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWo
     blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
     if spec.ragged == "packed":
         blocks, tiles = call.q_rows // block_m + call.batch, call.kv_rows // block_n + call.batch
-    visit_batches = call.batch if call.mask_strides[0] or spec.ragged else 1
-    visit_heads = call.heads if call.mask_strides[1] else 1
+    has_plan = call.mask_planned or plans_mask(spec, call)
+    visit_batches = call.batch if (has_plan and call.mask_strides[0]) or spec.ragged else 1
+    visit_heads = call.heads if has_plan and call.mask_strides[1] else 1
     return BackwardWork(call.group, *division, blocks, tiles, section, visit_batches, visit_heads)
 
 
@@ -96,6 +103,6 @@ def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Wor
         4 * dq_slabs * 64 * spec.dim,
         4 * kv_slabs * 64 * (spec.dim + spec.v_dim),
         4 * work.visit_columns * (work.key_tiles + 1) if spec.mask else 0,
-        PlanLayout.of(spec, call).bytes if spec.mask and not call.mask_planned else 0,
+        PlanLayout.of(spec, call).bytes if plans_mask(spec, call) else 0,
     )
     return Workspace(*accumulate(ceil_div(size, UNIT) for size in sizes))

@@ -7,6 +7,7 @@ from typing import cast
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import divide
+from tunekit.kernels.cuda.sm90.backward.layout import stages_bias
 from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
@@ -40,12 +41,16 @@ def preferred() -> Iterator[dict[str, Value]]:
         yield fixed | dict(zip(_LAYOUT_KNOBS, layout, strict=True))
 
 
-def adapted(spec: Spec, config: Config) -> Iterator[Config]:
-    """A config that was tuned without dropout, softcap or determinism, with room made: the smallest changes first."""
+def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+    """A config that was tuned without a bias, dropout or determinism, with room made: the smallest changes first."""
     base = {**config, "dq_sum": "ordered"} if spec.deterministic else {**config}
-    yield base
-    yield base | {"kv_stages": 1}
-    yield base | {"kv_stages": 1, "stages": min(int(base["stages"]), 2)}
+    fewer_buffers = [base, base | {"kv_stages": 1}, base | {"kv_stages": 1, "stages": min(int(base["stages"]), 2)}]
+    if spec.mask == "additive":
+        fewest = fewer_buffers[-1]
+        for changed in (*fewer_buffers, fewest | {"dq_columns": 64}, fewest | {"dq_staged": False}):
+            if stages_bias(spec, changed, target):
+                yield changed
+    yield from fewer_buffers
 
 
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:

@@ -6,11 +6,21 @@ from typing import Any
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
-from tunekit.kernels.cuda.backward.work import UNIT, BackwardWork, Workspace, can_swamp, divide, piece, workspace
+from tunekit.kernels.cuda.backward.work import (
+    UNIT,
+    BackwardWork,
+    Workspace,
+    can_swamp,
+    divide,
+    piece,
+    plans_mask,
+    workspace,
+)
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
 from tunekit.kernels.cuda.common.params import declarations, params
+from tunekit.kernels.cuda.sm90.aligned_bias import aligned_bias, suits_copy_engine
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
-from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes
+from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
@@ -23,7 +33,7 @@ from tunekit.problem import Problem, Spec
 MAX_DIM = 256
 _ROW_THREADS = 256  # of `prepare`
 _SWITCH = (False, True)
-_OWN_FIELDS = (*BackwardWork._fields, *Workspace._fields)
+_OWN_FIELDS = (*BackwardWork._fields, *Workspace._fields, "bias_has_map")
 
 
 class CudaSm90Backward(Family):
@@ -79,7 +89,7 @@ class CudaSm90Backward(Family):
             yield "dq_columns must divide the head, in chunks of 64 columns"
         if live_registers(spec, config) > REGISTERS[int(config["block_n"])].consumer:
             yield "the accumulators do not fit in a thread's registers"
-        if not target.blocks_that_fit(shared_bytes(spec, config)):
+        if not target.blocks_that_fit(shared_bytes(spec, config, target)):
             yield "the buffers do not fit in shared memory"
 
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
@@ -87,10 +97,12 @@ class CudaSm90Backward(Family):
 
     def default(self, problem: Problem, target: Target) -> Config:
         choices = advice.preferred()
+        if problem.mask == "additive":
+            choices = iter(sorted(choices, key=lambda config: not stages_bias(problem.spec, config, target)))
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        return advice.adapted(spec, config)
+        return advice.adapted(spec, config, target)
 
     def tiling(self, load: Load, config: Config) -> Tiling:
         return estimate.tiling(load, config)
@@ -109,6 +121,7 @@ class CudaSm90Backward(Family):
             **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
             **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
             "additive": spec.additive,
+            "stages_bias": stages_bias(spec, config, target),
             "can_swamp": can_swamp(spec),
             "ordered": config["dq_sum"] == "ordered",
             "staged": config["dq_staged"],
@@ -121,15 +134,17 @@ class CudaSm90Backward(Family):
             "consumer_registers": registers.consumer,
             "plan_warps": PLAN_WARPS,
             "row_threads": _ROW_THREADS,
-            "shared_bytes": shared_bytes(spec, config),
+            "shared_bytes": shared_bytes(spec, config, target),
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         spec, config, sms = variant.spec, variant.config, variant.target.sms
+        if variant.constants["stages_bias"] and (copy := aligned_bias(spec, call)):
+            return copy.before(self.launch(variant, binary, call._replace(mask_strides=copy.strides)), call)
         work = divide(spec, call, config, variant.target)
         space = workspace(spec, call, config, work)
-        struct = params(variant, call, (*work, *space))
-        needs_plan = bool(spec.mask) and not call.mask_planned
+        struct = params(variant, call, (*work, *space, suits_copy_engine(spec, call)))
+        needs_plan = plans_mask(spec, call)
         if needs_plan:
             struct = with_own_plan(struct, UNIT * space.mask_plan_at)
 
@@ -150,7 +165,7 @@ class CudaSm90Backward(Family):
 
 
 def _tensor_maps(variant: Variant, call: Call, batches: int) -> list[TensorMap]:
-    """The maps of Q, K, V and dO, then any edge maps."""
+    """The maps of Q, K, V and dO, then any edge maps, then any of the bias."""
     spec, block_m, block_n = variant.spec, int(variant.config["block_m"]), int(variant.config["block_n"])
     queries, keys = (batches, call.heads, call.q_rows), (batches, call.kv_heads, call.kv_rows)
     tensors = (
@@ -164,6 +179,9 @@ def _tensor_maps(variant: Variant, call: Call, batches: int) -> list[TensorMap]:
         for name, shape, dim, strides, rows in tensors:
             width = 2 * dim % ROW or ROW if is_edge else min(2 * dim, ROW)
             maps.append(rows_map(name, 2, (*shape, dim), strides, (rows, width), bool(spec.ragged)))
+    if variant.constants["stages_bias"]:
+        bias = rows_map("mask", 2, (*queries, call.kv_seq), call.mask_strides[:3], (block_m, ROW), ragged=False)
+        maps.append(bias._replace(any_address=True) if suits_copy_engine(spec, call) else maps[0])
     return maps
 
 

@@ -4,6 +4,7 @@ from tunekit.kernels.call import ceil_div
 from tunekit.kernels.cuda.backward.work import piece, statistics_bytes
 from tunekit.kernels.cuda.sm90.common import ROW, Registers
 from tunekit.kernels.family import Config
+from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 # By block_n. The warpgroups of a block trade registers, and may not ask for more than it was started with.
@@ -28,8 +29,21 @@ def live_registers(spec: Spec, config: Config) -> int:
     return gradients + max(step, piece(spec, config) // 2) + _ADDRESS_REGISTERS
 
 
-def shared_bytes(spec: Spec, config: Config) -> int:
+def stages_bias(spec: Spec, config: Config, target: Target) -> bool:
+    """Whether blocks of a 16-bit bias come through shared memory, as they do wherever there is room for them."""
+    return spec.mask == "additive" and target.blocks_that_fit(_own_bytes(spec, config) + _bias_bytes(config)) > 0
+
+
+def shared_bytes(spec: Spec, config: Config, target: Target) -> int:
     """sizeof(Shared), as the kernel asserts."""
+    return _own_bytes(spec, config) + (_bias_bytes(config) if stages_bias(spec, config, target) else 0)
+
+
+def _bias_bytes(config: Config) -> int:
+    return 2 * int(config["stages"]) * int(config["block_m"]) * int(config["block_n"])
+
+
+def _own_bytes(spec: Spec, config: Config) -> int:
     block_m, block_n = int(config["block_m"]), int(config["block_n"])
     stages, kv_stages, ds_stages = int(config["stages"]), int(config["kv_stages"]), int(config["ds_stages"])
     chunks = ceil_div(2 * spec.dim, ROW) + ceil_div(2 * spec.v_dim, ROW)

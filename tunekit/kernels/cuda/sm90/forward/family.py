@@ -8,8 +8,8 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
+from tunekit.kernels.cuda.sm90.aligned_bias import aligned_bias
 from tunekit.kernels.cuda.sm90.forward import advice
-from tunekit.kernels.cuda.sm90.forward.aligned_bias import aligned_bias
 from tunekit.kernels.cuda.sm90.forward.layout import (
     REGISTERS,
     bias_box_bytes,
@@ -128,7 +128,7 @@ class CudaSm90(Family):
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
-        if copy := aligned_bias(variant, call):
+        if variant.constants["bias_stages"] and (copy := aligned_bias(variant.spec, call)):
             return copy.before(self.launch(variant, binary, call._replace(mask_strides=copy.strides)), call)
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])

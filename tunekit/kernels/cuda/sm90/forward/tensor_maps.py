@@ -1,7 +1,8 @@
 """The tensor maps of a Hopper launch. For those of ragged tensors, see `clipped` in copy_engine.cuh."""
 
-from tunekit.kernels.call import ALIGNMENT, Call, Strides
+from tunekit.kernels.call import Call, Strides
 from tunekit.kernels.cuda.forward.work import Work
+from tunekit.kernels.cuda.sm90.aligned_bias import suits_copy_engine
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.cuda.sm90.forward.layout import bias_box_bytes
 from tunekit.kernels.family import Variant
@@ -62,10 +63,7 @@ def tensor_maps(variant: Variant, call: Call, work: Work) -> list[TensorMap]:
 
 def bias_has_map(variant: Variant, call: Call) -> bool:
     """Whether the variant stages a bias, and these strides let it."""
-    *outer, key = call.mask_strides
-    aligned = all(stride * variant.spec.mask_bytes % ALIGNMENT == 0 for stride in outer)
-    repeats_a_row = outer[2] == 0 and call.seq > 1  # the copy engine would fetch it from L2 once for each query
-    return variant.constants["bias_stages"] > 0 and key == 1 and aligned and not repeats_a_row
+    return variant.constants["bias_stages"] > 0 and suits_copy_engine(variant.spec, call)
 
 
 def _bias_map(variant: Variant, call: Call, work: Work) -> TensorMap:

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import ALIGNMENT, Call, ceil_div
 from tunekit.kernels.cuda.sm90.common import ROW
-from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map
-from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Argument, Launch, Pointer, Step, Struct, TensorMap
+from tunekit.problem import Spec
 
 _THREADS = 256
 _MOST_BYTES = 2**28  # of a copy. The threads load a larger bias themselves, which takes no memory
@@ -42,12 +41,19 @@ class AlignedBias(NamedTuple):
         return Launch(steps, offset + self.bytes)
 
 
-def aligned_bias(variant: Variant, call: Call) -> AlignedBias | None:
+def suits_copy_engine(spec: Spec, call: Call) -> bool:
+    *outer, key = call.mask_strides
+    aligned = all(stride * spec.mask_bytes % ALIGNMENT == 0 for stride in outer)
+    repeats_a_row = outer[2] == 0 and call.seq > 1  # the copy engine would fetch it from L2 once for each query
+    return key == 1 and aligned and not repeats_a_row
+
+
+def aligned_bias(spec: Spec, call: Call) -> AlignedBias | None:
     """None where no copy is needed, or none pays."""
     by_batch, by_head, by_row, by_key = call.mask_strides
-    if not variant.constants["bias_stages"] or not by_row or not by_key or bias_has_map(variant, call):
+    if not by_row or not by_key or suits_copy_engine(spec, call):
         return None
-    element_bytes = variant.spec.mask_bytes
+    element_bytes = spec.mask_bytes
     row_bytes = call.kv_seq * element_bytes
     row_bytes += -row_bytes % (ROW if row_bytes >= _LONG_ROW else ALIGNMENT)
     sizes = (call.batch if by_batch else 1, call.heads if by_head else 1, call.seq)
