@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tunekit
+from tunekit.kernels.build.binary import BuildError
 from tunekit.runtime import planning
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -136,13 +137,29 @@ def test_a_deterministic_call_gets_kernels_with_no_entry(kernel_server):
     assert tunekit.explain(*tensors, table=Table(), deterministic=True).backend == "tunekit"
 
 
+@pytest.mark.parametrize("refused", ["forward", "backward"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_pytorch_serves_both_passes_if_either_binary_cannot_be_loaded(kernel_server, monkeypatch, refused, compiled):
+    def make_plan(variant, *rest, real=planning.make_plan):
+        if variant.spec.operation == refused:
+            raise BuildError("the driver is too old")
+        return real(variant, *rest)
+
+    monkeypatch.setattr(planning, "make_plan", make_plan)
+    torch.compiler.reset()
+    attend = torch.compile(tunekit.attention, fullgraph=True, backend="aot_eager") if compiled else tunekit.attention
+    with pytest.warns(UserWarning, match="the driver is too old"):
+        assert_gradients(attend, leaves(kernel_server.qkv(1, 1, 16, 64)), sdpa)
+    assert not tunekit.stats()["kernels"]
+
+
 def test_torchs_switch_asks_for_the_deterministic_kernel(kernel_server, monkeypatch):
     specs, make_plan = [], planning.make_plan
     monkeypatch.setattr(planning, "make_plan", lambda v, *rest: specs.append(v.spec) or make_plan(v, *rest))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     for deterministic in (None, False):
         gradients(partial(tunekit.attention, deterministic=deterministic), leaves(kernel_server.qkv(1, 1, 16, 64)))
-    assert [spec.deterministic for spec in specs if spec.backward] == [True, False]
+    assert [spec.deterministic for spec in specs if spec.backward][1::2] == [True, False]  # the others load ahead
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

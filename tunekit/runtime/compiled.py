@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
+from tunekit.kernels.call import Call
 from tunekit.problem import Problem
 from tunekit.runtime.autograd import with_dropout_seed
 from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import needs_gradients, why_pytorch
 from tunekit.runtime.fallback import guard_gradient, readable
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Operands, feature_flags, sizes_of
+from tunekit.runtime.inputs.operands import Description, Operands, feature_flags, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
-from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.operators import attention_op, name_of, table_named
-from tunekit.runtime.planning import why_pytorch_trains
+from tunekit.runtime.planning import planned, why_pytorch_trains
 from tunekit.runtime.policy import chooser_for, current_policy
 from tunekit.runtime.torch_private import in_function_transform
 from tunekit.select.forms import padded
@@ -87,8 +87,8 @@ def _kernels_train(table: str | None, device: torch.device, lse: bool, determini
     chooser, problem = chooser_for(current_policy(), table_named(table)), padded(Problem(**flags))
     if why_pytorch_trains(chooser, problem, lse, deterministic, device):
         return False
-    forward, _ = chooser.choose(problem, True, target_of(device))
-    return forward.variant is not None
+    _, plan = planned(chooser, Description(problem, Call.typical(problem)._replace(lse=True)), device)
+    return plan is not None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

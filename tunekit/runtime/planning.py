@@ -23,11 +23,13 @@ from tunekit.table import SHIPPED_NAME
 _name = lru_cache(maxsize=1024)(str)
 
 
-def planned(chooser: Chooser, description: Description, device: torch.device) -> tuple[Explanation, Plan | None]:
-    """No plan means PyTorch. A backward pass follows a forward kernel, so SDPA can no longer take it over."""
+def planned(
+    chooser: Chooser, description: Description, device: torch.device, *, or_sdpa: bool = False
+) -> tuple[Explanation, Plan | None]:
+    """No plan means PyTorch. A backward pass follows a forward kernel, so SDPA takes it over only with `or_sdpa`."""
     problem, call = description
     while True:
-        pick, binary = chooser.choose(problem, call.lse or problem.backward, target_of(device))
+        pick, binary = chooser.choose(problem, call.lse or (problem.backward and not or_sdpa), target_of(device))
         variant, match = pick.variant, None if pick.entry is None else pick.entry.match
         if variant is None:
             return Explanation("torch", pick.reason, match=match), None
@@ -45,11 +47,11 @@ def planned(chooser: Chooser, description: Description, device: torch.device) ->
 def why_pytorch_trains(
     chooser: Chooser, forward: Problem, lse: bool, deterministic: bool, device: torch.device
 ) -> str | None:
-    """Why PyTorch serves both passes of this call, or None if a kernel serves its backward pass."""
+    """Why PyTorch serves both passes of this call, or None once a kernel for its backward pass has been loaded."""
     beyond_sdpa = lse or deterministic or not forward.spec.features <= SDPA_FEATURES  # SDPA has only a global switch
     backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
-    pick, _ = chooser.choose(backward, beyond_sdpa, target_of(device))
-    return None if pick.variant else f"for the backward pass, {pick.reason}"
+    explanation, plan = planned(chooser, Description(backward, Call.typical(backward)), device, or_sdpa=not beyond_sdpa)
+    return None if plan else f"for the backward pass, {explanation.reason}"
 
 
 def warmup(
