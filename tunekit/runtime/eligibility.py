@@ -40,11 +40,13 @@ def why_pytorch(operands: Operands, settings: Settings) -> str | None:
         return "the paged cache's rows are not contiguous, or its head dim or a stride is no multiple of 16 bytes"
     if settings.dropout_p == 1:
         return "dropout drops every weight"
+    if needs_gradients(operands) and (reason := why_no_gradients(operands)):
+        return reason
     additive = operands.mask is not None and operands.mask.dtype != torch.bool
     if settings.dropout_p > 0 and additive and operands.dropout_seed is None:  # with a seed, the caller has decided
         # Checkpointing may run the call once with no gradients, and then with a bias that needs one.
         return "dropout is on and the mask is additive"
-    return why_no_gradients(operands) if needs_gradients(operands) else None
+    return None
 
 
 def why_too_large(operands: Operands, settings: Settings) -> str | None:

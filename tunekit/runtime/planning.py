@@ -8,6 +8,7 @@ import torch
 
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.call import Call
+from tunekit.kernels.cuda.forward.parts import MAX_DIM
 from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.explanation import Explanation, by_pytorch
 from tunekit.runtime.inputs.operands import Description
@@ -20,6 +21,7 @@ from tunekit.select.forms import padded, passes
 from tunekit.shapes import read_shapes
 from tunekit.table import SHIPPED_NAME
 
+TOO_WIDE = f"a head dim is above {MAX_DIM}"
 _name = lru_cache(maxsize=1024)(str)
 
 
@@ -32,7 +34,8 @@ def planned(
         pick, binary = chooser.choose(problem, call.lse or (problem.backward and not or_sdpa), target_of(device))
         variant, match = pick.variant, None if pick.entry is None else pick.entry.match
         if variant is None:
-            return Explanation("torch", pick.reason, match=match), None
+            reason = TOO_WIDE if max(problem.dim, problem.v_dim) > MAX_DIM else pick.reason
+            return Explanation("torch", reason, match=match), None
         try:
             plan = make_plan(variant, call, device, binary)
         except BuildError as error:

@@ -22,6 +22,7 @@ from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype
+from tunekit.runtime.planning import TOO_WIDE
 from tunekit.runtime.policy import KERNEL_DEVICES, current_policy
 
 _MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
@@ -129,7 +130,7 @@ def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | No
     if q.numel() == 0 or k.numel() == 0:
         return "an input is empty"
     if max(q.shape[3], v.shape[3]) > MAX_DIM:
-        return f"head dims go up to {MAX_DIM}"
+        return TOO_WIDE
     heads_fit = q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1]
     if not heads_fit or q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
         return "the shapes of query, key and value differ"
