@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tunekit
-from tunekit.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from tunekit import flash_attn
+from tunekit.flash_attn import bert_padding, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 HEADS, KV_HEADS, DIM = 2, 1, 16
 
@@ -93,6 +94,38 @@ def test_gradients(server, packed):
     close(out, expected)
     for ours, right in zip(*(torch.autograd.grad(y, inputs, d_out.to(y.dtype)) for y in (out, expected)), strict=True):
         close(ours, right)
+
+
+@pytest.mark.parametrize("form", ["qkvpacked", "kvpacked", "varlen_qkvpacked", "varlen_kvpacked"])
+def test_stacked_tensors_with_gradients(server, form):
+    qkv, d_out = server.tensors((2, 6, 3, HEADS, DIM), (2, 6, HEADS, DIM))
+    qkv.requires_grad_()
+    stack, offsets = qkv.flatten(0, 1) if "varlen" in form else qkv, ints(server, 0, 6, 12)
+    tensors = (stack,) if "qkv" in form else (stack[..., 0, :, :], stack[..., 1:, :, :])
+    lengths = {"varlen_qkvpacked": (offsets, 6), "varlen_kvpacked": (offsets, offsets, 6, 6)}.get(form, ())
+    out = getattr(flash_attn, f"flash_attn_{form}_func")(*tensors, *lengths, 0.0, 0.4, causal=True).view_as(d_out)
+    expected = torch.stack([formula(*each.unbind(1), causal=True, softmax_scale=0.4)[0] for each in qkv])
+    close(out, expected)
+    close(*(torch.autograd.grad(y, qkv, d_out.to(y.dtype))[0] for y in (out, expected)))
+    server.assert_served()
+
+
+def test_a_stack_of_the_wrong_height_is_refused():
+    with pytest.raises(tunekit.TunekitError, match=r"qkv must be \(..., 3, heads, dim\), not \(1, 4, 2, 1, 8\)"):
+        flash_attn.flash_attn_qkvpacked_func(torch.ones(1, 4, 2, 1, 8))
+
+
+def test_padding_is_taken_out_and_put_back():
+    x = torch.randn(2, 4, 3, requires_grad=True)
+    mask, unused = torch.tensor([[0, 1, 1, 0], [1, 1, 1, 0]]), torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]])
+    tokens, indices, offsets, longest, used = bert_padding.unpad_input(x, mask, unused)
+    assert torch.equal(tokens, torch.cat([x[0, 1:3], x[1]]))
+    assert (indices.tolist(), offsets.tolist(), longest, used.tolist()) == ([1, 2, 4, 5, 6, 7], [0, 2, 6], 4, [2, 3])
+    assert offsets.dtype == used.dtype == torch.int32
+
+    padded = bert_padding.pad_input(*bert_padding.unpad_input(x, mask)[:2], 2, 4)
+    assert torch.equal(padded, x * mask[..., None])
+    assert torch.equal(torch.autograd.grad(padded.sum(), x)[0], mask[..., None].expand_as(x).float())
 
 
 @pytest.mark.parametrize("form", ["cu_seqlens_k", "seqused_k", "seqused_k without pages"])
