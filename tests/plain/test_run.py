@@ -61,6 +61,14 @@ def test_a_run_with_no_call_says_why(tmp_path, capfd, script, cause):
     assert "no attention call was counted" in err and cause in err
 
 
+def test_a_module_runs_with_its_own_flags(tmp_path, capfd):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__main__.py").write_text(f"{ATTENDING}print(__package__, sys.argv[1:])")
+    assert main(["run", "-m", "package", "--tune", "-m", "x"]) == 0
+    out, err = capfd.readouterr()
+    assert out == "package ['--tune', '-m', 'x']\n" and "kernels served 0 of 4" in err
+
+
 def test_a_killed_script_gives_a_shells_status(tmp_path):
     (tmp_path / "s.py").write_text("import os; os.kill(os.getpid(), 15)")
     assert main(["run", "s.py"]) == 143

@@ -24,8 +24,9 @@ TUNED_SHARE = 0.95  # of the recorded work: cheaper problems are left untuned
 
 
 def run(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems as a shapes file.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Then tune the costliest problems for later runs.")] = False,
     table: Annotated[
@@ -38,14 +39,15 @@ def run(
     ] = None,
 ) -> int:
     """Run an unmodified Python script with SDPA patched, and say which of its attention calls kernels served."""
-    _check_script(script)
+    if not module:
+        _check_script(script)
     results = (results or cache_dir() / "tuned").expanduser()
     tables = _tables(table, results)
     if record:
         _check_record(record, [script, *(args or ()), *tables.split(os.pathsep)])
     with tempfile.TemporaryDirectory(prefix="tunekit-run-") as folder:
         environment = _environment(folder, tables, recording=bool(record or tune))
-        status = exit_status([sys.executable, "--", script, *(args or ())], environment)
+        status = exit_status([sys.executable, "-m" if module else "--", script, *(args or ())], environment)
         counts = read_counts(Path(folder))
     report(counts)
 
