@@ -49,12 +49,13 @@ def test_the_script_keeps_its_arguments_output_and_exit_status(tmp_path, capfd):
     [
         (f"{ATTENDING}os._exit(0)", "the script was killed, called os._exit"),
         ("import torch; torch.nn.MultiheadAttention(8, 1)(*torch.ones(3, 2, 8))", "pass need_weights=False"),
-        ("import torch, flash_attn", "the script uses flash-attn"),
+        ("import torch, flash_attn.flash_attn_interface", "add --flash-attn"),
     ],
     ids=["cut off", "torch.nn", "flash-attn"],
 )
 def test_a_run_with_no_call_says_why(tmp_path, capfd, script, cause):
-    (tmp_path / "flash_attn.py").touch()
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn" / "flash_attn_interface.py").touch()
     (tmp_path / "s.py").write_text(script)
     assert main(["run", "s.py"]) == 0
     err = capfd.readouterr().err
@@ -67,6 +68,55 @@ def test_a_module_runs_with_its_own_flags(tmp_path, capfd):
     assert main(["run", "-m", "package", "--tune", "-m", "x"]) == 0
     out, err = capfd.readouterr()
     assert out == "package ['--tune', '-m', 'x']\n" and "kernels served 0 of 4" in err
+
+
+FOR_FLASH_ATTN = """
+import importlib.metadata
+import flash_attn, torch
+from flash_attn.bert_padding import unpad_input
+from flash_attn.flash_attn_interface import flash_attn_varlen_qkvpacked_func
+
+assert importlib.metadata.version("flash_attn") == flash_attn.__version__
+assert importlib.metadata.packages_distributions()["flash_attn"][0] == "flash-attn"
+qkv = torch.ones(2, 4, 3, 1, 8).half()
+flash_attn.flash_attn_qkvpacked_func(qkv)
+tokens, _, offsets, longest, _ = unpad_input(qkv, torch.ones(2, 4))
+flash_attn_varlen_qkvpacked_func(tokens, offsets, longest)
+"""
+
+
+def test_flash_attn_is_stood_in_for_only_when_asked(tmp_path, capfd):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
+    (tmp_path / "s.py").write_text(FOR_FLASH_ATTN)
+    assert main(["run", "s.py"]) == 1
+    assert "undefined symbol" in capfd.readouterr().err
+    assert main(["run", "--flash-attn", "s.py"]) == 0
+    assert "kernels served 0 of 2 attention calls" in capfd.readouterr().err
+
+
+FOR_TRANSFORMERS = """
+import torch, transformers
+config = transformers.LlamaConfig(
+    vocab_size=50, num_hidden_layers=1, hidden_size=256, num_attention_heads=2, intermediate_size=64
+)
+tokens, mask = torch.randint(50, (2, 512), device="cuda"), torch.ones(2, 512, device="cuda", dtype=torch.long)
+mask[0, :100] = 0
+logits = []
+for name in ("eager", "flash_attention_2"):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16, attn_implementation=name)
+    with torch.no_grad():
+        logits.append(model.cuda()(tokens, attention_mask=mask).logits[mask.bool()])
+torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
+"""
+
+
+@pytest.mark.gpu
+def test_transformers_takes_the_stand_in_for_flash_attn(tmp_path, capfd):
+    (tmp_path / "s.py").write_text(FOR_TRANSFORMERS)
+    assert main(["run", "--flash-attn", "s.py"]) == 0
+    assert "kernels served 1 of 1 attention calls" in capfd.readouterr().err
 
 
 def test_a_killed_script_gives_a_shells_status(tmp_path):

@@ -20,6 +20,8 @@ from tunekit.table.files import TABLE_FILE
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # what follows SCRIPT is the script's
 STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
+FLASH_ATTN = Path(__file__).parents[1] / "flash_attn"
+FLASH_ATTN_RELEASE = "2.8.3"  # as in `tunekit.flash_attn.__version__`, which would import torch
 TUNED_SHARE = 0.95  # of the recorded work: cheaper problems are left untuned
 
 
@@ -27,6 +29,7 @@ def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    flash_attn: Annotated[bool, typer.Option("--flash-attn", help="Let `import flash_attn` give tunekit's.")] = False,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems as a shapes file.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Then tune the costliest problems for later runs.")] = False,
     table: Annotated[
@@ -46,7 +49,11 @@ def run(
     if record:
         _check_record(record, [script, *(args or ()), *tables.split(os.pathsep)])
     with tempfile.TemporaryDirectory(prefix="tunekit-run-") as folder:
-        environment = _environment(folder, tables, recording=bool(record or tune))
+        imports = [str(STARTUP)]
+        if flash_attn:
+            _install_flash_attn(Path(folder))
+            imports.append(folder)
+        environment = _environment(folder, imports, tables, recording=bool(record or tune))
         status = exit_status([sys.executable, "-m" if module else "--", script, *(args or ())], environment)
         counts = read_counts(Path(folder))
     report(counts)
@@ -101,9 +108,18 @@ def _tables(table: str | None, results: Path) -> str:
     return os.pathsep.join(each if each == "shipped" else os.path.abspath(os.path.expanduser(each)) for each in sources)
 
 
-def _environment(folder: str, tables: str, recording: bool) -> dict[str, str]:
+def _install_flash_attn(folder: Path) -> None:
+    """With a distribution's metadata, by which libraries such as transformers tell that it is installed."""
+    (folder / "flash_attn").symlink_to(FLASH_ATTN)
+    metadata = folder / f"flash_attn-{FLASH_ATTN_RELEASE}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: flash-attn\nVersion: {FLASH_ATTN_RELEASE}\n")
+    (metadata / "top_level.txt").write_text("flash_attn\n")
+
+
+def _environment(folder: str, imports: list[str], tables: str, recording: bool) -> dict[str, str]:
     """The processes that the script starts inherit it, so they are patched and counted too."""
-    path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [*imports, os.environ.get("PYTHONPATH")]))
     ours = {"PYTHONPATH": path, "TUNEKIT_RUN_FOLDER": folder, "TUNEKIT_RUN_RECORD": "1" if recording else ""}
     return {**os.environ, **ours, "TUNEKIT_TABLE": tables}
 

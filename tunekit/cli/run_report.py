@@ -29,7 +29,7 @@ ADVICE = {
 
 # Ways around SDPA, by a module that a script has loaded if it may have taken them.
 BYPASSES = {
-    "flash_attn": "the script uses flash-attn: import its functions from `tunekit.flash_attn`",
+    "flash_attn.flash_attn_interface": "if the script uses an installed flash-attn, add --flash-attn",
     "xformers.ops": "the script uses xformers: turn that off, so that the model calls SDPA",
     "torch._dynamo.backends.debugging": (
         "the script uses torch.compile, whose graphs count only the calls of SDPA's fused back ends on a GPU: "
