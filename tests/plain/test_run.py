@@ -6,14 +6,20 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.results import entry, table_file
 from tunekit import api
 from tunekit.cli import main
+from tunekit.cli.run_report import report_gain
+from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
-from tunekit.shapes import read_shapes
+from tunekit.shapes import Shape, read_shapes
+from tunekit.tuning.search import gain
+from tunekit.tuning.search.search import Task
+from tunekit.tuning.workers.outcomes import Candidate, Outcome, Race, Timing
 
 ATTENDING = """
 import os, sys
@@ -212,6 +218,30 @@ def test_calls_of_a_child_process_are_counted_recorded_and_tuned(tmp_path, capfd
     assert cheap.problem.kv_seq == 2
     ((shapes, _, results, _, time_limit),) = searches
     assert ([shape.problem for shape in shapes], results.name, time_limit) == ([costly.problem], "r", 9)
+
+
+@pytest.mark.parametrize(
+    ("tuned_us", "line"),
+    [
+        (50.0, "gained 1.25x over the shipped table: this run's calls of the tuned problems take 3.200 ms"),
+        (99.0, "gained nothing over the shipped table: this run's calls of the tuned problems take 4.000 ms"),
+    ],
+    ids=["faster", "within the noise"],
+)
+def test_the_gain_is_that_of_a_race_with_the_shipped_config_weighted_by_calls(monkeypatch, capsys, tuned_us, line):
+    winner, target = Candidate("triton", {"block_m": 1}), for_arch("sm_90")._replace(gpu="NVIDIA H100 80GB HBM3")
+
+    def final(problem, candidates):
+        assert {each.family for each in candidates} == {"triton", "cuda_sm90"}
+        times = {each: tuned_us if each == winner and problem.dim == 64 else 100.0 for each in candidates}
+        return Race([Outcome(each, "ok", timing=Timing(us, 2.0)) for each, us in times.items()], Timing(500.0, 0), None)
+
+    monkeypatch.setattr(gain, "Worker", lambda: contextlib.nullcontext(SimpleNamespace(final=final)))
+    shapes = [Shape(Problem.of(seq=2048, dim=dim), calls=calls) for dim, calls in ((64, 16), (128, 24))]
+    report_gain(
+        *gain.gain_over_shipped([Task(shape, target, 1, final=SimpleNamespace(winner=winner)) for shape in shapes])
+    )
+    assert line in capsys.readouterr().err
 
 
 FORKING = """

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tunekit.cli.run_process import exit_status
-from tunekit.cli.run_report import read_counts, report, say
+from tunekit.cli.run_report import read_counts, report, report_gain, say
 from tunekit.errors import TunekitError
 from tunekit.paths import cache_dir
 from tunekit.select.workload import check_writable, costliest, grouped
@@ -127,6 +127,7 @@ def _environment(folder: str, imports: list[str], tables: str, recording: bool) 
 def _tune(shapes: list[Shape], results: Path, time_limit: float) -> None:
     """A failure here is reported, and leaves the script's exit status alone."""
     from tunekit.api import run_search
+    from tunekit.tuning.search.gain import gain_over_shipped
     from tunekit.tuning.search.search import Observer
     from tunekit.tuning.search.settings import SearchSettings
 
@@ -141,3 +142,7 @@ def _tune(shapes: list[Shape], results: Path, time_limit: float) -> None:
             say(f"{task.shape}: {task.error}")
     if (results / TABLE_FILE).exists():
         say(f"later runs use {results / TABLE_FILE}; `tunekit report --results {results}` shows what was found")
+    try:
+        report_gain(*gain_over_shipped(tasks))
+    except TunekitError as error:
+        say(f"the gain over the shipped table was not measured: {error}")
