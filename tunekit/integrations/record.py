@@ -73,7 +73,7 @@ class Recorder:
     def problems(self) -> Mapping[Problem, int]:
         """With their numbers of calls, and the share that their masks hide, to the nearest hundredth."""
         found: Counter[Problem] = Counter()
-        for problem, calls in self.calls.items():
+        for problem, calls in list(self.calls.items()):  # other threads may go on calling
             shares = self._hidden_shares.get(problem)
             hidden = min(round(sum(shares) / len(shares), 2), 0.99) if shares else None
             found[replace(problem, mask_hidden=hidden or None)] += calls
