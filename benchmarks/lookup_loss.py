@@ -1,47 +1,84 @@
-"""What a table's lookup loses against a search: python benchmarks/lookup_loss.py SHAPES.csv RESULTS [TABLE]
+"""What the choice loses against a search of each call's own: python benchmarks/lookup_loss.py RESULTS
 
-RESULTS is the folder of a search of those shapes; any that it has not reached are left out. What TABLE (by default
-the shipped one) would run for each, its nearest entry's winner, the search's winner and SDPA meet in one final.
-The shapes of held_out.csv have had no part in building the shipped table: keep it so. Prints CSV.
+The calls are those of `tunekit bench --random`. Each pass is searched into RESULTS, and its winner then races the
+table's choice. A training call counts with both passes together. The same command goes on where it was stopped.
 """
 
+import argparse
 import statistics
 import sys
+from pathlib import Path
 
+from tunekit.api import run_search
+from tunekit.cli.search_progress import Progress
+from tunekit.problem import Problem
 from tunekit.select.choice import Chooser
-from tunekit.shapes import read_shapes
-from tunekit.table import load_table
+from tunekit.select.forms import passes, simplified
+from tunekit.shapes import Shape
+from tunekit.table import TORCH, Entry, load_table
+from tunekit.tuning.measure.draws import draw_shapes
 from tunekit.tuning.search.final import SDPA, candidate_of
+from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
 
-def main(shapes_path: str, results: str, table: str = "shipped") -> None:
-    chooser, searched = Chooser(load_table(table)), load_table(results)
-    losses = []
-    print("shape,entry,served_us,nearest_winner_us,searched_us,sdpa_us,loss")
+def problems_of(call: Shape) -> list[Problem]:
+    return [simplified(problem) for problem in passes(call.problem)]
+
+
+def choices(call: Shape, chooser: Chooser, worker: Worker) -> list[Candidate]:
+    """For each pass. If PyTorch serves one, it serves both."""
+    variants = [chooser.choose(problem, False, worker.target)[0].variant for problem in problems_of(call)]
+    kernels = [Candidate(variant.family.name, variant.config) for variant in variants if variant]
+    return kernels if len(kernels) == len(variants) else [SDPA] * len(variants)
+
+
+def race(chosen: Candidate, searched: Entry, worker: Worker) -> tuple[float, float]:
+    """The microseconds of each, from one race."""
+    winner = SDPA if searched.family == TORCH else candidate_of(searched, {}, searched.problem, worker.target)
+    final = worker.final(searched.problem, {chosen, winner} - {SDPA})
+    timings = {outcome.candidate: outcome.timing for outcome in final.outcomes} | {SDPA: final.baseline}
+    ours, theirs = timings[chosen], timings[winner]
+    if not (ours and theirs):
+        sys.exit(f"a contestant failed on {searched.problem}: {[outcome.reason for outcome in final.outcomes]}")
+    return ours.time_us, theirs.time_us
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--calls", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trials", type=int, default=32, help="for each pass")
+    parser.add_argument("--time-limit", type=float, help="seconds of searching; calls that it cuts off are left out")
+    parser.add_argument("--table", default="shipped")
+    arguments = parser.parse_args()
+
+    calls = draw_shapes(arguments.calls, arguments.seed)
+    shapes = [Shape(problem, call.name) for call in calls for problem in problems_of(call)]
+    with Progress() as progress:
+        settings = SearchSettings.of(trials=arguments.trials)
+        tasks = run_search(shapes, settings, arguments.results, progress, arguments.time_limit)
+    finished = {task.shape.problem for task in tasks if task.final and not task.cut_short}
+    entries = {entry.problem: entry for entry in load_table(arguments.results) if entry.problem in finished}
+
+    chooser, losses = Chooser(load_table(arguments.table)), []
+    print("name,kind,chosen_us,searched_us,loss,problem")
     with Worker() as worker:
-        for shape in read_shapes(shapes_path):
-            problem, target = shape.problem, worker.target
-            pick, fresh = chooser.choose(problem, False, target)[0], searched.get(problem, target.gpu)
-            if fresh is None:
-                print(f"{results} has no entry for {shape.name}", file=sys.stderr)
-                continue
-            served = Candidate(pick.variant.family.name, pick.variant.config) if pick.variant else SDPA
-            nearest = served
-            if pick.entry and pick.choice and not pick.borrowed:
-                nearest = candidate_of(pick.entry, {}, problem, target)
-            contestants = [served, nearest, candidate_of(fresh, {}, problem, target), SDPA]
-            final = worker.final(problem, [each for each in dict.fromkeys(contestants) if each != SDPA])
-            timings = {outcome.candidate: outcome.timing for outcome in final.outcomes} | {SDPA: final.baseline}
-            times = [timing.time_us for each in contestants if (timing := timings[each])]
-            if len(times) < len(contestants):
-                sys.exit(f"a contestant failed on {shape.name}: {[outcome.reason for outcome in final.outcomes]}")
-            losses.append(times[0] / times[2] - 1)
-            entry = pick.entry.name if pick.entry else ""
-            print(shape.name, entry, *(f"{time:.2f}" for time in times), f"{losses[-1]:.3f}", sep=",", flush=True)
-    print(f"median loss {statistics.median(losses):.1%}, worst {max(losses):.1%}, of {len(losses)}", file=sys.stderr)
+        for call in calls:
+            if all(problem in entries for problem in problems_of(call)):
+                pairs = zip(choices(call, chooser, worker), problems_of(call), strict=True)
+                times = [race(chosen, entries[problem], worker) for chosen, problem in pairs]
+                chosen_us, searched_us = map(sum, zip(*times, strict=True))
+                losses.append(chosen_us / searched_us - 1)
+                figures = f"{chosen_us:.2f},{searched_us:.2f},{losses[-1]:.3f}"
+                print(call.name, call.extra["kind"], figures, call.problem, sep=",", flush=True)
+    if not losses:
+        sys.exit("no call was searched to its end")
+    spread = f"median loss {statistics.median(losses):.1%}, worst {max(losses):.1%}"
+    print(f"{spread}, of {len(losses)} calls with {arguments.trials} trials a pass", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

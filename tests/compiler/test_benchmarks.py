@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tunekit
+from tests.support.search import SimulatedWorker, simulate
 from tunekit.shapes import read_shapes
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -30,6 +31,21 @@ def run(script, monkeypatch, capsys):
         return stop.value.code, capsys.readouterr().out
 
     return run
+
+
+def test_the_choice_is_raced_against_each_calls_own_search(script, monkeypatch, tmp_path, capsys):
+    card = simulate(monkeypatch, SimulatedWorker("NVIDIA H100 80GB HBM3"))
+    card.sdpa_us, loss = 1e6, script("lookup_loss")
+    monkeypatch.setattr(loss, "Worker", lambda: card)
+    monkeypatch.setattr(loss.Chooser, "choose", lambda self, *call: (next(self.picks(*call)), None))  # with no compile
+    monkeypatch.setattr(sys, "argv", ["lookup_loss", str(tmp_path), "--calls", "2", "--trials", "4"])
+    loss.main()
+    forward, training = csv.DictReader(capsys.readouterr().out.splitlines())
+    searched = [entry.time_us for entry in tunekit.load_table(tmp_path)]
+    assert (len(searched), training["kind"]) == (3, "training")
+    assert float(forward["searched_us"]) + float(training["searched_us"]) == pytest.approx(sum(searched), abs=0.02)
+    ratio = float(training["chosen_us"]) / float(training["searched_us"])
+    assert float(training["loss"]) == pytest.approx(ratio - 1, abs=0.001)
 
 
 def test_each_masks_row_says_how_much_its_pattern_hides(script):

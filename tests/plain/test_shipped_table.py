@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-from pathlib import Path
 
 import pytest
 
@@ -12,11 +11,10 @@ from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 from tunekit.select.choice import Chooser
-from tunekit.shapes import read_shapes
 from tunekit.table import TORCH, load_table
+from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 
 GPU = "NVIDIA H100 80GB HBM3"
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 DIMS = (32, 40, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512)
 
 
@@ -43,12 +41,10 @@ def test_each_head_dim_has_entries_of_its_own_from_short_to_long(shipped, dim):
         assert entry is not None and entry.problem.dim == dim, (dtype, causal, seq)
 
 
-@pytest.mark.parametrize(("name", "match"), [("shapes.csv", "exact"), ("unseen.csv", "near")])
-def test_the_targets_are_in_the_table_and_the_unseen_shapes_only_near_it(shipped, name, match):
-    entries = [
-        next(iter(shipped.candidates(shape.problem, GPU, "sm_90", 132))) for shape in read_shapes(BENCHMARKS / name)
-    ]
-    assert {entry.match for entry in entries} == {match}
+def test_each_benchmark_row_has_an_entry_of_its_own(shipped):
+    rows = [shape for shape in standard_shapes() if shape.extra["kind"] == BENCHMARK]
+    assert len(rows) > 80
+    assert [row.name for row in rows if not shipped.get(row.problem, GPU)] == []
 
 
 def test_the_choice_for_a_held_out_entry_is_close_to_its_winner(shipped):
