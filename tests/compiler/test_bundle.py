@@ -145,7 +145,10 @@ def test_a_config_that_does_not_fit_the_card_is_skipped(bundle):
         (lambda text: text[:-9], "bundle.json"),
         (lambda text: json.dumps(json.loads(text) | {"version": 3}), "bundle.json has format version 3, newer"),
         (lambda text: text.replace('"family"', '"maker"'), "bundle.json: the field 'family' is missing"),
-        (lambda text: text.replace('"config": {', '"config": {"warps": [4],'), "bundle.json: a config must give"),
+        (
+            lambda text: text.replace('"config": {', '"config": {"warps": [4],'),
+            "bundle.json: 'warps' in .config. cannot be",
+        ),
     ],
 )
 def test_a_bad_manifest_is_refused_with_its_cause(bundle, edit, cause):

@@ -130,17 +130,6 @@ def test_an_endless_file_is_refused(capsys):
     assert (status, error) == (2, "error: /dev/zero is larger than a table can be (256 MB)\n")
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [{"sms": 0}, {"time_us": 10**400}, {"time_us": 0.0}, {"gpu": ""}, {"spread": float("nan")}],
-    ids=lambda fault: next(iter(fault)),
-)
-def test_what_is_written_can_be_read(tmp_path, fault):
-    with pytest.warns(UserWarning, match=f"leaving the entry for --seq 8 .*{next(iter(fault))}"):
-        table_file(tmp_path / "t.json", entry(), replace(entry(problem(seq=8)), **fault))
-    assert list(load_table(tmp_path / "t.json")) == [entry()]
-
-
 def test_a_table_too_large_to_read_is_not_written(monkeypatch):
     monkeypatch.setattr("tunekit.table.format.MAX_BYTES", 1000)
     with pytest.raises(TunekitError, match="10 entries would be larger"):

@@ -1,7 +1,6 @@
 """The binaries that a table's bundles bring along. They are data: reading one runs nothing."""
 
 import json
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +11,9 @@ from tunekit.kernels.build.identity import family_hash, switches
 from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.problem import Problem
-from tunekit.table.format import check_header
-from tunekit.table.migration import migrated
-from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_from_json, problem_to_json
+from tunekit.table.fields import read_fields
+from tunekit.table.format import read_document
+from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_to_json, warn_of_skipped
 from tunekit.user_files import read_limited
 
 MANIFEST, FORMAT = "bundle.json", "tunekit-bundle"
@@ -94,12 +93,7 @@ def _is_current(manifest: Manifest) -> bool:
 
 
 def _read_manifest(path: Path) -> Manifest:
-    data = read_limited(path, MAX_BYTES, "bundle's manifest")
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise TunekitError(f"{path} is truncated or not JSON: {error}") from None
-    check_header(document, FORMAT, path)
+    document = read_document(read_limited(path, MAX_BYTES, "bundle's manifest"), FORMAT, path)
     try:
         built_from = None
         if "built_from" in document:
@@ -118,19 +112,8 @@ def _defaults(rows: Iterable[Any], path: Path) -> list[Default]:
     defaults, unknown = [], set()
     for row in rows:
         try:
-            problem = problem_from_json(row["problem"])
+            defaults.append(Default(**read_fields(Default, row)))
         except UnknownFeatureError as error:
             unknown.add(error.feature)
-        else:
-            family, config = migrated(str(row["family"]), _config(row["config"]), problem.spec)
-            defaults.append(Default(str(row["arch"]), problem, family, config))
-    if unknown:
-        names = ", ".join(sorted(unknown)[:5])
-        warnings.warn(f"{path}: skipping the shapes with features that this tunekit lacks ({names})", stacklevel=2)
+    warn_of_skipped(f"{path}: skipping the shapes", unknown)
     return defaults
-
-
-def _config(knobs: object) -> Config:
-    if not isinstance(knobs, dict) or not all(isinstance(value, int | str) for value in knobs.values()):
-        raise ValueError("a config must give each knob a whole number, a boolean or a word")
-    return knobs

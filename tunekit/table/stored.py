@@ -1,6 +1,9 @@
 """A problem as tables, bundles and logs store it."""
 
+import json
+import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from tunekit.errors import TunekitError
@@ -18,13 +21,24 @@ class UnknownFeatureError(TunekitError):
         self.feature = feature
 
 
+def warn_of_skipped(skipping: str, features: set[str]) -> None:
+    if features:
+        names = ", ".join(sorted(features)[:5])
+        warnings.warn(f"{skipping} with features that this tunekit lacks ({names})", stacklevel=3)
+
+
 def problem_to_json(problem: Problem) -> dict[str, Any]:
     """Features that are off are left out, so that a release which lacks them can read the rest."""
     return {name: value for name, value in problem.flags().items() if _is_on(value)}
 
 
 def problem_from_json(row: Mapping[str, Any]) -> Problem:
-    flags = {name: value for name, value in row.items() if name in FLAGS or _is_on(value)}
+    return _problem(json.dumps(row))
+
+
+@lru_cache(maxsize=4096)  # a log repeats each problem hundreds of times
+def _problem(text: str) -> Problem:
+    flags = {name: value for name, value in json.loads(text).items() if name in FLAGS or _is_on(value)}
     for name, value in flags.items():
         if name not in FLAGS:
             raise UnknownFeatureError(f"{name!r:.40}")

@@ -9,15 +9,13 @@ import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.problem import Problem
-from tunekit.table.migration import migrated
-from tunekit.table.stored import UnknownFeatureError, problem_from_json, problem_to_json
+from tunekit.table.fields import read_fields
+from tunekit.table.stored import UnknownFeatureError, problem_to_json, warn_of_skipped
 from tunekit.terminal import printable
 from tunekit.tuning.store.records import Contestant, Final, History, Record, Trial
 
@@ -79,9 +77,7 @@ def read_logs(*sources: Path, trials: bool = True) -> History:
     for source in sources:
         for path in log_files(source):
             reader.read(path)
-    if reader.unknown_features:
-        names = ", ".join(sorted(reader.unknown_features)[:5])
-        warnings.warn(f"skipping the log lines with features that this tunekit lacks ({names})", stacklevel=2)
+    warn_of_skipped("skipping the log lines", reader.unknown_features)
     history = History()
     for record in sorted(filter(None, reader.records.values()), key=lambda record: record.at):
         history.add(record)
@@ -174,11 +170,11 @@ def decode(line: str | bytes) -> Record | None:
         return None
     if not values.get("at"):
         raise ValueError('the field "at" is missing')
-    values["problem"] = problem = _problem(json.dumps(values["problem"]))
     if values["record"] == "trial":
-        return Trial(**_measurement(Trial, values, problem))
-    contestants = (Contestant(**_measurement(Contestant, each, problem)) for each in values["contestants"])
-    return Final(**_checked(Final, values | {"contestants": tuple(contestants)}))
+        return Trial(**_sharing(read_fields(Trial, values)))
+    final = _sharing(read_fields(Final, values))
+    contestants = (_sharing(read_fields(Contestant, each, final["problem"])) for each in final.pop("contestants"))
+    return Final(**final, contestants=tuple(Contestant(**fields) for fields in contestants))
 
 
 def _present(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,73 +186,13 @@ def _present(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _text(value: Any) -> bool:
-    return type(value) is str
-
-
-def _name(value: Any) -> bool:
-    return type(value) is str and value != ""
-
-
-def _between(least: float, most: float, *types: type) -> Callable[[Any], bool]:
-    return lambda value: type(value) in types and least <= value <= most
-
-
-def _each(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: type(value) is dict and all(map(check, value.values()))
-
-
-_whole = _between(-(2**63), 2**63 - 1, int, bool)
-# What each field may hold. The ranges lie within a table's, so that any final makes an entry that can be read back.
-_CHECKS: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("gpu", "arch", "family"), _name),
-    **dict.fromkeys(("at", "source_hash", "compiler", "status", "reason"), _text),
-    **dict.fromkeys(("registers", "shared_bytes"), _between(0, 2**31, int)),
-    **dict.fromkeys(("labels", "versions"), _each(_text)),
-    "sms": _between(1, 65535, int),
-    "time_us": _between(1e-6, 1e12, int, float),
-    "spread": _between(0, 1e12, int, float),
-    "error": _between(0, 1e300, int, float),
-    **dict.fromkeys(("tied", "all_checked"), lambda value: type(value) is bool),
-    "roles": lambda value: type(value) is list and all(map(_text, value)),
-    "config": _each(lambda value: _text(value) or _whole(value)),
-    "telemetry": lambda value: type(value) is dict,
-}
-_SHARED = ("config", "labels", "versions")  # records share equal ones of these, to save memory
-_FIELDS: dict[type, list[tuple[str, bool]]] = {  # and whether each is required
-    kind: [(each.name, each.default is MISSING and each.default_factory is MISSING) for each in fields(kind)]
-    for kind in (Trial, Final, Contestant)
-}
-
-
-def _checked(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of this kind's fields."""
-    known: dict[str, Any] = {}
-    for name, required in _FIELDS[kind]:
-        if (value := values.get(name)) is None:
-            if required:
-                raise ValueError(f'the field "{name}" is missing')
-        elif name in _CHECKS and not _CHECKS[name](value):
-            raise ValueError(f'the field "{name}" cannot be {value!r:.40}')
-        elif name in _SHARED:
-            known[name] = _shared(tuple(value.items()))
-        else:
-            known[name] = tuple(value) if name == "roles" else value
-    return known
-
-
-def _measurement(kind: type, values: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
-    """`_checked`, with today's family and knobs."""
-    known = _checked(kind, values)
-    family, config = migrated(known["family"], known["config"], problem.spec)
-    return known | {"family": family, "config": _shared(tuple(config.items()))}
+def _sharing(fields: dict[str, Any]) -> dict[str, Any]:
+    """Records share equal mappings, to save memory."""
+    for name in fields.keys() & {"config", "labels", "versions"}:
+        fields[name] = _shared(tuple(fields[name].items()))
+    return fields
 
 
 @lru_cache(maxsize=16384)
 def _shared(items: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
     return dict(items)
-
-
-@lru_cache(maxsize=4096)
-def _problem(text: str) -> Problem:
-    return problem_from_json(json.loads(text))
