@@ -59,7 +59,7 @@ def _most_steps(tiling: Tiling, workers: int, together: float) -> float:
     if steps == most_steps:
         return in_waves
     # Short tiles fill the gaps that long ones leave, until the longest tile sets the time.
-    longest = (most_steps if whole_tiles else share) * (1 + (together - 1) * steps / most_steps)
+    longest = (most_steps if whole_tiles else share) * together
     filled = _norm(tiles * steps / workers, longest, 6)
     unevenness = min(1, 3 * (1 - steps / most_steps))
     return unevenness * filled + (1 - unevenness) * in_waves

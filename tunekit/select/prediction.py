@@ -110,9 +110,11 @@ class Predictor:
 
 
 def proposed(measured: Measured) -> Measured:
-    """The kernels that an entry offers to calls of other sizes."""
-    kinds = {id(choice) for choice in best_of_each_kind(choice for choice, _ in measured)}
-    return [each for each in measured if id(each[0]) in kinds and each[0].time_us <= _GOOD * measured[0][0].time_us]
+    """The kernels that an entry offers to other sizes. Costs compare well only within one family."""
+    choices = [choice for choice, _ in measured]
+    good = [each for each in choices if each.family == choices[0].family and each.time_us <= _GOOD * choices[0].time_us]
+    offered = {id(choice) for choice in best_of_each_kind(good)}
+    return [(choice, variant) for choice, variant in measured if id(choice) in offered]
 
 
 def sdpa_time(entry: Entry) -> float:
