@@ -243,7 +243,10 @@ def _block(operands: Operands, settings: Settings, fused: bool, first: int, last
             visible, mask = visible & mask, None
     if fused:
         mask = visible if mask is None else torch.where(visible, mask, -math.inf)
-        return _guarded_sdpa(q, k, v, mask, settings), None
+        out = _guarded_sdpa(q, k, v, mask, settings)
+        if operands.q_lengths is not None and out.requires_grad:  # the upstream gradient has padding too
+            out = _without_padding(out, operands.q_lengths - first)
+        return out, None
 
     (batch, heads, rows, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     by_group = (batch, kv_heads, heads // max(kv_heads, 1) * rows)
