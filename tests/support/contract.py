@@ -1,4 +1,4 @@
-"""Runs a family's plans for the contract suite, which holds every family to the same results."""
+"""Runs calls for the contract suite, which holds every family and the fallback to the same results."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ import torch
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BACKWARD, FORWARD, built_in
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import describe
+from tunekit.runtime.fallback import fallback
+from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.planner import make_plan
 from tunekit.tuning.check.check import assert_right
@@ -14,17 +15,29 @@ from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.isolated import SIDES
 
-ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in FORWARD]
-EVERYWHERE = [pytest.param(("triton", "cpu"), id="interpreter"), *ON_A_GPU]
+FALLBACKS = ("fallback", "fallback_backward")
+
+
+def _on_a_gpu(*names):
+    return [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in names]
+
+
+def _on_the_cpu(*names):
+    return [pytest.param((name, "cpu"), id=f"{name}-{'cpu' if name in FALLBACKS else 'interpreter'}") for name in names]
+
+
+ON_A_GPU = _on_a_gpu(*FORWARD, "fallback")
+EVERYWHERE = [*_on_the_cpu("triton", "fallback"), *ON_A_GPU]
 gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
-BACKWARD_ON_A_GPU = [pytest.param((name, "cuda"), id=name, marks=pytest.mark.gpu) for name in BACKWARD]
-BACKWARD_EVERYWHERE = [pytest.param(("triton_backward", "cpu"), id="triton_backward-interpreter"), *BACKWARD_ON_A_GPU]
+BACKWARD_ON_A_GPU = _on_a_gpu(*BACKWARD, "fallback_backward")
+BACKWARD_EVERYWHERE = [*_on_the_cpu("triton_backward", "fallback_backward"), *BACKWARD_ON_A_GPU]
 
 # The flags and knobs that tests use and a family lacks. A test of any other fails if the family drops or renames it.
 _TRITONS_KNOBS = {"loads", "separate_loops"}
 LACKING = {
     "cuda_sm90": {"page", *_TRITONS_KNOBS},
     "cuda_sm80": {"page", "qk_dtype", *_TRITONS_KNOBS},
+    **{name: {"family", "dropout", "plan_bias"} for name in FALLBACKS},  # it drops the weights that PyTorch draws
     "triton": {"page_loads", "plan_bias"},
 }
 
@@ -34,7 +47,7 @@ _INTERPRETER_TILES = {"block_m": 64, "block_n": 64}
 
 def can_run(name, needs):
     """Whether a family can run a case that uses these flags and knobs."""
-    lacks_pages = "paged" in built_in(name).required_features and "page" not in needs
+    lacks_pages = name not in FALLBACKS and "paged" in built_in(name).required_features and "page" not in needs
     return not lacks_pages and LACKING.get(name, set()).isdisjoint(needs)
 
 
@@ -42,7 +55,8 @@ class Kernel:
     """One family on one device, in its default config but for the knobs that a test sets."""
 
     def __init__(self, name, device):
-        self.family = built_in(name)
+        self.family = None if name in FALLBACKS else built_in(name)
+        self.backward = name in (*BACKWARD, "fallback_backward")
         self.on_gpu = device == "cuda"
         self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
         self.target = target_of(self.device)
@@ -51,7 +65,7 @@ class Kernel:
 
     def inputs(self, kind="normal", variations=(), **flags):
         """Operands and settings: one head of 64 columns unless the flags say more. The LSE is asked for."""
-        usual = {"batch": 1, "heads": 1, "dim": 64, "backward": self.family.operation == "backward"}
+        usual = {"batch": 1, "heads": 1, "dim": 64, "backward": self.backward}
         operands, settings = make_inputs(Problem.of(**usual | flags), self.device, kind, variations=variations)
         return operands, settings._replace(return_lse=True)
 
@@ -87,6 +101,42 @@ class Kernel:
         results = self.run(operands, settings, **knobs)
         assert_right(results, operands, settings)
         return results
+
+
+class Fallback(Kernel):
+    """PyTorch in a kernel's place. It has no knobs, and ignores them.
+
+    The LSE takes it through the formula, so each call also runs without one, through SDPA.
+    """
+
+    def plan(self, operands, settings, **knobs):
+        return lambda *tensors: self._each_way(Operands(*tensors), settings)[-1]
+
+    def run(self, operands, settings, **knobs):
+        return self._each_way(Inputs(operands, "end").operands, settings)[-1]
+
+    def check(self, operands, settings, **knobs):
+        inputs = Inputs(operands, "end")
+        for results in self._each_way(inputs.operands, settings):
+            assert_right(results, operands, settings)
+        assert not inputs.changed(), "an input was written to"
+        return results
+
+    def _each_way(self, operands, settings):
+        with_lse, without = settings._replace(return_lse=True), settings._replace(return_lse=False)
+        if self.backward:
+            ways = [with_lse] if operands.d_lse is not None else [with_lse, without]
+            return [self._gradients(operands, way) for way in ways]
+        out, lse = fallback(operands, with_lse)
+        return [(out, lse), (fallback(operands, without), lse if settings.return_lse else None)]
+
+    def _gradients(self, operands, settings):
+        q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in operands[:3]]
+        forward = operands._replace(q=q, k=k, v=v, saved_out=None, saved_lse=None, d_out=None, d_lse=None)
+        result = fallback(forward, settings)
+        if operands.d_lse is not None:
+            return torch.autograd.grad(result, leaves, (operands.d_out, operands.d_lse))
+        return torch.autograd.grad(result[0] if settings.return_lse else result, leaves, operands.d_out)
 
 
 def named(value):

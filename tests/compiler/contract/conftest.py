@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.contract import EVERYWHERE, Kernel, can_run
+from tests.support.contract import EVERYWHERE, FALLBACKS, Fallback, Kernel, can_run
 
 
 def pytest_configure(config):
@@ -37,4 +37,5 @@ def needs_of(item):
 
 @pytest.fixture
 def kernel(request):
-    return Kernel(*request.param)
+    name, device = request.param
+    return (Fallback if name in FALLBACKS else Kernel)(name, device)

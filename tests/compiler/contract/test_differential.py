@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE, Kernel
+from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE, FALLBACKS, Fallback, Kernel
 from tunekit import TunekitError
 from tunekit.kernels.build.binary import RejectedError
 from tunekit.kernels.family import Variant
@@ -20,7 +20,8 @@ from tunekit.tuning.check.variations import VARIATIONS
 from tunekit.tuning.search.settings import SearchSettings
 
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", "8")))
-KERNELS = [*EVERYWHERE, *BACKWARD_EVERYWHERE]
+KERNELS = [where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE) if where.values[0][0] not in FALLBACKS]
+BY_PYTORCH = [where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE) if where not in KERNELS]
 
 
 def random_features(rng, kernel):
@@ -43,12 +44,12 @@ def random_features(rng, kernel):
     while True:
         flags = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
         flags |= {"dim": rng.choice(dims), "dtype": rng.choice(["fp16", "bf16"])}
-        flags |= {"v_dim": rng.choice([None, rng.choice(dims)]), "backward": kernel.family.operation == "backward"}
+        flags |= {"v_dim": rng.choice([None, rng.choice(dims)]), "backward": kernel.backward}
         try:
             spec = Problem.of(seq=1, **flags).spec
         except TunekitError:
             continue
-        if kernel.family.why_unsupported(spec, kernel.target) is None:
+        if not (kernel.family.why_unsupported(spec, kernel.target) if kernel.family else spec.dropout):
             return flags, rng.random() < 0.3
 
 
@@ -116,6 +117,18 @@ def test_one_random_binary_on_random_calls(where, seed):
         assert not outputs.overrun()
         assert not inputs.changed()
         assert_right(outputs.results, operands, settings)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("where", BY_PYTORCH)
+def test_the_fallback_on_random_calls(where, seed):
+    kernel, rng = Fallback(*where), random.Random(f"{where[0]} {seed}")
+    for _ in range(6):
+        features, fp32_mask = random_features(rng, kernel)
+        problem, kind = random_problem(rng, kernel, features), rng.choice(["normal", "peaked", "uniform"])
+        variations = random_variations(rng, problem, fp32_mask)
+        print(problem, kind, variations, sep="\n")  # shown if it fails
+        kernel.check(*make_inputs(problem, kernel.device, kind, seed, variations=variations))
 
 
 def first_that_fits(kernel, spec, call, configs):

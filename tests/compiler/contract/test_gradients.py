@@ -77,6 +77,7 @@ def test_a_saturated_softcap_gives_zeros_at_hidden_keys(kernel):
     assert dq.isfinite().all() and not dk[..., 20:, :].any() and not dv[..., 20:, :].any()
 
 
+@pytest.mark.needs("dropout")
 def test_the_defined_weights_are_dropped(kernel):
     operands, settings = kernel.inputs(batch=2, heads=2, seq=64, kv_seq=128, dropout=0.25)
     operands.q.zero_()
@@ -87,6 +88,7 @@ def test_the_defined_weights_are_dropped(kernel):
     torch.testing.assert_close(weights, (kept(operands.dropout_seed, 0.25, *indices) / (128 * 0.75)).to(weights))
 
 
+@pytest.mark.needs("family")
 def test_a_second_run_on_the_same_buffers_does_not_add_to_the_first(kernel):
     operands, settings = kernel.inputs(heads=2, kv_heads=1, seq=20, kv_seq=400)
     plan = kernel.plan(operands, settings, fold_heads=1)

@@ -69,6 +69,7 @@ def test_padding_by_the_lowest_finite_number(kernel, dtype, name):
 
 @pytest.mark.parametrize("split_keys", [0, 2])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
+@pytest.mark.needs("family")
 def test_wholly_hidden_blocks_are_never_multiplied(kernel, dtype, split_keys):
     operands, settings = kernel.inputs(seq=20, kv_seq=800)
     key = torch.arange(800)
@@ -126,6 +127,7 @@ def test_a_graph_plans_the_mask_again_at_each_replay(kernel, rows):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
 @pytest.mark.parametrize("shape", [(2, 1, 1, 300), (1, 2, 50, 300)])
+@pytest.mark.needs("family")
 def test_a_plan_that_is_handed_in_gives_the_same_bits(kernel, shape, dtype):
     operands, settings = kernel.inputs(batch=2, heads=2, seq=50, kv_seq=300)
     operands = operands._replace(mask=as_mask(kernel, squares(shape, 128), dtype))

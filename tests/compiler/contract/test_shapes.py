@@ -21,6 +21,7 @@ def test_head_dims(kernel, dim, v_dim):
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(1, 8), (63, 64), (64, 63), (520, 64), (64, 520)])
+@pytest.mark.needs("family")
 def test_other_head_dims_are_refused_with_a_reason(kernel, dim, v_dim):
     assert any("dim" in reason for reason in kernel.family.unsupported(Spec(dim, v_dim, "fp16"), kernel.target))
 
@@ -71,6 +72,7 @@ def test_one_binary_serves_each_layout_in_turn(kernel, knobs):
         assert torch.equal(kernel.run(operands, settings, **knobs)[0], dense)
 
 
+@pytest.mark.needs("family")
 def test_sizes_and_strides_are_not_compiled_in(kernel):
     small, large = (
         describe(*kernel.inputs(**flags))
@@ -94,6 +96,7 @@ def test_batches_and_heads_beyond_a_grid_axis(kernel, batch, heads):
 
 
 @gpu_only
+@pytest.mark.needs("family")
 def test_a_causal_call_of_128k_tokens_takes_linear_memory(kernel):
     operands, settings = kernel.inputs(heads=2, seq=131072, causal=True)
     plan = kernel.plan(operands, settings)

@@ -50,6 +50,7 @@ def test_a_window_that_has_left_the_keys_behind_gives_zeros(kernel):
     assert (out[0, 0, 25:] == 0).all() and (lse[0, 0, 25:] == -math.inf).all()
 
 
+@pytest.mark.needs("family")
 def test_tiles_outside_the_window_are_never_used(kernel):
     operands, settings = kernel.inputs(seq=3, kv_seq=1200, window_left=40, causal=True, align="bottom_right")
     clean, _ = kernel.check(operands, settings)
