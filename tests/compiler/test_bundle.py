@@ -143,6 +143,7 @@ def test_a_config_that_does_not_fit_the_card_is_skipped(bundle):
     ("edit", "cause"),
     [
         (lambda text: text[:-9], "bundle.json"),
+        (lambda text: text.replace('"config": {', f'"config": {{"x": {10**30},'), "'x' in .config. cannot be 1000"),
         (lambda text: json.dumps(json.loads(text) | {"version": 3}), "bundle.json has format version 3, newer"),
         (lambda text: text.replace('"family"', '"maker"'), "bundle.json: the field 'family' is missing"),
         (
