@@ -75,7 +75,7 @@ def _timm(name, **options):
     import timm
 
     timm.layers.set_fused_attn(True, experimental=True)
-    return timm.create_model(name, num_classes=0, **options)
+    return timm.create_model(name, num_classes=0, drop_path_rate=0.0, **options)
 
 
 def _see(model, batch):
