@@ -24,7 +24,7 @@ from tunekit.table import serving_table
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.bench import Row, Score, fault_of, race, race_contestants
-from tunekit.tuning.measure.contestant import Contestant
+from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import compiled_flex
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -71,7 +71,7 @@ def race_functions(pattern: str, p: Problem) -> Row:
     arguments = {"score_mod": functions.score_mod, "enable_gqa": p.heads != p.kv_heads}
     if functions.mask_mod:
         arguments["block_mask"] = create_block_mask(functions.mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
-    ours = Contestant(lambda q, k, v, *_: tunekit.flex_attention(q, k, v, **arguments))
+    ours = Implementation(lambda q, k, v, *_: tunekit.flex_attention(q, k, v, **arguments))
     tunekit.stats(reset=True)
     fault = fault_of(ours, operands, settings, functions)
     served_by = ", ".join(dict.fromkeys(name.split()[0] for name in tunekit.stats()["kernels"])) or "torch"

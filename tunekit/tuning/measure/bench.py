@@ -23,8 +23,8 @@ from tunekit.table import Table
 from tunekit.tuning.check.check import expect
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.check.reference import Functions
-from tunekit.tuning.measure.contestant import Contestant
 from tunekit.tuning.measure.effort import BENCH, Effort, estimate_us
+from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import PEERS, sdpa_flags
 from tunekit.tuning.measure.timing import Run, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Conditions, Timing
@@ -80,7 +80,7 @@ def race(
         # The padding is 0, since a peer multiplies it by 0, and NaN would stay.
         operands, settings = make_inputs(problem, device, padding=0, with_forward_pass=False)
         operands = operands if mask is None else operands._replace(mask=mask)
-        ours = Contestant(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
+        ours = Implementation(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
         explanation = _explained(problem, table, operands)
         dropped_by_pytorch = problem.dropout and not explanation.family  # with bits that the reference does not know
         if fault := None if dropped_by_pytorch else fault_of(ours, operands, settings):
@@ -96,8 +96,8 @@ def race(
 def race_contestants(
     problem: Problem,
     operands: Operands,
-    ours: Contestant,
-    peers: Mapping[str, Callable[[], Contestant]],
+    ours: Implementation,
+    peers: Mapping[str, Callable[[], Implementation]],
     *,
     eager: bool = False,
     effort: Effort = BENCH,
@@ -188,7 +188,7 @@ def _explained(problem: Problem, table: Table, operands: Operands) -> Explanatio
 
 
 def fault_of(
-    ours: Contestant, operands: Operands, settings: Settings, functions: Functions | None = None
+    ours: Implementation, operands: Operands, settings: Settings, functions: Functions | None = None
 ) -> str | None:
     """What is wrong with the output or, in a backward problem, with the gradients."""
     device, trains = operands.q.device, operands.d_out is not None
@@ -204,7 +204,7 @@ def fault_of(
     return fault or (None if all(result.isfinite().all() for result in (out, *gradients)) else "a result is not finite")
 
 
-def _enter(contestant: Contestant, inputs: Sequence[Operands], eager: bool) -> tuple[Run, int | None]:
+def _enter(contestant: Implementation, inputs: Sequence[Operands], eager: bool) -> tuple[Run, int | None]:
     """Its run and its peak memory. Each gets a timer of its own, so that a failed capture spoils no other."""
     bind = contestant.forward if inputs[0].d_out is None else contestant.both_passes
     device, call, peak = inputs[0].q.device, bind(inputs[0]), None

@@ -21,7 +21,7 @@ from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import sdpa
 from tunekit.tuning.check.captured import function_of, with_captured
 from tunekit.tuning.check.rows import gather
-from tunekit.tuning.measure.contestant import Contestant
+from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
 
 _BY_A_MASK = SDPA_FEATURES | {"window", "alibi", "padded"}
@@ -43,14 +43,14 @@ def sdpa_flags(problem: Problem) -> dict[str, Any] | None:
     return {flag: value for flag, value in flags.items() if value}
 
 
-def baseline(problem: Problem) -> Contestant | None:
+def baseline(problem: Problem) -> Implementation | None:
     """Default SDPA, with a mask where it needs one, if it can express the problem at all."""
     with contextlib.suppress(CannotRunError):
         return _sdpa(None, problem)
     return None
 
 
-def _sdpa(backend: SDPBackend | None, problem: Problem, _: Operands | None = None) -> Contestant:
+def _sdpa(backend: SDPBackend | None, problem: Problem, _: Operands | None = None) -> Implementation:
     """A packed batch is padded for it."""
     p = problem
     if p.paged:
@@ -76,7 +76,7 @@ def _sdpa(backend: SDPBackend | None, problem: Problem, _: Operands | None = Non
                 mask = mask.expand(p.batch, p.heads, p.seq, -1).reshape(*q.shape[:3], -1)
             return torch.unflatten(attend(q, k, v, mask), 0, (p.batch, -1))  # joining the heads' axes would be a copy
 
-    return Contestant(run, arrange)
+    return Implementation(run, arrange)
 
 
 def _padded(problem: Problem, operands: Operands) -> Sequence[Tensor]:
@@ -92,7 +92,7 @@ def _padded(problem: Problem, operands: Operands) -> Sequence[Tensor]:
     return padded
 
 
-def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Contestant:
+def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Implementation:
     """A paged problem with no cost of paging: one call for each group of equal requests, on contiguous 16-bit tensors.
 
     It is causal only where queries and keys are equally many, since its fast kernels know no other alignment.
@@ -121,14 +121,14 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Contestant:
         with _held_to(backend):
             return [attend(*tensors) for tensors in calls]
 
-    return Contestant(run, arrange)
+    return Implementation(run, arrange)
 
 
 def _held_to(backend: SDPBackend | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if backend is None else sdpa_kernel(backend)
 
 
-def _unfused(problem: Problem, operands: Operands) -> Contestant:
+def _unfused(problem: Problem, operands: Operands) -> Implementation:
     """Matmul, softmax, matmul, with the scores in memory. A group's heads share their K and V with no copy."""
     p = problem
     _require(p, _BY_A_MASK | {"softcap"})
@@ -144,10 +144,10 @@ def _unfused(problem: Problem, operands: Operands) -> Contestant:
         weights = torch.nn.functional.dropout(scores.softmax(-1), p.dropout or 0.0)
         return (weights.view(p.batch, p.kv_heads, -1, p.kv_seq) @ v).view(p.batch, p.heads, p.seq, p.v_dim)
 
-    return Contestant(run)
+    return Implementation(run)
 
 
-def _flex(problem: Problem, operands: Operands) -> Contestant:
+def _flex(problem: Problem, operands: Operands) -> Implementation:
     from torch.nn.attention.flex_attention import create_block_mask
 
     p, slopes, visibility = problem, operands.alibi_slopes, Visibility(problem, operands)
@@ -175,15 +175,15 @@ def _flex(problem: Problem, operands: Operands) -> Contestant:
     return compiled_flex(**arguments)
 
 
-def compiled_flex(**arguments: Any) -> Contestant:
+def compiled_flex(**arguments: Any) -> Implementation:
     from torch.nn.attention.flex_attention import flex_attention
 
     torch.compiler.reset()  # or else, after eight shapes, flex_attention would silently run uncompiled
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return Contestant(lambda q, k, v, *_: compiled(q, k, v, **arguments))
+    return Implementation(lambda q, k, v, *_: compiled(q, k, v, **arguments))
 
 
-def _varlen(problem: Problem, operands: Operands) -> Contestant:
+def _varlen(problem: Problem, operands: Operands) -> Implementation:
     from torch.nn.attention.varlen import varlen_attn
 
     p = problem
@@ -197,10 +197,10 @@ def _varlen(problem: Problem, operands: Operands) -> Contestant:
     if p.heads != p.kv_heads and "enable_gqa" in inspect.signature(varlen_attn).parameters:
         arguments["enable_gqa"] = True
     bounds: tuple[Any, ...] = (operands.q_lengths, operands.kv_lengths, *map(max, zip(*p.lengths(), strict=True)))
-    return Contestant(lambda q, k, v, *_: varlen_attn(q, k, v, *bounds, **arguments))
+    return Implementation(lambda q, k, v, *_: varlen_attn(q, k, v, *bounds, **arguments))
 
 
-PEERS: dict[str, Callable[[Problem, Operands], Contestant]] = {
+PEERS: dict[str, Callable[[Problem, Operands], Implementation]] = {
     "sdpa": partial(_sdpa, None),
     "cudnn": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
     "flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),

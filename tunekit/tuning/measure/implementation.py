@@ -10,7 +10,7 @@ from torch import Tensor
 from tunekit.runtime.inputs.operands import Operands
 
 
-class Contestant(NamedTuple):
+class Implementation(NamedTuple):
     """`arrange` makes the arguments of `run`, with Q, K and V first. It is never timed."""
 
     run: Callable[..., Any]
@@ -46,6 +46,6 @@ class Contestant(NamedTuple):
 
 
 def _gradient_of(out: Tensor, operands: Operands) -> Tensor:
-    """A contestant that has rearranged its inputs gets another of the same kind."""
+    """An implementation that has rearranged its inputs gets another of the same kind."""
     d_out = operands.d_out
     return d_out if d_out is not None and d_out.shape == out.shape else torch.randn_like(out)
