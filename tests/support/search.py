@@ -97,7 +97,7 @@ class SimulatedWorker(nullcontext):
 def simulate(monkeypatch, *workers):
     """Make these the machine's cards, and leave the shipped table out. Returns the first."""
     workers = workers or [SimulatedWorker()]
-    monkeypatch.setattr("tunekit.tuning.workers.pool.gpu_count", lambda: len(workers))
+    monkeypatch.setattr("tunekit.tuning.workers.pool.device_count", lambda: len(workers))
     monkeypatch.setattr("tunekit.tuning.workers.pool.memory_to_share", lambda _: 0)
     monkeypatch.setattr("tunekit.tuning.workers.pool.Worker", lambda device, compilers=None: workers[device or 0])
     monkeypatch.setattr("tunekit.tuning.workers.worker.Worker", lambda device: workers[device or 0])

@@ -18,6 +18,7 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import Problem, Spec
 from tunekit.select.forms import passes
 from tunekit.shapes import Shape, as_interpreted
+from tunekit.tuning.measure.effort import estimate_us
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
 from tunekit.tuning.store.records import Final, Trial
 from tunekit.tuning.store.results import ResultsFolder
@@ -245,7 +246,7 @@ def tuning_order(shapes: Sequence[Shape], target: Target) -> list[Shape]:
     shapes = [replace(shape, problem=passes(shape.problem)[0]) for shape in shapes]
     if any(shape.calls is not None for shape in shapes):
         totals = _merged(shapes)
-        shapes = sorted(totals, key=lambda shape: -(shape.calls or 0) * _rough_us(shape.problem))
+        shapes = sorted(totals, key=lambda shape: -(shape.calls or 0) * estimate_us(shape.problem))
     if target == INTERPRETER:
         shapes = [replace(shape, problem=as_interpreted(shape.problem)) for shape in shapes]
     return _merged(shapes)
@@ -259,8 +260,3 @@ def _merged(shapes: Sequence[Shape]) -> list[Shape]:
         elif shape.calls:
             distinct[shape.problem] = replace(first, calls=(first.calls or 0) + shape.calls)
     return list(distinct.values())
-
-
-def _rough_us(problem: Problem) -> float:
-    """Only for ordering: a launch, and the longer of the matmuls at 400 TFLOP/s and the traffic at 2 TB/s."""
-    return 5 + max(problem.flops / 4e8, problem.bytes_moved / 2e6)

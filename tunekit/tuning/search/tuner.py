@@ -185,8 +185,7 @@ class Tuner:
         ):
             return False
         best = self._trials[leaders[0]]
-        raced = [(each.config, each.source_hash, each.compiler) for each in final.ranking]
-        return final.at > best.at and (best.config, best.source_hash, best.compiler) in raced
+        return final.at > best.at and any(each.variant == best.variant for each in final.ranking)
 
     def _decide(self, emit: Callable[[Event], None]) -> None:
         assignment, worker, incumbent = self.assignment, self._worker, self._incumbent()

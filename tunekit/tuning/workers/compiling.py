@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from tunekit.bounded import Bounded
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build, cached
 from tunekit.kernels.family import Config, Variant
@@ -21,27 +22,24 @@ class Compilers:
     def __init__(self, processes: int, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._threads = ThreadPoolExecutor(processes, "tunekit compile")
-        self._builds: dict[str, Future[Binary]] = {}
+        self._builds: Bounded[str, Future[Binary]] = Bounded(_REMEMBERED)
         self._children: dict[int, Child] = {}
         self._lock, self._closed = threading.Lock(), False
 
     def submit(self, family: str, variant: Variant) -> Future[Binary]:
         """The future raises `BuildError` or `ChildError`. Variants with one source share one future."""
         with self._lock:
-            return self._submit(family, variant)
+            future = self._builds.get(variant.source_hash)
+            if future is None or future.cancelled():
+                future = self._builds.keep(variant.source_hash, self._start(family, variant))
+            return future
 
-    def _submit(self, family: str, variant: Variant) -> Future[Binary]:
-        future = self._builds.pop(variant.source_hash, None)
-        if future is None or future.cancelled():
-            if binary := cached(variant):
-                future = Future()
-                future.set_result(binary)
-            else:
-                future = self._threads.submit(self._compile, family, variant)
-        self._builds[variant.source_hash] = future
-        while len(self._builds) > _REMEMBERED and self._builds[oldest := next(iter(self._builds))].done():
-            del self._builds[oldest]
-        return future
+    def _start(self, family: str, variant: Variant) -> Future[Binary]:
+        if not (binary := cached(variant)):
+            return self._threads.submit(self._compile, family, variant)
+        done: Future[Binary] = Future()
+        done.set_result(binary)
+        return done
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

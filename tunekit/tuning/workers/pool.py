@@ -10,11 +10,11 @@ from typing import Protocol, TypeVar
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
-from tunekit.runtime.launch.driver import memory_to_share
+from tunekit.runtime.launch.driver import device_count, memory_to_share
 from tunekit.tuning.search.racer import race_portfolio
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event, Tuner
-from tunekit.tuning.workers.worker import Worker, gpu_count
+from tunekit.tuning.workers.worker import Worker
 
 Devices = str | int | Sequence[int] | None
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class LocalPool:
 
     def __init__(self, devices: Devices, settings: SearchSettings, standard: bool = False) -> None:
         ordinals, cores = parse_devices(devices), len(os.sched_getaffinity(0))
-        if standard and (ordinals == ["cpu"] or not gpu_count()):
+        if standard and (ordinals == ["cpu"] or not device_count()):
             raise TunekitError("the standard problems need a GPU; --dry-run --arch sm_90 counts them without one")
         share = max(1, cores // len(ordinals))
         workers = []
@@ -124,7 +124,7 @@ def parse_devices(devices: Devices) -> Sequence[int | str | None]:
         return words
     if words != ["all"] and not all(word.isdecimal() for word in words):
         raise TunekitError(f"devices must be GPU numbers such as 0,1, or all, or cpu; not {text!r}")
-    if not (count := gpu_count()):
+    if not (count := device_count()):
         raise TunekitError(f"devices {text}: this machine has no GPU")
     ordinals = range(count) if words == ["all"] else list(dict.fromkeys(map(int, words)))
     if max(ordinals) >= count:

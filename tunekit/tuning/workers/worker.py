@@ -15,7 +15,6 @@ from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
-from tunekit.runtime.launch.driver import device_count as gpu_count
 from tunekit.tuning.check.cases import Case, binary_cases, gate_cases, problem_cases
 from tunekit.tuning.measure.effort import FINAL, TRIAL, Effort, estimate_us
 from tunekit.tuning.workers.card import Card
@@ -24,8 +23,6 @@ from tunekit.tuning.workers.entrant import Entrant, Order
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
 from tunekit.tuning.workers.process import ChildError
 from tunekit.tuning.workers.remote import Remote
-
-__all__ = ["Worker", "gpu_count"]
 
 _TIMEOUT_S = 30
 _MOST_IN_A_RACE = 16
@@ -64,7 +61,7 @@ class Worker:
         self._card: Card = beside._card if beside else Card(Compilers(self.compilers, 4 * self._timeout_s))
         self._problem: Problem | None = None
         self._gated: dict[Candidate, Outcome] = {}  # those that have passed the gate on that problem
-        self._baseline_is_warm = self._has_warned = False
+        self._planned_by_sdpa: Problem | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -101,10 +98,10 @@ class Worker:
                 if ready:
                     entrants = [orders.pop(index).collect(reject_flawed=True) for index in reversed(ready)][::-1]
                     yield from self._race(problem, self._gate(problem, entrants), TRIAL, with_baseline=False).outcomes
-                elif self._baseline_is_warm:
+                elif self._planned_by_sdpa == problem:
                     wait({order.build for order in orders if order.build}, return_when=FIRST_COMPLETED)
                 else:
-                    self._warm_baseline_once(problem)
+                    self._warm_baseline(problem)
         finally:
             for order in orders:
                 if order.build:
@@ -114,11 +111,10 @@ class Worker:
         """Race the candidates that pass the gate, and PyTorch, in the same rounds."""
         orders = [self._order(problem.spec, candidate) for candidate in candidates]
         self._turn_to(problem)
-        self._warm_baseline_once(problem)
+        self._warm_baseline(problem)
         entrants = self._gate(problem, [order.collect(reject_flawed=False) for order in orders])
         final = self._race(problem, entrants, FINAL, with_baseline=True)
-        if final.conditions.warning and not self._has_warned:
-            self._has_warned = True
+        if final.conditions.warning:
             warnings.warn(final.conditions.warning, stacklevel=2)
         return final
 
@@ -153,6 +149,9 @@ class Worker:
 
     def _warm_baseline(self, problem: Problem) -> None:
         """Let SDPA plan for this problem, which takes longer than a race."""
+        if self._planned_by_sdpa == problem:
+            return
+        self._planned_by_sdpa = problem
         try:
             self._remote.call("warm_baseline", problem, timeout_s=self._allowance(problem, 2) + _TIMEOUT_S)
         except ChildError as error:
@@ -201,12 +200,7 @@ class Worker:
         if problem != self._problem:
             for case in gate_cases(problem):
                 self._remote.prepare(case)
-            self._problem, self._gated, self._baseline_is_warm = problem, {}, False
-
-    def _warm_baseline_once(self, problem: Problem) -> None:
-        if not self._baseline_is_warm:
-            self._baseline_is_warm = True
-            self._warm_baseline(problem)
+            self._problem, self._gated = problem, {}
 
     def _gate(self, problem: Problem, entrants: Sequence[Entrant]) -> list[Entrant]:
         known = self._gated
