@@ -1,8 +1,10 @@
 """`tunekit bench --random`: how calls that nobody tuned for fare against PyTorch."""
 
 import statistics
+import sys
 import time
 from collections.abc import Sequence
+from csv import writer
 from pathlib import Path
 
 from tunekit.cli.search_progress import say
@@ -10,7 +12,7 @@ from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import FIELDS
 from tunekit.select.forms import passes
 from tunekit.shapes import Shape, write_shapes
-from tunekit.spreadsheet import csv_bytes, write_csv
+from tunekit.spreadsheet import write_csv
 from tunekit.tuning.measure.draws import KINDS, ON_A_CPU, ON_A_GPU, draw_shapes
 from tunekit.tuning.measure.survey import Result, Serving, Survey
 
@@ -79,8 +81,10 @@ def _worst(rows: Sequence[Row]) -> list[Shape]:
 
 def _print_shapes(shapes: Sequence[Shape]) -> None:
     used = [name for name in FIELDS if any(getattr(shape.problem, name) for shape in shapes)]
-    cells = [[shape.name, *(getattr(shape.problem, name) for name in used)] for shape in shapes]
-    print("\nThe worst calls, as a shapes file:\n", *csv_bytes(["name", *used], cells).decode().splitlines(), sep="\n")
+    print("\nThe worst calls, as a shapes file:\n")
+    lines = writer(sys.stdout, lineterminator="\n")
+    lines.writerow(["name", *used])
+    lines.writerows([shape.name, *(getattr(shape.problem, name) for name in used)] for shape in shapes)
 
 
 def _save(rows: Sequence[Row], gpu: str, csv: Path | None, worst: Path | None) -> None:
