@@ -32,7 +32,7 @@ BYPASSES = {
     "flash_attn.flash_attn_interface": "if the script uses an installed flash-attn, add --flash-attn",
     "xformers.ops": "the script uses xformers: turn that off, so that the model calls SDPA",
     "torch._dynamo.backends.debugging": (
-        "the script uses torch.compile, whose graphs count only the calls of SDPA's fused back ends on a GPU: "
+        "the script uses torch.compile, whose graphs count only the calls of SDPA's fused back ends: "
         "run it with TORCH_COMPILE_DISABLE=1 to learn why PyTorch serves the others"
     ),
     "transformers.modeling_utils": (
