@@ -28,7 +28,10 @@ HOPPER_BACKWARD_FAULTS = {
     "sees_keys_beyond_the_end": (r"key\(r\) < sequence\.keys \?", "true ?"),
 }
 _MODULE = """
+from pathlib import Path
+
 from tunekit.kernels.registry import built_in
+from tunekit.paths import TEMPLATES
 
 REAL = built_in("{family}")
 
@@ -36,7 +39,8 @@ REAL = built_in("{family}")
 class Planted(type(REAL)):
     api_version = 1
     name = "{fault}"
-    template = REAL.language + "/" + REAL.template.name
+    template = REAL.template.relative_to(TEMPLATES)
+    template_folders = tuple(Path(__file__).parent / each.relative_to(TEMPLATES) for each in REAL.template_folders)
 
 
 FAMILY = Planted()
