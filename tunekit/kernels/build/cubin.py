@@ -11,11 +11,6 @@ _SIZED_VALUE = 4  # the attribute format whose two length bytes are followed by 
 _PARAMETER, _WIDE_PARAMETER = 0x17, 0x45  # EIATTR_KPARAM_INFO and EIATTR_KPARAM_INFO_V2
 
 
-def parameter_sizes(cubin: bytes, kernel: str) -> list[int]:
-    """The size in bytes of each of the kernel's parameters, in order."""
-    return list(_parameter_sizes(cubin, kernel))
-
-
 def machine_code_hash(binary: Binary) -> str:
     """Equal for two binaries that run the same instructions. Data is left out: NVRTC emits every unused constant."""
     digest = hashlib.sha256()
@@ -42,7 +37,8 @@ def check_layout(binary: Binary, launch: Launch) -> None:
 
 
 @lru_cache(maxsize=256)
-def _parameter_sizes(cubin: bytes, kernel: str) -> tuple[int, ...]:
+def parameter_sizes(cubin: bytes, kernel: str) -> list[int]:
+    """The size in bytes of each of the kernel's parameters, in order."""
     info, at, sizes = _sections(cubin).get(f".nv.info.{kernel}"), 0, {}
     if info is None:
         raise BuildError(f"the cubin has no section .nv.info.{kernel}")
@@ -54,7 +50,7 @@ def _parameter_sizes(cubin: bytes, kernel: str) -> tuple[int, ...]:
                 _, ordinal, _, bits = struct.unpack_from("<IHHI", info, at)
                 sizes[ordinal] = bits >> 18 if attribute == _PARAMETER else bits & 0xFFFF
             at += length
-    return tuple(sizes[ordinal] for ordinal in sorted(sizes))
+    return [sizes[ordinal] for ordinal in sorted(sizes)]
 
 
 def _sections(elf: bytes) -> dict[str, bytes]:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib.metadata
 import re
-from functools import cache
 
 from cuda.bindings import nvrtc
 
@@ -17,7 +16,6 @@ _TOLERATED_SPILL_BYTES = 128
 _FIRST_WITH_CACHE = (12, 9)
 
 
-@cache
 def loaded_version() -> tuple[int, int]:
     """Loads NVRTC. Where the wheels of two CUDA releases are installed, the bindings take the one already loaded."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -15,7 +15,7 @@ def with_own_plan(params: Struct, offset: int) -> Struct:
 
 
 def plan_step(variant: Variant, call: Call, params: Struct) -> Step:
-    """The kernel of parts/plan_mask.cuh.j2, which takes its family's `Params`."""
+    """The kernel of common/plan_mask.cuh.j2, which takes its family's `Params`."""
     plan = PlanLayout.of(variant.spec, call)
     warps = plan.batches * plan.heads * plan.spans * plan.row_cells
     grid = (ceil_div(warps, PLAN_WARPS), 1, 1)

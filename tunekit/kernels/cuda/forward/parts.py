@@ -1,4 +1,4 @@
-"""The knobs, constants, `Params` and merge of the parts in templates/cuda/forward."""
+"""The knobs, rules, constants and merge of the parts in templates/cuda/forward."""
 
 from collections.abc import Iterator
 from typing import Any
