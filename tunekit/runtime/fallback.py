@@ -201,12 +201,7 @@ def _in_blocks(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor |
     fused = _sdpa_has_the_scores(operands, settings)
     if not fused and dtype in HALF:
         q, k, v = q.float(), k.float(), v.float()
-    if operands.q_scale is not None:
-        q = q * operands.q_scale.reshape(-1, 1, 1)
-    if operands.k_scale is not None:
-        k = k * operands.k_scale.reshape(-1, 1, 1)
-    if operands.v_scale is not None:
-        v = v * operands.v_scale.reshape(-1, 1, 1)
+    v = _scaled(v, operands.v_scale)
     if q_lengths is not None:
         q_lengths = q_lengths.clamp(0, queries).reshape(batch, 1, 1, 1)
         q = _without_padding(q, q_lengths)
@@ -225,6 +220,10 @@ def _in_blocks(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor |
         block = partial(checkpoint, block, use_reentrant=False)  # or the backward pass would keep every block
     outs, lses = zip(*(block(first, min(first + rows, queries)) for first in range(0, queries, rows)), strict=True)
     return torch.cat(outs, 2).to(dtype), torch.cat(lses, 2) if settings.return_lse else None
+
+
+def _scaled(tensor: Tensor, by_head: Tensor | None) -> Tensor:
+    return tensor if by_head is None else tensor * by_head.reshape(-1, 1, 1)
 
 
 def _without_padding(tensor: Tensor, lengths: Tensor) -> Tensor:
@@ -250,7 +249,8 @@ def _block(operands: Operands, settings: Settings, fused: bool, first: int, last
 
     (batch, heads, rows, dim), (_, kv_heads, keys, v_dim) = q.shape, v.shape
     by_group = (batch, kv_heads, heads // max(kv_heads, 1) * rows)
-    scores = (q.reshape(*by_group, dim) @ k.mT).reshape(batch, heads, rows, keys) * settings.scale
+    scores = _scaled(q.reshape(*by_group, dim) @ k.mT, operands.k_scale)  # 8-bit products are exact until scaled
+    scores = _scaled(scores.reshape(batch, heads, rows, keys), operands.q_scale) * settings.scale
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     if slopes is not None:

@@ -152,6 +152,7 @@ def test_rows_after_the_last_request_are_zero(kernel):
     assert not out[6:].any() and (lse[:, 6:] == -math.inf).all()
 
 
+@pytest.mark.needs("family")
 def test_one_plan_serves_other_lengths_and_tables(kernel):
     """On a GPU, as a captured graph."""
     longest = 4000 if kernel.on_gpu else 400
