@@ -16,4 +16,4 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> TunekitError:
     choices = list(known)
     close = difflib.get_close_matches(str(name).lower(), choices, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
-    return TunekitError(f"unknown {kind} {name!r}: {hint}")
+    return TunekitError(f"unknown {kind} {name!r:.80}: {hint}")

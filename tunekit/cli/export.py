@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
-from tunekit.cli.options import ProblemFlags, problem_filters
+from tunekit.cli.options import ProblemFlags, ResultsOption, problem_filters
 from tunekit.errors import TunekitError, unknown
+from tunekit.export.cpp import export_cpp
 from tunekit.export.winner import cuda_winner
 from tunekit.kernels.target import for_arch
+from tunekit.select.bundle import write_bundle
 from tunekit.table import SHIPPED_NAME, Table, dumps, load_table
 from tunekit.table.gpus import model
 from tunekit.tuning.store.derive import derive_table
@@ -28,9 +30,7 @@ def export(
         str | None,
         typer.Option("--format", metavar="|".join(_FORMATS), help="Default: the suffix of --out, else json."),
     ] = None,
-    results: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="A results folder. Repeat it to merge. Default: results.")
-    ] = None,
+    results: ResultsOption = None,
     table: Annotated[
         str | None, typer.Option(metavar="FILE", help="A table or 'shipped'. Any --results are layered over it.")
     ] = None,
@@ -102,8 +102,6 @@ def _narrowed(source: Table, flags: ProblemFlags) -> Table:
 
 
 def _bundle(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> str:
-    from tunekit.select.bundle import write_bundle
-
     adds = bool(flags.file or archs)
     problems = [shape.problem for shape in flags.shapes()] if adds else []
     entries = source if adds else _narrowed(source, flags)
@@ -125,8 +123,6 @@ def _cpp(source: Table, flags: ProblemFlags, archs: list[str], gpu: str | None, 
     tuned = {name for name in tuned if any(own.candidates(problem, name, same_arch=False))}
     table = Table(entry for entry in layered if entry.gpu in tuned) if tuned else layered
     variant, origin = cuda_winner(table, problem, arch)
-
-    from tunekit.export.cpp import export_cpp
 
     export_cpp(variant, out)
     return f"{variant} ({origin})"

@@ -23,6 +23,9 @@ TableOption = Annotated[
         help="A table, a results folder or a bundle; A:B lays A over B. Default: TUNEKIT_TABLE, if it is set.",
     ),
 ]
+ResultsOption = Annotated[
+    list[Path] | None, typer.Option(metavar="DIR", help="A results folder. Repeat it to merge. Default: results.")
+]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=V", help="Set a knob. Repeatable.")]
 
 _METAVARS = {

@@ -6,9 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tunekit.cli.options import ProblemFlags, problem_filters
+from tunekit.cli.options import ProblemFlags, ResultsOption, problem_filters
 from tunekit.errors import TunekitError
+from tunekit.reports.analysis import by_gpu
 from tunekit.reports.ceilings import Ceilings
+from tunekit.reports.frames import trials_frame, write_frame
+from tunekit.reports.summary import print_summary
 from tunekit.reports.wording import count
 from tunekit.table.gpus import model
 from tunekit.tuning.store.derive import derive_table
@@ -19,9 +22,7 @@ from tunekit.user_files import write_output
 @problem_filters
 def report(
     flags: ProblemFlags,
-    results: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="A results folder. Repeat it to merge. Default: results.")
-    ] = None,
+    results: ResultsOption = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every trial as CSV.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with charts, as one file.")] = None,
     gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Only this GPU model's trials.")] = None,
@@ -49,19 +50,16 @@ def report(
     entries = [entry for entry in entries if (entry.gpu, entry.problem) in wanted]
 
     if csv:
-        from tunekit.reports.frames import trials_frame, write_frame
-
         frame = trials_frame(history.trials)
         write_frame(frame, csv)
         print(f"wrote {len(frame):,} trials to {csv}", file=sys.stderr)
     if html:
-        from tunekit.reports.analysis import by_gpu
-        from tunekit.reports.html import page
+        from tunekit.reports.html import page  # Matplotlib is slow to import
 
         write_output(html, page(by_gpu(history, entries), peaks).encode(errors="replace"))
         print(f"wrote {html}", file=sys.stderr)
     if not csv and not html:
-        from tunekit.reports.analysis import by_gpu
-        from tunekit.reports.summary import summary
-
-        print(summary(by_gpu(history, entries)))
+        for number, of_gpu in enumerate(by_gpu(history, entries)):
+            if number:
+                print()
+            print_summary(of_gpu)

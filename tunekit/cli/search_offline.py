@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunekit.cli.columns import print_columns
 from tunekit.cli.options import ProblemFlags
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.reports.wording import count
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
+from tunekit.terminal import print_columns
 from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, Recording, read_recordings
 from tunekit.tuning.search.search import tuning_order
 from tunekit.tuning.search.settings import SearchSettings

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tunekit.cli.columns import print_columns
 from tunekit.kernels.family import format_config
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
 from tunekit.reports.wording import baseline_name, changes, count, family_name, number, phrases, ratio, role_name
 from tunekit.table import TABLE_FILE, TORCH
-from tunekit.terminal import printable
+from tunekit.terminal import print_columns, printable
 from tunekit.tuning.search.search import Task
 from tunekit.tuning.store.records import Contestant, Final
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunekit.api import run_search
-from tunekit.cli.columns import print_columns
 from tunekit.cli.search_progress import Progress, say
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant, format_config
@@ -17,6 +16,7 @@ from tunekit.reports.wording import count, ratio
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, TORCH, load_table
+from tunekit.terminal import print_columns
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Task
 from tunekit.tuning.search.settings import SearchSettings

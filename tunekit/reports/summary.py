@@ -1,37 +1,28 @@
 """The few lines that `tunekit report` prints."""
 
-from collections.abc import Sequence
-
 from tunekit.reports.analysis import GpuResults, ProblemResults
 from tunekit.reports.wording import count, family_name, number, ratio
 from tunekit.table.gpus import INTERPRETER
+from tunekit.terminal import print_columns
 
 _MOST_ROWS, _MOST_FAILURES = 40, 3
 
 
-def summary(gpus: Sequence[GpuResults]) -> str:
-    return "\n\n".join("\n".join(_lines(results)) for results in gpus)
-
-
-def _lines(results: GpuResults) -> list[str]:
+def print_summary(results: GpuResults) -> None:
     problems = results.problems
     counts = f"{count(len(problems), 'problem')}, {count(len(results.trials), 'trial')}, {results.failed:,} failed"
-    lines = [f"{results.gpu}: {counts}"]
+    print(f"{results.gpu}: {counts}")
     if results.gpu == INTERPRETER:
-        lines.append("These times are the CPU interpreter's, and tell nothing about a GPU.")
+        print("These times are the CPU interpreter's, and tell nothing about a GPU.")
 
-    rows = [("winner", "us", "TFLOP/s", "vs SDPA", "trials", "problem"), *map(_row, problems[:_MOST_ROWS])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for family, *numbers, title in rows:
-        lines.append("  ".join(["", family.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), title]))
+    print_columns(("winner", "us", "TFLOP/s", "vs SDPA", "trials", "problem"), list(map(_row, problems[:_MOST_ROWS])))
     if len(problems) > _MOST_ROWS:
-        lines.append(f"  and {len(problems) - _MOST_ROWS} more: `tunekit export --out best.csv` lists every winner")
+        print(f"  and {len(problems) - _MOST_ROWS} more: `tunekit export --out best.csv` lists every winner")
     for operation, (mean, compared) in results.mean_speedups().items():
         if compared > 1:
-            lines.append(f"The {operation} pass: {ratio(mean)} SDPA, as the geometric mean of {compared:,} problems")
+            print(f"The {operation} pass: {ratio(mean)} SDPA, as the geometric mean of {compared:,} problems")
     for kind in results.failures()[:_MOST_FAILURES].to_dict("records"):
-        lines.append(f"{kind['trials']:,} failed in {kind['family']} ({kind['status']}): {kind['reason']}")
-    return lines
+        print(f"{kind['trials']:,} failed in {kind['family']} ({kind['status']}): {kind['reason']}")
 
 
 def _row(results: ProblemResults) -> tuple[str, ...]:

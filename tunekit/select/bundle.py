@@ -11,7 +11,6 @@ from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target, for_arch, known_target
-from tunekit.paths import write_atomically
 from tunekit.problem import Problem
 from tunekit.select.bundled import MANIFEST, Default, binary_path, manifest_bytes
 from tunekit.select.choice import Chooser
@@ -19,6 +18,7 @@ from tunekit.select.forms import padded, passes, simplified
 from tunekit.select.prediction import Pick
 from tunekit.table import SHIPPED_NAME, TABLE_FILE, Table, dumps, load_table
 from tunekit.terminal import printable
+from tunekit.user_files import write_output
 
 
 def write_bundle(
@@ -36,20 +36,16 @@ def write_bundle(
     if (out / TABLE_FILE).exists() and not (out / MANIFEST).exists():
         raise TunekitError(f"{out} holds a table that is no bundle's: choose another folder")
     variants, defaults = _contents(table, problems, archs)
+    pool = ThreadPoolExecutor()
     try:
-        (out / "binaries").mkdir(parents=True, exist_ok=True)
-        pool = ThreadPoolExecutor()
-        try:
-            for number, (variant, binary) in enumerate(zip(variants, pool.map(_built, variants), strict=True), 1):
-                write_atomically(binary_path(out, variant), binary.to_bytes())
-                if progress:
-                    progress(f"{number}/{len(variants)} {variant.target.arch} {variant}")
-        finally:
-            pool.shutdown(cancel_futures=True)
-        write_atomically(out / MANIFEST, manifest_bytes(defaults, variants))
-        write_atomically(out / TABLE_FILE, dumps(table))  # last, so that no entry is ever without its binary
-    except OSError as error:
-        raise TunekitError(f"cannot write the bundle {out}: {error.strerror}") from None
+        for number, (variant, binary) in enumerate(zip(variants, pool.map(_built, variants), strict=True), 1):
+            write_output(binary_path(out, variant), binary.to_bytes())
+            if progress:
+                progress(f"{number}/{len(variants)} {variant.target.arch} {variant}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    write_output(out / MANIFEST, manifest_bytes(defaults, variants))
+    write_output(out / TABLE_FILE, dumps(table))  # last, so that no entry is ever without its binary
     return len(variants)
 
 

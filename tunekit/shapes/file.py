@@ -9,15 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.shapes.columns import (
-    DIM_SOURCES,
-    OWN_COLUMNS,
-    Column,
-    column_of,
-    problem_flags,
-    read_cell,
-    read_header,
-)
+from tunekit.shapes.columns import DIM_SOURCES, OWN_COLUMNS, Column, column_of, problem_flags, read_cell, read_header
 from tunekit.shapes.shape import MAX_SHAPES, Shape, expand
 from tunekit.shapes.values import without_separators
 from tunekit.spreadsheet import DELIMITERS, csv_text, read_rows, write_csv
@@ -45,7 +37,7 @@ def read_shapes(file: str | os.PathLike[str], **flags: Any) -> list[Shape]:
         raise ShapesFileError("\n".join(map(printable, reader.faults)))
     if not reader.shapes:
         raise TunekitError(f"{path} has a header but no shapes")
-    if carried := [name[:40] for name in reader.others if name.lower() not in _READ_BY_BENCH]:
+    if carried := [name[:40] for name in reader.others if name not in _READ_BY_BENCH]:
         warnings.warn(f"{path}: only carried along, and not part of the problems: {', '.join(carried)}", stacklevel=2)
     return reader.shapes
 

@@ -47,10 +47,7 @@ def parse_value(name: str, text: str, flag: Flag | None = None) -> Any:
     elif flag.kind == "requests":
         word = re.sub(r"\s*([x/])\s*", r"\1", word.replace("\N{MULTIPLICATION SIGN}", "x"))
         value = re.sub(r"[\d.]+[km]\b", lambda size: str(_size(name, size[0])), word)
-    try:
-        checked = flag.checked(name, value)
-    except TunekitError as error:
-        raise TunekitError(str(error)[:200]) from None
+    checked = flag.checked(name, value)
     return value if checked is None else checked  # on a command line, a value that means "off" replaces a file's
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from tunekit.paths import SHIPPED
 from tunekit.table.entry import SHIPPED_NAME
-from tunekit.table.format import MAX_BYTES, loads
+from tunekit.table.format import read_table
 from tunekit.table.lookup import Table
-from tunekit.user_files import read_limited
 
 TABLE_FILE = "best.json"  # in a results folder, and in a bundle
 TableSource = str | os.PathLike[str] | Table
@@ -46,12 +45,6 @@ def serving_table(source: TableSource | None, *, shipped: bool = True) -> Table:
     return load_table(*sources) if sources else Table()
 
 
-def read_table(path: Path) -> Table:
-    """One table file."""
-    table = loads(read_limited(path, MAX_BYTES, "table"), path)
-    return Table(table, sources=[path.absolute()], unknown=table.unknown)
-
-
 def _open(source: str | os.PathLike[str]) -> Table:
     if source == SHIPPED_NAME:
         return _shipped()
@@ -62,7 +55,7 @@ def _open(source: str | os.PathLike[str]) -> Table:
 @cache
 def _shipped() -> Table:
     path = SHIPPED / TABLE_FILE
-    return Table(loads(path.read_bytes(), SHIPPED_NAME), sources=[path]) if path.exists() else Table()
+    return read_table(path, SHIPPED_NAME) if path.exists() else Table()
 
 
 def _layered(layers: Sequence[Table], same_arch: bool | None) -> Table:

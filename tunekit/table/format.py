@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from tunekit.errors import TunekitError
@@ -9,6 +10,7 @@ from tunekit.table.entry import Choice, Entry, order
 from tunekit.table.fields import read_fields
 from tunekit.table.lookup import Table
 from tunekit.table.stored import NEWEST_VERSION, UnknownFeatureError, problem_to_json, warn_of_skipped
+from tunekit.user_files import read_limited
 
 FORMAT = "tunekit-table"
 MAX_BYTES = 256 * 2**20  # some 50,000 entries with their runners-up
@@ -36,22 +38,23 @@ def dumps(entries: Iterable[Entry]) -> bytes:
     return data
 
 
-def loads(data: bytes, source: object) -> Table:
-    """`source` names the file in errors, and is each entry's `source`."""
-    rows = read_document(data, FORMAT, source).get("entries")
+def read_table(path: Path, name: str | None = None) -> Table:
+    """One table file. `name` stands for its path in errors, and as each entry's `source`."""
+    source = name or str(path)
+    rows = read_document(read_limited(path, MAX_BYTES, "table"), FORMAT, source).get("entries")
     if not isinstance(rows, list):
         raise TunekitError(f'{source}: the field "entries" is missing or not a list')
     entries, unknown, features = [], [], set()
     for number, row in enumerate(rows, 1):
         try:
-            entries.append(_entry_from_json(row, str(source)))
+            entries.append(_entry_from_json(row, source))
         except UnknownFeatureError as error:
             unknown.append(_line(row))
             features.add(error.feature)
         except TunekitError as error:
             raise TunekitError(f"{source}, entry {number}: {error}") from None
     warn_of_skipped(f"{source}: skipping {len(unknown)} {'entry' if len(unknown) == 1 else 'entries'}", features)
-    return Table(entries, unknown=unknown)
+    return Table(entries, sources=[path.absolute()], unknown=unknown)
 
 
 def read_document(data: bytes, kind: str, source: object) -> dict[str, Any]:

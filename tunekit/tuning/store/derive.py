@@ -11,8 +11,7 @@ from tunekit.errors import TunekitError
 from tunekit.paths import write_atomically
 from tunekit.select.variants import best_of_each_kind
 from tunekit.table import TABLE_FILE, TORCH, Choice, Entry, Table, dumps
-from tunekit.table.files import read_table
-from tunekit.table.format import DamagedTableError
+from tunekit.table.format import DamagedTableError, read_table
 from tunekit.table.gpus import model
 from tunekit.tuning.store.log import read_logs
 from tunekit.tuning.store.records import Contestant, Final

@@ -78,10 +78,11 @@ def read_logs(*sources: Path, trials: bool = True) -> History:
         for path in log_files(source):
             reader.read(path)
     warn_of_skipped("skipping the log lines", reader.unknown_features)
-    history = History()
-    for record in sorted(filter(None, reader.records.values()), key=lambda record: record.at):
-        history.add(record)
-    return history
+    records = sorted(filter(None, reader.records.values()), key=lambda record: record.at)
+    return History(
+        trials=[record for record in records if isinstance(record, Trial)],
+        finals=[record for record in records if isinstance(record, Final)],
+    )
 
 
 class _NewerFormatError(Exception):

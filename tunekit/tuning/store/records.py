@@ -118,12 +118,6 @@ class History:
     trials: list[Trial] = field(default_factory=list)
     finals: list[Final] = field(default_factory=list)
 
-    def add(self, record: Record) -> None:
-        if isinstance(record, Trial):
-            self.trials.append(record)
-        else:
-            self.finals.append(record)
-
 
 def current(trials: Iterable[Trial]) -> list[Trial]:
     """Of the repeats of one measurement, the newest, in the place of the first."""
