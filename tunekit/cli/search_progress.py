@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Self
 
 from rich import progress
 from rich.console import Console
@@ -34,7 +35,7 @@ class Progress(Observer):
         self._rows: dict[Task, progress.TaskID] = {}
         self._planned = self._finished = 0
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         self._bar.start()
         return self
 

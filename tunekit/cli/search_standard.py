@@ -68,7 +68,7 @@ def show_standard_counts(shapes: Sequence[Shape], arch: str | None) -> None:
     target = for_arch(arch) if arch else target_at(0) if device_count() else None
     if target is None:
         raise TunekitError("there is no GPU here: name one's architecture, as in --arch sm_90")
-    problems, raced, binaries, seen = Counter[str](), Counter[str](), Counter[str](), set()
+    problems, raced, binaries, seen = Counter[str](), Counter[str](), Counter[str](), set[str]()
     for shape, chosen in zip(shapes, entrants(shapes, load_table("shipped").entries, target), strict=True):
         hashes = {
             Variant(built_in(each.family), shape.problem.spec, each.config, target).source_hash for each in chosen

@@ -164,6 +164,6 @@ def draw_shapes(count: int, seed: int, ranges: Ranges = ON_A_GPU) -> list[Shape]
         kind = _TURNS[number % len(_TURNS)]
         model = dice.choice(kind.models)
         flags = model._asdict() | {"layout": "blhd", "backward": kind.trains} | kind.flags(dice, ranges, model)
-        name = flags.pop("name")
-        shapes.append(Shape(Problem.of(**flags), name, extra={"kind": kind.name}))
+        del flags["name"]
+        shapes.append(Shape(Problem.of(**flags), model.name, extra={"kind": kind.name}))
     return shapes

@@ -47,6 +47,7 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
 
 
 def _incumbent(assignment: Assignment, worker: Worker) -> Candidate | None:
-    with contextlib.suppress(TunekitError):  # it no longer suits its family's rules, or that family is a user's
-        return assignment.incumbent and candidate_of(assignment.incumbent, {}, assignment.problem, worker.target)
+    if entry := assignment.incumbent:
+        with contextlib.suppress(TunekitError):  # it no longer suits its family's rules, or that family is a user's
+            return candidate_of(entry, {}, assignment.problem, worker.target)
     return None

@@ -59,11 +59,11 @@ PAGES = {"causal": True, "page": (16, 16, 16, 64, 256, 1)}
 
 
 class Series(NamedTuple):
-    """For each head dim, `count` problems from these regions in turn. A flag with a tuple takes any of its values."""
+    """For each head dim, so many `problems` from these regions in turn. A flag with a tuple takes any of its values."""
 
     kind: str
     dims: Sequence[int | tuple[int, int]]
-    count: int
+    problems: int
     regions: Sequence[Region]
     flags: Mapping[str, Any]
 
@@ -125,7 +125,7 @@ def standard_shapes() -> tuple[Shape, ...]:
     specs = [(series, dims) for series in SERIES for dims in series.dims]
     for place, (series, dims) in enumerate(specs):
         for number, shape in enumerate(_drawn(series, dims)):
-            is_later = number >= _FIRST_ROUND * series.count
+            is_later = number >= _FIRST_ROUND * series.problems
             placed.append(((is_later, place // _STAGE_SERIES, number), shape))
     shapes: dict[Problem, Shape] = {}
     for _, shape in sorted(placed, key=lambda pair: pair[0]):
@@ -139,7 +139,7 @@ def _drawn(series: Series, dims: int | tuple[int, int]) -> Iterator[Shape]:
     dice = Dice(f"{series.kind} {series.flags} {dims}")
     is_fused = dim == v_dim <= 256 and series.flags.keys() <= {"causal", "backward", "page"}
     groups = itertools.cycle(dice.sample(GROUPS, len(GROUPS)))
-    for region in itertools.islice(itertools.cycle(series.regions), series.count):
+    for region in itertools.islice(itertools.cycle(series.regions), series.problems):
         flags = {
             name: dice.choice(given) if isinstance(given, tuple) else given for name, given in series.flags.items()
         }
