@@ -65,11 +65,12 @@ def test_a_benchmark_row_races_the_winner_of_its_entry():
 
 def test_each_entry_keeps_all_that_raced_and_the_gain_of_each_kind_is_shown(card, capsys):
     card.time = lambda problem, candidate: 250.0
-    status, out, _ = run(capsys, *SEARCH)
+    status, out, _ = run(capsys, "search", "--shapes", "standard", "--dim", "64", "--ragged", "padded")
     table = tunekit.load_table("results")
-    assert (status, {entry.problem for entry in table}) == (0, set(selected()))
+    assert (status, len(table)) == (0, len(card.finals))
     assert Counter(len(entry.leaders) for entry in table) == Counter(map(len, card.finals))
-    assert f"backward {len(table)} 4.00x 4.00x 0" in " ".join(out.split())
+    assert max(map(len, card.finals)) > 4  # which an ordinary search would keep
+    assert f"ragged {len(table)} 4.00x 4.00x 0" in " ".join(out.split())
 
 
 def test_a_stopped_search_goes_on_where_it_was(card, capsys):

@@ -35,7 +35,7 @@ _CHECKS: dict[str, Check] = {
     "sms": _between(1, 65535, int),
     "spread": _between(0, 1e12, int, float),
     "error": _between(0, 1e300, int, float),
-    "tied": _of_type(bool),
+    **dict.fromkeys(("tied", "all_checked"), _of_type(bool)),
     "roles": lambda value: type(value) is list and all(type(role) is str for role in value),
 }
 _ITEM_CHECKS: dict[str, Check] = {"config": _is_knob, "labels": _of_type(str), "versions": _of_type(str, type(None))}
