@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
@@ -34,6 +34,7 @@ from tunekit.table import TABLE_FILE, Choice, Entry, Table, dumps, load_table
 
 ROOT = Path(__file__).resolve().parents[1]
 Place = tuple[int, int]  # of an entry in the table, and of a config among its leaders
+SomeChoice = TypeVar("SomeChoice", bound=Choice)
 
 
 class Kernel(NamedTuple):
@@ -135,10 +136,14 @@ def renew(path: Path, measured_on: Path) -> tuple[int, int]:
     if differing:
         print(f"compiling {len(differing)} configs whose source differs", flush=True)
         hashes |= standing(path, measured_on, differing, compile=True)[0]
-    leaders = [list(entry.leaders) for entry in table]
-    for (row, rank), source_hash in hashes.items():
-        leaders[row][rank] = replace(leaders[row][rank], source_hash=source_hash)
-    entries = [replace(winner, runners_up=tuple(others)) for winner, *others in leaders]
+
+    def renewed(choice: SomeChoice, place: Place) -> SomeChoice:
+        return replace(choice, source_hash=hashes.get(place, choice.source_hash))
+
+    entries = []
+    for row, entry in enumerate(table):
+        runners_up = tuple(renewed(choice, (row, rank)) for rank, choice in enumerate(entry.runners_up, 1))
+        entries.append(replace(renewed(entry, (row, 0)), runners_up=runners_up))
     write_atomically(path, dumps(Table(entries, unknown=table.unknown)))
     return len(places), len(hashes)
 
