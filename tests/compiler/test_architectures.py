@@ -56,6 +56,10 @@ def test_the_sweep_notices_a_lost_window_and_lost_offsets(monkeypatch, module, f
     assert verdict == architectures.WRONG and detail.startswith(case)
 
 
+def test_generate_batch_refuses_a_model_with_attention_of_its_own():
+    assert architectures.compare("roformer+decoder")[1].endswith("generate_batch (refused)")
+
+
 def test_the_sweep_notices_a_lost_padding_mask(monkeypatch):
     monkeypatch.setattr(backend, "arguments_of", lambda *_: {})
     verdict, detail = architectures.compare("bert")

@@ -36,7 +36,7 @@ def register_transformers() -> None:
     transformers.AttentionInterface.register(NAME, attention_forward)
     transformers.AttentionMaskInterface.register(NAME, make_mask)  # without it, models drop their masks
     _refuse_models_with_own_classes(transformers.PreTrainedModel)
-    transformers.AttentionInterface.register(f"paged|{NAME}", attention_forward)
+    transformers.AttentionInterface.register(f"paged|{NAME}", _batched_forward)
     keep_for_batching(NAME, needs_prefix="paged|sdpa" in transformers.AttentionInterface())
 
 
@@ -125,6 +125,13 @@ def attention_forward(
         out, lse = out
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _batched_forward(module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """Under the name that a model has during continuous batching, in earlier releases."""
+    if "write_index" not in kwargs:
+        raise TunekitError(f"{type(module).__name__} is not given the cache of continuous batching: use generate")
+    return attention_forward(module, *args, **kwargs)
 
 
 def _without_mask(module: torch.nn.Module, is_causal: bool | None, queries: int, keys: int) -> Arguments:

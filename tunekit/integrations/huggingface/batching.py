@@ -4,6 +4,7 @@ It offers its page tables only to flash-attn. Other back ends get each request's
 """
 
 import functools
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +44,12 @@ def _layer_type(config: Any, layer: int) -> str:
     return "full_attention" if getattr(config, "sliding_window", None) is None else "sliding_attention"
 
 
+def _uses_registry(model: Any) -> bool:
+    """transformers tells by the source file, so a subclass from a notebook goes by its ancestor."""
+    in_a_file = (each for each in model.__mro__ if hasattr(sys.modules.get(each.__module__), "__file__"))
+    return bool(next(in_a_file)._can_set_attn_implementation())
+
+
 @functools.cache
 def keep_for_batching(name: str, needs_prefix: bool) -> None:
     """transformers would swap in flash-attn where that is installed, and later releases refuse every other back end.
@@ -59,6 +66,8 @@ def keep_for_batching(name: str, needs_prefix: bool) -> None:
     def chosen(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         if model.config._attn_implementation != name:
             choose(manager, model, *args, **kwargs)
+        elif not _uses_registry(type(model)):  # its own attention would mix the requests
+            raise TunekitError(f"{type(model).__name__} does not use transformers' attention registry: use generate")
         elif needs_prefix:
             model.set_attn_implementation(f"paged|{name}")
             manager._original_attn_impl = name  # which it restores when it stops
