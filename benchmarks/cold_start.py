@@ -10,11 +10,13 @@ import random
 import sys
 import tempfile
 import time
+from typing import Any
 
 import torch
 
 import tunekit
 from tunekit.kernels.build import background, nvrtc
+from tunekit.kernels.build.binary import Binary
 
 REQUESTS = 40
 HEADS, KV_HEADS, DIM = 32, 8, 128
@@ -27,9 +29,9 @@ def count_compiles() -> list[float]:
     """The seconds of each compile that this process itself runs from now on."""
     seconds, compile_source = [], nvrtc.compile_source
 
-    def timed(*arguments):
+    def timed(*arguments: Any, **keywords: Any) -> Binary:
         start = time.perf_counter()
-        binary = compile_source(*arguments)
+        binary = compile_source(*arguments, **keywords)
         seconds.append(time.perf_counter() - start)
         return binary
 

@@ -43,7 +43,7 @@ def compare(name: str, problem: Problem, pattern: str = "none", *, additive: boo
     d_out, mask = torch.randn_like(q), attn_mask(pattern, problem)
     if mask is None:
         mask = operands.mask
-    if additive:
+    if additive and mask is not None:
         mask = torch.where(mask, 0.0, torch.finfo(q.dtype).min).to(q.dtype)
 
     def step(attend: Callable[..., Tensor]) -> None:

@@ -11,6 +11,7 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ def flex_functions(pattern: str, p: Problem) -> Functions:
 
 def race_functions(pattern: str, p: Problem) -> Row:
     functions, (operands, settings) = flex_functions(pattern, p), make_inputs(p, DEVICE)
-    arguments = {"score_mod": functions.score_mod, "enable_gqa": p.heads != p.kv_heads}
+    arguments: dict[str, Any] = {"score_mod": functions.score_mod, "enable_gqa": p.heads != p.kv_heads}
     if functions.mask_mod:
         arguments["block_mask"] = create_block_mask(functions.mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
     ours = Implementation(lambda q, k, v, *_: tunekit.flex_attention(q, k, v, **arguments))

@@ -14,10 +14,11 @@ import json
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from threading import Barrier, Lock
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -28,59 +29,63 @@ SDPA, TUNEKIT = "sdpa", "tunekit"
 VOCABULARY = 1024
 DOCUMENTS = (512, 1024, 1536, 2048, 2048, 2560, 3072, 3584)  # 16,384 tokens
 
+Model = Any  # of transformers, which is not type-checked
+Inputs = dict[str, torch.Tensor]
+Row = dict[str, Any]
+
 
 class Workload(NamedTuple):
     group: str  # "inference" and "training" each have a geometric mean
-    model: torch.nn.Module
+    model: Model
     step: Callable[[], torch.Tensor]  # returns something that both implementations should agree on
 
 
-def built(config, maker=transformers.AutoModel):
+def built(config: object, maker: Any = transformers.AutoModel) -> Model:
     torch.manual_seed(0)
     with torch.device("cuda"):
         return maker.from_config(config, dtype=torch.bfloat16, attn_implementation=SDPA)
 
 
 @functools.cache
-def llama():
+def llama() -> Model:
     """The layers of Llama 3 8B."""
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 32768}
     config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=VOCABULARY, **sizes)
     return built(config, transformers.AutoModelForCausalLM)
 
 
-def bert():
+def bert() -> Model:
     return built(transformers.BertConfig(num_hidden_layers=3, vocab_size=VOCABULARY))
 
 
-def tokens(batch, length):
+def tokens(batch: int, length: int) -> Inputs:
     return {"input_ids": torch.randint(5, VOCABULARY, (batch, length), device="cuda")}
 
 
-def padded(batch, length, side="right"):
+def padded(batch: int, length: int, side: str = "right") -> Inputs:
     """Lengths that fall evenly from the whole length to a quarter of it."""
     lengths = torch.linspace(length, length // 4, batch, device="cuda").long()
     mask = (torch.arange(length, device="cuda") < lengths[:, None]).long()
     return tokens(batch, length) | {"attention_mask": mask if side == "right" else mask.flip(1)}
 
 
-def packed():
+def packed() -> Inputs:
     positions = torch.cat([torch.arange(length, device="cuda") for length in DOCUMENTS])
     return tokens(1, len(positions)) | {"position_ids": positions[None]}
 
 
-def inference(model, inputs, compiled=False, **options):
+def inference(model: Model, inputs: Inputs, compiled: bool = False, **options: object) -> Workload:
     forward = torch.compile(model) if compiled else model
 
     @torch.no_grad()
-    def step():
+    def step() -> Any:
         return forward(**inputs, **options).last_hidden_state[0]  # the first sequence has no padding
 
     return Workload("inference", model.eval(), step)
 
 
-def training(model, inputs, **options):
-    def step():
+def training(model: Model, inputs: Inputs, **options: object) -> Workload:
+    def step() -> Any:
         model.train()
         states = model(**inputs, **options).last_hidden_state
         real = inputs["attention_mask"][..., None] if "attention_mask" in inputs else 1
@@ -92,43 +97,43 @@ def training(model, inputs, **options):
     return Workload("training", model, step)
 
 
-def generation(group, prompts, new_tokens):
-    def step():
+def generation(group: str, prompts: Iterator[Inputs], new_tokens: int) -> Workload:
+    def step() -> Any:
         settings = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
         return llama().generate(**next(prompts), **settings, output_logits=True, return_dict_in_generate=True).logits[0]
 
     return Workload(group, llama().eval(), step)
 
 
-def prompts_of_new_lengths():
+def prompts_of_new_lengths() -> Iterator[Inputs]:
     """Each comes twice, once for each implementation."""
     for length in itertools.count(1000, 16):
         yield from [padded(1, length)] * 2
 
 
-def modernbert():
+def modernbert() -> Model:
     ids = {f"{name}_token_id": at for at, name in enumerate(("pad", "bos", "eos", "cls", "sep"))}
     return built(transformers.ModernBertConfig(num_hidden_layers=3, vocab_size=VOCABULARY, **ids))
 
 
-def swin():
+def swin() -> Model:
     """The first two stages of Swin-T."""
     return built(transformers.SwinConfig(depths=[2, 2], num_heads=[3, 6]))
 
 
-def gemma3():
+def gemma3() -> Model:
     """The layers of Gemma 3 4B: two with a window, and one with none."""
     sizes = {"hidden_size": 2560, "intermediate_size": 10240, "sliding_window": 1024, "vocab_size": VOCABULARY}
     kinds = ["sliding_attention", "sliding_attention", "full_attention"]
     return built(transformers.Gemma3TextConfig(num_hidden_layers=3, layer_types=kinds, **sizes))
 
 
-def images(count):
+def images(count: int) -> Inputs:
     return {"pixel_values": torch.randn(count, 3, 224, 224, device="cuda", dtype=torch.bfloat16)}
 
 
 # Each dict is the share of one process.
-WORKLOADS = [
+WORKLOADS: list[dict[str, Callable[[], Workload]]] = [
     {
         "Llama prefill, 8 x 3,000, left-padded": lambda: inference(llama().model, padded(8, 3000, "left")),
         "Llama generate, 8 x 3,000, left-padded, 16 tokens": lambda: generation(
@@ -154,7 +159,7 @@ WORKLOADS = [
 ]
 
 
-def timed(workload, implementation):
+def timed(workload: Workload, implementation: str) -> tuple[float, torch.Tensor]:
     workload.model.set_attn_implementation(implementation)
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -163,15 +168,15 @@ def timed(workload, implementation):
     return (time.perf_counter() - start) * 1000, result
 
 
-def warmed_up(workload):
+def warmed_up(workload: Workload) -> float:
     """Compiles all that is needed, and returns how far the results differ. With dropout, they must."""
     theirs, ours = (timed(workload, name)[1].float() for name in (SDPA, TUNEKIT))
     torch.cuda.empty_cache()  # other processes share the card
     return float((ours - theirs).norm() / theirs.norm())
 
 
-def race(workload, rounds):
-    times = {SDPA: [], TUNEKIT: []}
+def race(workload: Workload, rounds: int) -> Row:
+    times: dict[str, list[float]] = {SDPA: [], TUNEKIT: []}
     tunekit.stats(reset=True)
     for number in range(1 + rounds):
         for name in (SDPA, TUNEKIT) if number % 2 else (TUNEKIT, SDPA):
@@ -184,14 +189,14 @@ def race(workload, rounds):
     return row | {"speedup": sdpa_ms / tunekit_ms, "served": served / max(served + others, 1)} | counts
 
 
-def show(row):
+def show(row: Row) -> None:
     times = f"{row['sdpa_ms']:8.2f} {row['tunekit_ms']:10.2f} {row['speedup']:7.2f}x"
     print(f"{row['name']:50} {times} {row['served']:10.0%} {row['difference']:10.1e}", flush=True)
     for reason, calls in row["fallbacks"].items():
         print(f"    PyTorch served {calls} calls: {reason}", flush=True)
 
 
-def measure(names, rounds, all_warm, card):
+def measure(names: list[str], rounds: int, all_warm: Barrier, card: Lock) -> list[Row]:
     """In a process of its own. It times its workloads once all processes have warmed up, and while they wait."""
     makers = {name: make for share in WORKLOADS for name, make in share.items()}
     try:
@@ -208,7 +213,7 @@ def measure(names, rounds, all_warm, card):
     return rows
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the workloads whose names hold one of these")
     parser.add_argument("--rounds", type=int, default=5)

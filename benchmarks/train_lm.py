@@ -44,7 +44,8 @@ class Block(nn.Module):
         heads = self.qkv(x).unflatten(-1, (-1, self.sizes.dim)).transpose(1, 2)
         q, k, v = heads.split([self.sizes.heads, self.sizes.kv_heads, self.sizes.kv_heads], 1)
         x = x + self.project(self.attend(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        out: Tensor = x + self.mlp(x)
+        return out
 
 
 def text(device: torch.device) -> Tensor:

@@ -18,7 +18,7 @@ CONFIG = transformers.LlamaConfig(
 )
 
 
-class Stopwatch(transformers.TrainerCallback):
+class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.seconds: list[float] = []
 
