@@ -20,13 +20,33 @@ from tunekit.kernels.target import Target, for_arch
 from tunekit.kernels.tiling import Load, Tiling
 from tunekit.problem import Problem
 from tunekit.select.choice import Chooser
-from tunekit.select.cost import RATES_FILE, Rates, cost_us, fitted_rates
+from tunekit.select.cost import RATES_FILE, Rates, cost_us
 from tunekit.select.prediction import sdpa_tiling, sdpa_time
 from tunekit.table import TORCH, Entry, Table, load_table
 
+RATES = ("forward", "backward", "sdpa_forward", "sdpa_backward")
 FOLDS = 20
 STEPS, DAMPING, NUDGE = 12, 0.5, 1e-4
 OUTLIER = 0.2  # an error of more than this counts less than its square
+# Round figures for an H100. The fit starts here, and a rate that the timings say little about stays near.
+NOMINAL = Rates(
+    call=0.5,
+    launch=1.5,
+    tile=0.5,
+    kept=2e-5,
+    step=0.15,
+    streamed=1e-5,
+    score=3e-5,
+    biased_score=5e-5,
+    product=2e-7,
+    byte=3.3e-7,
+    scratch_byte=7e-7,
+    mask_byte=3.3e-7,
+    turn=1.0,
+    idle=0.3,
+    overlap=2.0,
+)
+NOMINAL_WEIGHT = 0.2
 
 
 class Verdict(NamedTuple):
@@ -78,11 +98,11 @@ def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
 
 
 def timings_of(table: Table) -> dict[str, list[Timing]]:
-    """Of plain problems, by the name of the rates that they teach."""
+    """Of dense problems, by the name of the rates that they teach."""
     timings = defaultdict(list)
     for entry in table:
-        spec, load = entry.problem.spec, Load.of(entry.problem, target_of(entry))
-        if spec.features <= {"causal", "backward"}:
+        spec, load = entry.problem.spec, Load.of(entry.problem, target_of(entry), is_measured=True)
+        if spec.features <= {"causal", "backward", "mask"} and not entry.problem.mask_hidden:
             for choice in entry.leaders:
                 if choice.family != TORCH and (family := built_in(choice.family)).language == "cuda":
                     tiling = family.tiling(load, family.complete(choice.config))
@@ -92,7 +112,7 @@ def timings_of(table: Table) -> dict[str, list[Timing]]:
     return timings
 
 
-def fitted(start: Rates, timings: list[Timing]) -> Rates:
+def fitted(timings: list[Timing]) -> Rates:
     """Damped Gauss-Newton steps on the rates' logarithms, which keeps them positive.
 
     The lookup gives each config a factor of its own, so the error beside the config's mean counts most.
@@ -105,9 +125,10 @@ def fitted(start: Rates, timings: list[Timing]) -> Rates:
         each = np.array([math.log(time_us / cost_us(load, tiling, rates)) for load, tiling, time_us, _ in timings])
         means = (np.bincount(configs, each) / np.bincount(configs))[configs]
         both = np.concatenate([each - means, means / 2])
-        return np.asarray(both / (1 + (both / OUTLIER) ** 2) ** 0.25)
+        softened = both / (1 + (both / OUTLIER) ** 2) ** 0.25
+        return np.concatenate([softened, NOMINAL_WEIGHT * (logs - np.log(NOMINAL))])
 
-    logs, identity = np.log(start), np.eye(len(start))
+    logs, identity = np.log(NOMINAL), np.eye(len(NOMINAL))
     for _ in range(STEPS):
         here = errors(logs)
         slopes = np.stack([(errors(logs + NUDGE * axis) - here) / NUDGE for axis in identity], axis=1)
@@ -146,9 +167,11 @@ def main() -> None:
     arguments = parser.parse_args()
     table = load_table(arguments.table)
     if arguments.fit:
-        rates = fitted_rates()
-        rates |= {name: fitted(rates[name], timings) for name, timings in timings_of(table).items()}
-        RATES_FILE.write_text(json.dumps({name: each._asdict() for name, each in rates.items()}, indent=1) + "\n")
+        timings = timings_of(table)
+        if missing := [name for name in RATES if name not in timings]:
+            parser.error(f"{arguments.table} has no dense timings for {', '.join(missing)}")
+        rates = {name: fitted(timings[name])._asdict() for name in RATES}
+        RATES_FILE.write_text(json.dumps(rates, indent=1) + "\n")
     report(table)
 
 

@@ -31,7 +31,7 @@ def entry(*others):
     return Entry(**place, **choice(100.0, block_m=256), runners_up=tuple(Choice(**each) for each in others))
 
 
-ENTRY = entry(choice(101.0, block_m=256, stages=2), choice(103.0, split_keys=1), choice(110.0, block_m=192))
+ENTRY = entry(choice(101.0, block_m=256, stages=2), choice(103.0, split_keys=1), choice(105.0, block_m=192))
 
 
 def served(chooser, **sizes):
@@ -112,6 +112,15 @@ def test_a_users_slow_entry_serves_near_it_before_the_shipped_ones():
     chooser = Chooser(Table([own, *shipped]))
     near, far = (next(chooser.picks(replace(TUNED, seq=n, kv_seq=n), False, card)) for n in (340, 9000))
     assert (near.variant.family.name, far.variant.family.name) == ("triton", "cuda_sm90")
+
+
+@pytest.mark.parametrize(("width", "splits"), [(1024, False), (131072, True)])
+def test_a_wide_page_table_gets_a_kernel_that_can_split_a_long_request(width, splits):
+    paged = Problem.of(requests="64x1/512", kv_seq=131072, heads=32, kv_heads=8, dim=128, page=16)
+    winner = entry_for(paged, CARD, "cuda_sm90_paged", {"split_keys": 0}, time_us=45.0)
+    splitting = Choice(family=winner.family, config=winner.config | {"split_keys": 1}, time_us=49.0)
+    call = replace(paged, requests=None, kv_seq=width, batch=66)
+    assert first_pick([replace(winner, runners_up=(splitting,))], call).variant.config["split_keys"] == splits
 
 
 SIZES = st.integers(1, 300) | st.integers(1, 2**30 - 1)

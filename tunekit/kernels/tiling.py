@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     shares: float = 1  # ...among so many thread blocks each
     launches: int = 1
     scratch_bytes: float = 0  # of partial sums
+    turns: int = 0  # that thread blocks take, one after the other, to add to one sum
     idle_rows: float = 0  # of an average tile, beyond `rows`: their warps skip the matmuls
 
 
@@ -45,10 +46,12 @@ class Load(NamedTuple):
     target: Target
     sequences: list[Sequences]
     edges: int  # that causality and a window draw through the scores
-    bytes: float  # that are read or written at least once
+    mask_bytes: int
+    bytes: float  # of the other tensors, which are read or written at least once
+    is_measured: bool  # its lengths are those of a timing. Of a call's ragged batch, the host knows only a bound
 
     @classmethod
-    def of(cls, problem: Problem, target: Target) -> "Load":
+    def of(cls, problem: Problem, target: Target, is_measured: bool = False) -> "Load":
         p, call = problem, Call.typical(problem)
         groups = p.groups if p.requests else p.groups[:: -ceil_div(len(p.groups), _SAMPLED_LENGTHS)]
         weight = p.batch / sum(group.entries for group in groups)
@@ -66,7 +69,7 @@ class Load(NamedTuple):
         unseen_bytes = unseen_keys * p.kv_heads * (p.dim * p.spec.k_bytes + p.v_dim * p.spec.v_bytes)
         mask_sizes = zip((p.batch, p.heads, p.seq, p.kv_seq), call.mask_strides, strict=True)
         mask_bytes = max(size * stride for size, stride in mask_sizes) * p.spec.mask_bytes
-        return cls(p, call, target, sequences, edges, max(0, p.bytes_moved - unseen_bytes) + mask_bytes)
+        return cls(p, call, target, sequences, edges, mask_bytes, max(0, p.bytes_moved - unseen_bytes), is_measured)
 
     def cut(self, rows: float, block: int) -> tuple[float, float, float]:
         """For one head of the batch, in tiles of so many rows: the tiles, their mean steps, and the most."""

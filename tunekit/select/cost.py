@@ -20,9 +20,13 @@ class Rates(NamedTuple):
     step: float  # of a thread block
     streamed: float  # a row that a thread block waits for, for each column
     score: float  # its softmax, on one SM
+    biased_score: float  # what a bias adds to that
     product: float  # a score's multiply-add for one column, on one SM
     byte: float  # of the card's memory
+    # These overlap with nothing.
     scratch_byte: float
+    mask_byte: float  # for the passes that plan or align a mask
+    turn: float
     # These two are no times.
     idle: float  # what an idle row costs, beside a busy one
     overlap: float  # the times of the SMs and of the memory combine as a norm of this order
@@ -40,13 +44,16 @@ def cost_us(load: Load, tiling: Tiling, rates: Rates) -> float:
     items_of_an_sm = -(-items // sms)
     together = min(tiling.blocks_per_sm, items_of_an_sm)
 
+    has_bias = load.problem.mask != "bool" and load.call.mask_strides[2] > 0
+    score = rates.score + has_bias * rates.biased_score
     rows = tiling.rows + rates.idle * tiling.idle_rows
-    step_on_an_sm = rows * tiling.block * (rates.score + tiling.columns * rates.product)
+    step_on_an_sm = rows * tiling.block * (score + tiling.columns * rates.product)
     step_of_a_block = rates.step + tiling.block * tiling.columns * rates.streamed
     computing = _most_steps(tiling, sms, together) * step_on_an_sm + _most_steps(tiling, slots, 1) * step_of_a_block
     starting = -(-items // slots) * rates.tile + items_of_an_sm * tiling.rows * tiling.columns * rates.kept
-    overlapped = _norm(computing + starting, load.bytes * rates.byte, rates.overlap)
-    return rates.call + tiling.launches * rates.launch + overlapped + tiling.scratch_bytes * rates.scratch_byte
+    overlapped = _norm(computing + starting, (load.bytes + load.mask_bytes) * rates.byte, rates.overlap)
+    summing = tiling.scratch_bytes * rates.scratch_byte + tiling.turns * rates.turn
+    return rates.call + tiling.launches * rates.launch + load.mask_bytes * rates.mask_byte + overlapped + summing
 
 
 def _most_steps(tiling: Tiling, workers: int, together: float) -> float:

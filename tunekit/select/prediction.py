@@ -97,7 +97,10 @@ class Predictor:
         if evidence := self._evidence.get(place):
             return evidence
         entry = self._group.entries[place]
-        load, measured = Load.of(entry.problem, call.target._replace(sms=entry.sms)), self._measured(entry)
+        load, measured = (
+            Load.of(entry.problem, call.target._replace(sms=entry.sms), is_measured=True),
+            self._measured(entry),
+        )
         factors = {
             _name(choice): math.log(choice.time_us / _kernel_cost(load, variant)) for choice, variant in measured
         }

@@ -73,12 +73,13 @@ def point(problem: Problem, sms: int | None, kind: Spec | None = None) -> Point:
 
 def _keys_of_a_tile(p: Problem) -> int:
     """The most keys that one tile of queries visits."""
+    keys = max(group.keys for group in p.groups) if p.requests else p.kv_seq
     right = 0 if p.causal else p.window_right
     if right is None:
-        return p.kv_seq
+        return keys
     if p.window_left is not None:
-        return min(p.kv_seq, p.window_left + min(p.seq, TILE) + right)
-    return min(p.kv_seq, p.seq + right) if p.align == "top_left" else p.kv_seq
+        return min(keys, p.window_left + min(p.seq, TILE) + right)
+    return min(keys, p.seq + right) if p.align == "top_left" else keys
 
 
 def _scale(size: float, least: float, low: float, high: float, most: float) -> float:

@@ -22,5 +22,6 @@ def tiling(load: Load, config: Config) -> Tiling:
         block=block_m,
         columns=(4 if config["schedule"] == "two_passes" else 3) * p.dim + 2 * p.v_dim,
         launches=3 if passes_over_dq == 2 else 2,
+        turns=work.parts - 1,
         scratch_bytes=4 * (dq_sums + kv_sums),
     )

@@ -12,7 +12,7 @@ def tiling(load: Load, config: Config) -> Tiling:
     slots = load.target.sms * blocks_per_sm
     work = whole_tiles(load.call, config, slots)
     whole = estimate.tiling(load, config, work, blocks_per_sm, slab=64)
-    if not config["split_keys"] and load.problem.kv_seq > SHORT_TABLE:
+    if not config["split_keys"] and load.call.kv_seq > SHORT_TABLE and not load.is_measured:
         # The host cannot see the lengths, and one request may far outgrow the others.
         return whole._replace(steps=2 * whole.steps, most_steps=2 * whole.most_steps)
     if not config["split_keys"]:
