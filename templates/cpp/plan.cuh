@@ -30,6 +30,7 @@ void divide(Params& p, i64 slots) {
     const i64 keys = std::min<i64>(p.kv_seq, i64(p.window_left) + p.window_right + BLOCK_M);
     const i64 most = std::min(MAX_SHARES, keys / std::max<i64>(MIN_SHARE_KEYS, BLOCK_N));
     p.shares = std::max<i64>(1, std::min(SPLIT_WAVES * slots / left_over, most));
+    if (SPLIT_WAVES == 1 && keys - keys / p.shares <= MERGE_KEYS) p.shares = 1;
   }
   p.split_tiles = p.shares > 1 ? left_over : 0;
   p.whole_tiles = tiles - p.split_tiles;

@@ -4,8 +4,9 @@
 //               that line is cut into equal parts.
 //     split     It has several tiles, and so many keys that one of them would take a large part of a block's time.
 //               All of its tiles are split alike, so that those which run together find K and V in L2.
-//     whole     Any other.
+//     whole     Any other. So are all the requests of a decode, where cutting the line would save less than a merge costs.
 enum class Kind { streamed, split, whole };
+constexpr u32 ALL_WHOLE = ~0u;  // as the blocks of a share
 
 DEVICE int strips(const Params& p) { return p.packs * V_SPLITS; }  // tiles of a request that have the same rows
 
@@ -25,7 +26,7 @@ struct Request {
 
   // What it adds to the requests of a kind: its length on the line, or its work items.
   DEVICE u32 size(const Params& p, Kind kind, u32 share_blocks) const {
-    const bool is_streamed = SPLIT_KEYS && row_tiles == 1;
+    const bool is_streamed = SPLIT_KEYS && row_tiles == 1 && share_blocks != ALL_WHOLE;
     if (kind == Kind::streamed) return is_streamed ? cost(p) * p.team_tiles : 0;
     if (is_streamed || (shares(share_blocks) > 1) != (kind == Kind::split)) return 0;
     return row_tiles * strips(p) * shares(share_blocks);
@@ -76,14 +77,20 @@ struct Totals {
   DEVICE explicit Totals(const Params& p) {
     constexpr u32 SHORTEST_STRETCH = (128 + BLOCK_N - 1) / BLOCK_N + 1;
     if (!SPLIT_KEYS) return;
-    line = sum(p, Kind::streamed);
+    const u32 longest = measure_line(p);
     stretch = max(ceil_div(line, p.teams), SHORTEST_STRETCH);
+    if (int(longest * ceil_div(p.batch * p.team_tiles, p.teams) - stretch) <= p.merge_cost) {
+      share_blocks = ALL_WHOLE;
+      return;
+    }
     parts = ceil_div(line, stretch) * p.team_size;
     if (p.row_tiles == 1) return;
     share_blocks = blocks_in_a_share(p);
     shares = sum(p, Kind::split);
     dealt = shares + sum(p, Kind::whole);
   }
+
+  DEVICE bool are_all_whole() const { return !SPLIT_KEYS || share_blocks == ALL_WHOLE; }
 
   // Parts of the line wait for memory and the other items for the tensor cores, so the parts are spread among them.
   // A wave of tiles comes last to even out the end, or first if there are no more than that.
@@ -100,6 +107,18 @@ struct Totals {
   }
 
  private:
+  // Gives the cost of its longest tile.
+  DEVICE u32 measure_line(const Params& p) {
+    u32 longest = 0;
+    _Pragma("unroll 4") for (int first = 0; first < p.batch; first += 32) {
+      const Request request = Request::of(p, first + lane());
+      line += request.size(p, Kind::streamed, share_blocks);
+      if (request.row_tiles == 1) longest = max(longest, request.cost(p));
+    }
+    line = __reduce_add_sync(ALL_LANES, line);
+    return __reduce_max_sync(ALL_LANES, longest);
+  }
+
   DEVICE u32 sum(const Params& p, Kind kind) const {
     u32 size = 0;
     _Pragma("unroll 4") for (int first = 0; first < p.batch; first += 32)

@@ -33,7 +33,7 @@ class Scheduler {
   DEVICE void run() {
     shared.totals = Totals(p);
     __syncwarp();
-    if (SPLIT_KEYS) clear_unused_notes();
+    if (!totals.are_all_whole()) clear_unused_notes();
     _Pragma("unroll 1") for (u32 item = blockIdx.x;; item = next_item(item)) {
       const Item own = totals.item(item);
       if (SPLIT_KEYS && own.kind == Kind::streamed) stream(own.index);
@@ -92,7 +92,7 @@ class Scheduler {
 
   // False if there are no more.
   DEVICE bool deal_tile(u32 index) {
-    if (SPLIT_KEYS && p.row_tiles == 1) return false;
+    if (!totals.are_all_whole() && p.row_tiles == 1) return false;
     const Walk::Found found = whole.find(p, Kind::whole, totals.share_blocks, index);
     if (found.batch == p.batch) return false;
     announce(dealt_tile(found.batch, found.offset));

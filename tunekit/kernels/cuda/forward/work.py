@@ -10,6 +10,7 @@ from tunekit.problem import Spec
 MAX_PACK = 16  # a query's heads stay within one warp's slab
 MAX_SHARES = 256
 MIN_SHARE_KEYS = 128  # a smaller share costs more to start and merge than it saves
+MERGE_KEYS = 256  # a tile takes about as long for this many keys as a merge does
 
 
 class Work(NamedTuple):
@@ -38,9 +39,11 @@ def pack_size(group: int, seq: int, block_m: int) -> int:
     return min(sizes, key=lambda size: group // size * ceil_div(seq << (size - 1).bit_length(), block_m))
 
 
-def key_shares(tiles: int, room: int, keys: int, block_n: int) -> int:
-    """Into how many shares each of some tiles is split, where there is room for so many work items."""
-    return max(1, min(room // tiles, keys // max(MIN_SHARE_KEYS, block_n), MAX_SHARES))
+def key_shares(tiles: int, slots: int, keys: int, config: Config) -> int:
+    """Into how many shares each of some tiles is split. With split_keys=1, that must save more than a merge costs."""
+    waves = int(config["split_keys"])
+    shares = max(1, min(waves * slots // tiles, keys // max(MIN_SHARE_KEYS, int(config["block_n"])), MAX_SHARES))
+    return shares if waves > 1 or keys - keys // shares > MERGE_KEYS else 1
 
 
 def divide(call: Call, config: Config, slots: int) -> Work:
@@ -54,7 +57,7 @@ def divide(call: Call, config: Config, slots: int) -> Work:
     split_tiles, shares = tiles % slots, 1
     if split_tiles and config["split_keys"]:
         keys = min(call.kv_seq, call.window_left + call.window_right + block_m)
-        shares = key_shares(split_tiles, int(config["split_keys"]) * slots, keys, int(config["block_n"]))
+        shares = key_shares(split_tiles, slots, keys, config)
     if shares == 1:
         split_tiles = 0
     whole_tiles, tile_rows = tiles - split_tiles, min(block_m, call.seq << shift)

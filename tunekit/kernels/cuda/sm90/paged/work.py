@@ -4,8 +4,8 @@ import math
 import operator
 from typing import NamedTuple
 
-from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.forward.work import Work, divide
+from tunekit.kernels.call import UNBOUNDED, Call, ceil_div
+from tunekit.kernels.cuda.forward.work import MERGE_KEYS, Work, divide
 from tunekit.kernels.family import Config
 from tunekit.problem import Spec
 
@@ -28,6 +28,7 @@ class Division(NamedTuple):
     teams: int
     team_tiles: int  # of one request, for each member of a team
     cost_shift: int
+    merge_cost: int  # what dividing the line must save, or else tiles stay whole
     split_waves: int
     partials: int
     has_queue: int  # whether thread blocks take their items from a counter, or in turn
@@ -59,6 +60,8 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int)
     team_size = _team_size(strips, blocks)
     longest_line = call.batch * strips * (ceil_div(call.kv_seq, block_n) + 1)
     split_waves = int(config["split_keys"]) if work.row_tiles > 1 else 0
+    cost_shift = max(0, longest_line.bit_length() - 30)
+    may_stay_whole = config["split_keys"] == 1 and work.row_tiles == 1
     return Division(
         uses_tma=tma,
         run_rows=run_rows,
@@ -69,7 +72,8 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int)
         team_size=team_size,
         teams=blocks // team_size,
         team_tiles=strips // team_size,
-        cost_shift=max(0, longest_line.bit_length() - 30),
+        cost_shift=cost_shift,
+        merge_cost=MERGE_KEYS // block_n >> cost_shift if may_stay_whole else -UNBOUNDED,
         split_waves=split_waves,
         partials=(2 + split_waves) * blocks if config["split_keys"] else 0,
         has_queue=work.row_tiles > 1 and (bool(config["split_keys"]) or work.items > blocks),
