@@ -5,10 +5,12 @@ from typing import NamedTuple
 from tunekit.kernels.call import ALIGNMENT, Call, ceil_div
 from tunekit.kernels.cuda.sm90.common import ROW
 from tunekit.kernels.launch import Argument, Launch, Pointer, Step, Struct, TensorMap
+from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 _THREADS = 256
 _MOST_BYTES = 2**28  # of a copy. The threads load a larger bias themselves, which takes no memory
+_SMALL_HEAD_BYTES = 2**14  # the forward pass finds so small a bias in L1, sooner than the copy engine can bring it
 _LONG_ROW = 4 * ROW  # bytes. From here on, rows start at whole lines of L2
 _WORKSPACE_ALIGNMENT = 256
 
@@ -48,7 +50,7 @@ def suits_copy_engine(spec: Spec, call: Call) -> bool:
     return key == 1 and aligned and not repeats_a_row
 
 
-def aligned_bias(spec: Spec, call: Call) -> AlignedBias | None:
+def aligned_bias(spec: Spec, call: Call, target: Target) -> AlignedBias | None:
     """None where no copy is needed, or none pays."""
     by_batch, by_head, by_row, by_key = call.mask_strides
     if not by_row or not by_key or suits_copy_engine(spec, call):
@@ -58,7 +60,10 @@ def aligned_bias(spec: Spec, call: Call) -> AlignedBias | None:
     row_bytes += -row_bytes % (ROW if row_bytes >= _LONG_ROW else ALIGNMENT)
     sizes = (call.batch if by_batch else 1, call.heads if by_head else 1, call.seq)
     copy = AlignedBias(sizes, row_bytes, element_bytes)
-    return copy if copy.bytes <= _MOST_BYTES else None
+    is_read_once = sizes[:2] == (call.batch, call.heads)
+    most_bytes = target.l2_bytes if is_read_once and not spec.backward else _MOST_BYTES
+    stays_in_l1 = call.seq * row_bytes <= _SMALL_HEAD_BYTES and not spec.backward
+    return None if stays_in_l1 or copy.bytes > most_bytes else copy
 
 
 def _reading(copy: Pointer, argument: Argument) -> Argument:

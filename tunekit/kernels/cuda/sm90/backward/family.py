@@ -139,7 +139,7 @@ class CudaSm90Backward(Family):
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         spec, config, sms = variant.spec, variant.config, variant.target.sms
-        if variant.constants["stages_bias"] and (copy := aligned_bias(spec, call)):
+        if variant.constants["stages_bias"] and (copy := aligned_bias(spec, call, variant.target)):
             return copy.before(self.launch(variant, binary, call._replace(mask_strides=copy.strides)), call)
         work = divide(spec, call, config, variant.target)
         space = workspace(spec, call, config, work)

@@ -128,7 +128,7 @@ class CudaSm90(Family):
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
-        if variant.constants["bias_stages"] and (copy := aligned_bias(variant.spec, call)):
+        if variant.constants["bias_stages"] and (copy := aligned_bias(variant.spec, call, variant.target)):
             return copy.before(self.launch(variant, binary, call._replace(mask_strides=copy.strides)), call)
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
