@@ -29,7 +29,8 @@ DEVICE Action action_in_chain(int turn, int shares) {
 }
 
 // A work item: a tile of keys, with up to p.fold of the query heads that share them and one of p.query_splits ranges of
-// the queries. The p.parts items of the same keys form the chain of their dK and dV.
+// the queries. The p.parts items of the same keys form the chain of their dK and dV. The shorter ones come first, so that
+// none waits long: those with the early queries, and the one with a group's leftover heads.
 constexpr int NO_MORE_TILES = -1;  // as a tile's batch
 struct Tile {
   int batch, kv_head, index, part;
@@ -70,18 +71,19 @@ struct Step {
 // Walks a tile's steps: the blocks downwards, so that under a causal mask all tiles begin at the same one, and for
 // each block the folded heads.
 struct Walk {
-  int block, head, first_block, first_head;
+  int block, head, first_block, end_head;
 
   static DEVICE Walk of(const Params& p, const Tile& tile) {
     Blocks blocks = seeing_tile(p, tile.sequence, tile.index);
-    const int head_part = u32(tile.part) / p.query_splits, split = tile.part - head_part * p.query_splits;
+    const int split = u32(tile.part) / p.head_parts, head_part = tile.part - split * p.head_parts;
     if (p.query_splits > 1) {
       const u32 count = ceil_div(tile.sequence.queries, BLOCK_M);
       blocks.first = max(blocks.first, int(count * split / p.query_splits));
       blocks.last = min(blocks.last, int(count * (split + 1) / p.query_splits));
     }
-    const int first_head = tile.kv_head * p.group + head_part * p.fold;
-    Walk walk = {blocks.last - 1, first_head, blocks.first, first_head};
+    const int end_head = (tile.kv_head + 1) * p.group - (p.head_parts - 1 - head_part) * p.fold;
+    Walk walk = {blocks.last - 1, 0, blocks.first, end_head};
+    walk.head = walk.first_head(p, tile);
     if (MASK) walk.skip_hidden(p, tile);
     return walk;
   }
@@ -108,10 +110,11 @@ struct Walk {
   }
 
   DEVICE void next_head(const Params& p, const Tile& tile) {
-    if (++head < min(first_head + p.fold, (tile.kv_head + 1) * p.group)) return;
-    head = first_head;
+    if (++head < end_head) return;
+    head = first_head(p, tile);
     --block;
   }
+  DEVICE int first_head(const Params& p, const Tile& tile) const { return max(end_head - p.fold, tile.kv_head * p.group); }
 };
 
 // The tiles of one sequence, K/V head and part form a strip. Strips are taken p.section at a time, and within a

@@ -30,7 +30,8 @@ _FEWEST_TILES_ABREAST = 5
 
 
 class Division(NamedTuple):
-    fold: int  # query heads of an item. A group's last item may have fewer
+    fold: int  # query heads of an item. A group's first item may have fewer
+    head_parts: int
     query_splits: int
     parts: int  # items of a tile
 
@@ -57,7 +58,8 @@ class StepCounts(NamedTuple):
         return cls(kv_heads, call.group, max(1.0, tiles * filled), blocks, most, mean * (1 + filled) / 2)
 
     def divided(self, fold: int, query_splits: int) -> Division:
-        return Division(fold, query_splits, ceil_div(self.group, fold) * query_splits)
+        head_parts = ceil_div(self.group, fold)
+        return Division(fold, head_parts, query_splits, head_parts * query_splits)
 
     def longest_item(self, division: Division) -> int:
         return division.fold * min(self.most_blocks, ceil_div(self.blocks, division.query_splits))

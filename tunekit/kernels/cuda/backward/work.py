@@ -18,6 +18,7 @@ class BackwardWork(NamedTuple):
 
     group: int
     fold: int
+    head_parts: int
     query_splits: int
     parts: int
     query_blocks: int  # of a head; in a packed batch, of all its sequences
