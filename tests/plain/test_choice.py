@@ -204,3 +204,18 @@ def test_an_entry_tuned_with_causality_that_hides_nothing_comes_before_a_borrowe
     decode = {"seq": 1, "kv_seq": 4096, "align": "bottom_right"}
     entries = [tuned("plain", **decode), tuned("own", **decode, causal=True, softcap=30)]
     assert pick(entries, **decode, causal=True, softcap=30).entry.name == "own"
+
+
+def test_a_users_exact_entry_comes_before_a_shipped_one_of_the_calls_simpler_form():
+    decode = {"seq": 1, "kv_seq": 4096, "align": "bottom_right"}
+    entries = [replace(tuned("shipped", **decode), source="shipped"), tuned("own", **decode, causal=True)]
+    assert pick(entries, **decode, causal=True).entry.name == "own"
+
+
+@pytest.mark.parametrize(
+    ("dims", "sdpa_us", "by_default"),
+    [((128, 160, 192, 256), 1.3, True), ((128, 160, 192, 256), 1.05, False), ((128, 160, 192), 1.3, False)],
+)
+def test_a_default_serves_a_far_call_only_where_kernels_lead_broadly(dims, sdpa_us, by_default):
+    entries = [tuned(dim=dim, sdpa_us=sdpa_us) for dim in dims]
+    assert (pick(entries, dim=16).variant is not None) == by_default

@@ -97,13 +97,10 @@ class Predictor:
         if evidence := self._evidence.get(place):
             return evidence
         entry = self._group.entries[place]
-        load, measured = (
-            Load.of(entry.problem, call.target._replace(sms=entry.sms), is_measured=True),
-            self._measured(entry),
-        )
-        factors = {
-            _name(choice): math.log(choice.time_us / _kernel_cost(load, variant)) for choice, variant in measured
-        }
+        load = Load.of(entry.problem, call.target._replace(sms=entry.sms), is_measured=True)
+        measured, factors = self._measured(entry), {}
+        for choice, variant in measured:
+            factors[_name(choice)] = math.log(choice.time_us / _kernel_cost(load, variant))
         level = sum(factors.values()) / max(1, len(factors))
         if (time_us := sdpa_time(entry)) < math.inf:
             factors[TORCH] = math.log(time_us / _sdpa_cost(load))

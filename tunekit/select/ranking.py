@@ -22,6 +22,7 @@ _SDPA_ERROR = 1.1  # SDPA's time is predicted less well than ours, so where it n
 # entries lack the feature.
 _UNMEASURED_SDPA_FEATURE = 1.3
 _SDPA_PLANNING_US = 3.0  # each decode step with no mask has a new length, which costs SDPA far more on the host
+_UNTUNED_LOSS = 1.1  # a default config may be this much slower than a tuned one
 _BROAD = 4  # a card whose entries have this many head dims has been surveyed, and not only tuned for one model
 
 Lengths = tuple[int, int]  # of the queries and of the keys
@@ -77,9 +78,9 @@ class Ranking:
         self, forms: Sequence[Problem], target: Target, lengths: Lengths | None = None
     ) -> Iterator[tuple[Problem, Forecast]]:
         """The exact entry's, then that of each group of entries, nearest first. Each comes with the form it is for."""
-        for problem in forms:
-            if exact := self._table.exact(problem, target.gpu):
-                yield problem, self._as_measured(exact, problem.spec, target)
+        exact = [(problem, entry) for problem in forms if (entry := self._table.exact(problem, target.gpu))]
+        for problem, entry in sorted(exact, key=lambda pair: pair[1].source == SHIPPED_NAME):
+            yield problem, self._as_measured(entry, problem.spec, target)
         rounded = [resized(problem, *lengths, problem.layout) for problem in forms] if lengths else forms
         for neighbours in self._table.index(target.gpu, target.arch).neighbours(rounded, target.sms):
             problem, group = neighbours.problem, neighbours.group
@@ -88,7 +89,7 @@ class Ranking:
                 yield closest.problem, self._as_measured(closest, closest.problem.spec, target)
                 continue
             if (group, target) not in self._predictors:
-                self._predictors[group, target] = Predictor(group, lambda entry: self._measured(entry, target))
+                self._predictors[group, target] = Predictor(group, lambda each: self._measured(each, target))
             yield problem, self._predictors[group, target].forecast(Load.of(problem, target), neighbours)
 
     def _as_measured(self, entry: Entry, spec: Spec, target: Target) -> Forecast:
@@ -164,7 +165,8 @@ class Ranking:
         entries = self._table.serving(target.gpu, target.arch)
         entries = [entry for entry in entries if entry.problem.backward == backward]
         is_surveyed = len({entry.problem.dim for entry in entries}) >= _BROAD
-        wins = sum(entry.family != TORCH for entry in entries)
+        lead = 1 if masked else _UNTUNED_LOSS
+        wins = sum(sdpa_time(entry) > lead * entry.time_us for entry in entries)
         return (is_surveyed or masked) and 2 * wins > len(entries)
 
     def _can_run(self, variant: Variant | None) -> bool:
