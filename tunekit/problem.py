@@ -5,15 +5,16 @@ declare are all derived from the fields of these two classes.
 """
 
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.flags import Flag, Requests, parse_requests
+from tunekit.flags import MASK_AXES, NO_AXES, Flag, Requests, parse_requests
 
-SDPA_FEATURES = frozenset({"causal", "mask", "dropout", "backward", "deterministic"})  # those that SDPA has too
+# Those that SDPA has too.
+SDPA_FEATURES = frozenset({"causal", "mask", "dropout", "backward", "deterministic", "mask_gradient"})
 _MOST_RAGGED_STEPS = 4096  # distinct lengths in a ragged batch, so that a huge one is still quick to describe
 
 
@@ -40,6 +41,8 @@ class Spec(NamedTuple):
     backward: bool = False
     deterministic: bool = False
     score_mod: str | None = None
+    # What it is summed over: "unsummed"; "summed" over batch entries, heads or queries; or "keys_summed" too.
+    mask_gradient: str | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -116,6 +119,7 @@ class Problem:
         None
     )
     score_mod: Annotated[str | None, Flag("digest", "A score_mod of flex_attention, by its digest.")] = None
+    mask_gradient: Annotated[bool, Flag("switch", "With --backward: the additive mask's gradient too.")] = False
 
     @classmethod
     def of(cls, **flags: Any) -> "Problem":
@@ -143,7 +147,25 @@ class Problem:
     @cached_property
     def spec(self) -> Spec:
         values = zip(_spec_values(self), _IS_SWITCH, strict=True)
-        return Spec._make([bool(value) if is_switch else value for value, is_switch in values])
+        spec = Spec._make([bool(value) if is_switch else value for value, is_switch in values])
+        return spec._replace(mask_gradient=self._sum_of_mask_gradient() if self.mask_gradient else None)
+
+    def _sum_of_mask_gradient(self) -> str:
+        if self.mask_shape[-1] != self.kv_seq:
+            return "keys_summed"
+        return "unsummed" if self.mask_shape[:-1] == (self.batch, self.heads, self.seq) else "summed"
+
+    @property
+    def mask_shape(self) -> tuple[int, ...]:
+        """(batch, heads, queries, keys), with 1 on the axes along which the mask does not vary."""
+        varying = "" if self.mask_axes == NO_AXES or not self.mask else self.mask_axes or "bqk"
+        sizes = (self.batch, self.heads, self.seq, self.kv_seq)
+        return tuple(size if axis in varying else 1 for axis, size in zip(MASK_AXES, sizes, strict=True))
+
+    @property
+    def forward(self) -> "Problem":
+        """The forward pass of a backward problem."""
+        return replace(self, backward=False, deterministic=False, mask_gradient=False)
 
     @cached_property
     def groups(self) -> list[Requests]:
@@ -229,6 +251,7 @@ _IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
 
 # A flag that is on, and the one that it has no meaning without.
 _NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask", "kv_dtype": "page"}
+_NEEDS |= {"mask_gradient": "backward"}
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 _EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
 
@@ -280,6 +303,8 @@ def _reconcile_features(values: dict[str, Any]) -> None:
                 raise TunekitError(f"{name} does not combine with {other}")
     if values.get("score_mod") and values.get("mask") not in (None, "bool"):
         raise TunekitError("score_mod does not combine with an additive mask: let the function add it")
+    if values.get("mask_gradient") and values.get("mask") in (None, "bool"):
+        raise TunekitError("mask_gradient needs an additive mask")
     if values.get("causal"):
         values["window_right"] = None
     if values.get("mask_axes") == "bqk":

@@ -14,6 +14,7 @@ from tunekit.kernels.tensors import INPUTS, Operands
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.attention import split_arguments
+from tunekit.runtime.launch.plan import result_layouts
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_family"
 PLAIN, HOPPER = Spec(64, 64, "fp16"), for_arch("sm_90")
@@ -58,6 +59,25 @@ def test_each_public_argument_reaches_the_field_of_its_name(function, monkeypatc
     assert given.sinks == "sinks" and set(given._fields) == set(INPUTS)
 
 
+@pytest.mark.parametrize(
+    ("axes", "batch", "kind", "strides"),
+    [
+        ("bhqk", 2, "unsummed", (240, 80, 16, 1)),
+        ("hqk", 1, "unsummed", (0, 80, 16, 1)),
+        ("hqk", 2, "summed", (0, 80, 16, 1)),
+        ("bk", 2, "summed", (16, 0, 0, 1)),
+        ("hq", 2, "keys_summed", (0, 40, 8, 0)),
+    ],
+)
+def test_a_masks_gradient_has_its_shape_and_aligned_rows(axes, batch, kind, strides):
+    flags = {"backward": True, "mask": "additive", "mask_axes": axes, "mask_gradient": True}
+    problem = Problem.of(batch=batch, heads=3, seq=5, kv_seq=9, dim=8, **flags)
+    call = Call.typical(problem)
+    assert (problem.spec.mask_gradient, call.d_mask_strides) == (kind, strides)
+    d_mask = result_layouts(problem.spec, call)[3].empty("cpu")
+    assert d_mask.shape == problem.mask_shape and d_mask.untyped_storage().nbytes() % 16 == 0
+
+
 def test_requests_give_the_sizes_and_the_work():
     problem = Problem.of(requests="2x4/10  1/7", page=16, heads=1, dim=8)
     assert (problem.batch, problem.seq, problem.kv_seq, problem.requests) == (3, 4, 10, "2x4/10 1x1/7")
@@ -77,6 +97,8 @@ def test_a_huge_ragged_batch_is_described_without_listing_it():
     ("flags", "cause"),
     [
         ({"deterministic": True}, "deterministic needs backward"),
+        ({"mask_gradient": True, "mask": "additive"}, "mask_gradient needs backward"),
+        ({"mask_gradient": True, "backward": True, "mask": "bool"}, "mask_gradient needs an additive mask"),
         ({"mask_hidden": 0.5}, "mask_hidden needs mask"),
         ({"mask": "bool", "mask_axes": "bx"}, "some of the letters bhqk"),
         ({"kv_dtype": "e4m3"}, "kv_dtype needs page"),

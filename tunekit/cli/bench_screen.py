@@ -5,7 +5,6 @@ import statistics
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +85,7 @@ def _records(shape: Shape, row: Row, targets: dict[str, float]) -> list[Record]:
     common |= ours._asdict() | row.conditions._asdict()
     flops = shape.problem.flops
     if shape.problem.backward:
-        flops += replace(shape.problem, backward=False).flops
+        flops += shape.problem.forward.flops
     common |= {"tflops": flops / ours.time_us / 1e6, "peak_bytes": row.ours.peak_bytes}
     records = []
     for name, (timing, peak_bytes, reason) in row.peers.items():

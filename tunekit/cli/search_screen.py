@@ -189,7 +189,7 @@ def _arguments(problem: Problem) -> list[str]:
         tensors += ["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"]
     keywords = {
         f"cu_seqlens_q=cu_seqlens_q, max_seqlen_q={problem.seq}": problem.paged and problem.requests,
-        "attn_mask=mask": problem.mask,
+        f"attn_mask={'learned_bias' if problem.mask_gradient else 'mask'}": problem.mask,
         f"dropout_p={problem.dropout}": problem.dropout,
         "is_causal=True": problem.causal,
         "enable_gqa=True": problem.kv_heads != problem.heads and not packed,

@@ -1,11 +1,13 @@
 """The run-time part of a problem, as plain numbers."""
 
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from tunekit.kernels.functions.program import number_codes
 from tunekit.problem import Problem
 
 Strides = tuple[int, int, int]  # batch, head, row; in elements. Columns are contiguous.
+MaskStrides = tuple[int, int, int, int]  # batch, head, row, key
 UNBOUNDED = 2**30  # a window side that hides nothing; lengths stay below it, so position + side fits an int32
 ALIGNMENT = 16  # bytes: of the address and of every stride of Q, K, V, the output and their gradients
 
@@ -36,7 +38,7 @@ class Call(NamedTuple):
     window_left: int = UNBOUNDED
     window_right: int = UNBOUNDED  # 0 when causal
     softcap: Annotated[float, "softcap"] = 0.0
-    mask_strides: Annotated[tuple[int, int, int, int], "mask"] = (0, 0, 0, 0)  # batch, head, row, key
+    mask_strides: Annotated[MaskStrides, "mask"] = (0, 0, 0, 0)
     slope_stride: Annotated[int, "alibi"] = 0
     q_scale_stride: Annotated[int, "qk_dtype"] = 0
     k_scale_stride: Annotated[int, "qk_dtype", "kv_dtype"] = 0
@@ -51,12 +53,18 @@ class Call(NamedTuple):
     dq_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     dk_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     dv_strides: Annotated[Strides, "backward"] = (0, 0, 0)
+    d_mask_strides: Annotated[MaskStrides, "mask_gradient"] = (0, 0, 0, 0)  # 0 where it is summed, or the size is 1
     numbers: Annotated[tuple[float, ...], "score_mod"] = ()  # those that it captures, and the sizes of its tensors
 
     @property
     def group(self) -> int:
         """Query heads for each K/V head."""
         return self.heads // self.kv_heads
+
+    @property
+    def d_mask_shape(self) -> tuple[int, ...]:
+        sizes = (self.batch, self.heads, self.seq, self.kv_seq)
+        return tuple(size if stride else 1 for size, stride in zip(sizes, self.d_mask_strides, strict=True))
 
     @classmethod
     def typical(cls, problem: Problem) -> "Call":
@@ -76,7 +84,7 @@ class Call(NamedTuple):
             window_left=window_side(p.window_left),
             window_right=0 if p.causal else window_side(p.window_right),
             softcap=p.softcap or 0.0,
-            mask_strides=_typical_mask_strides(p),
+            mask_strides=mask_strides_of(p.mask_shape),
             dropout=p.dropout or 0.0,
             numbers=(1,) * len(number_codes(p.score_mod)),
         )
@@ -84,6 +92,8 @@ class Call(NamedTuple):
             width = ceil_div(p.kv_seq, p.page)
             pages = sum(group.entries * ceil_div(group.keys, p.page) for group in p.groups)
             return call._replace(kv_seq=width * p.page, page_size=p.page, pages=pages, page_table_stride=width)
+        if p.mask_gradient:
+            call = call._replace(d_mask_strides=mask_strides_of(p.mask_shape, ALIGNMENT // p.spec.mask_bytes))
         if p.backward:
             return call._replace(
                 d_out_strides=call.out_strides,
@@ -100,13 +110,13 @@ def dense_strides(heads: int, rows: int, dim: int, rows_outside: bool, packed: b
     return (batch, dim, heads * dim) if rows_outside else (batch, rows * dim, dim)
 
 
-def _typical_mask_strides(problem: Problem) -> tuple[int, int, int, int]:
-    varying = (problem.mask_axes or "bqk") if problem.mask else ""
-    strides, step = {}, 1
-    for axis, size in (("k", problem.kv_seq), ("q", problem.seq), ("h", problem.heads), ("b", problem.batch)):
-        strides[axis] = step if axis in varying else 0
-        step *= size if axis in varying else 1
-    return strides["b"], strides["h"], strides["q"], strides["k"]
+def mask_strides_of(shape: Sequence[int], row_multiple: int = 1) -> MaskStrides:
+    """Of a mask with no gaps but the padding of its rows to a multiple of so many elements. 0 on an axis of size 1."""
+    _, heads, rows, keys = shape
+    row = ceil_div(keys, row_multiple) * row_multiple
+    steps = (heads * rows * row, rows * row, row, 1)
+    by_batch, by_head, by_row, by_key = (step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))
+    return by_batch, by_head, by_row, by_key
 
 
 def window_side(keys: int | None) -> int:

@@ -81,7 +81,12 @@ RESULTS: dict[str, dict[str, Declared]] = {
         "out": Declared("half", ""),
         "lse": Declared("float32", "contiguous (batch, heads, seq), or packed (heads, q_rows); may be absent"),
     },
-    "backward": {"dq": Declared("half", ""), "dk": Declared("half", ""), "dv": Declared("half", "")},
+    "backward": {
+        "dq": Declared("half", ""),
+        "dk": Declared("half", ""),
+        "dv": Declared("half", ""),
+        "d_mask": Declared("mask", "rows are aligned, and their padding may be written", ("mask_gradient",)),
+    },
 }
 WORKSPACE = Declared("float32", "uninitialised, 256-byte aligned and the call's own")
 TENSORS = (*RESULTS["forward"], *RESULTS["backward"], "workspace", *INPUTS)

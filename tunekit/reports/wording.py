@@ -19,6 +19,7 @@ _FEATURES = {
     "qk_dtype": "{} Q and K",
     "mask_axes": "mask axes {}",
     "mask_hidden": "{:.0%} hidden",
+    "mask_gradient": "the mask's gradient",
     "page": "pages of {:,}",
     "kv_dtype": "{} cache",
 }

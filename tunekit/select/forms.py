@@ -41,7 +41,7 @@ def passes(problem: Problem) -> list[Problem]:
     if not problem.backward:
         return [problem]
     backward = replace(problem, sinks=False)  # sinks reach it only through the LSE
-    return [backward, replace(problem, backward=False, deterministic=False)]
+    return [backward, problem.forward]
 
 
 def pytorch_fuses(problem: Problem, lse: bool) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 
 from tunekit.kernels.family import Family, Variant
@@ -21,6 +20,7 @@ _SDPA_ERROR = 1.1  # SDPA's time is predicted less well than ours, so where it n
 # A mask, dropout or determinism slows SDPA by at least this much more than our kernels. It counts only where the
 # entries lack the feature.
 _UNMEASURED_SDPA_FEATURE = 1.3
+_UNMEASURED_MASK_GRADIENT = 2.0  # likewise. SDPA writes a gradient for every score, and sums them afterwards
 _SDPA_PLANNING_US = 3.0  # each decode step with no mask has a new length, which costs SDPA far more on the host
 _UNTUNED_LOSS = 1.1  # a default config may be this much slower than a tuned one
 _BROAD = 4  # a card whose entries have this many head dims has been surveyed, and not only tuned for one model
@@ -118,12 +118,13 @@ class Ranking:
         if entry.match == "near" and entry.family != TORCH:
             time_us *= _SDPA_ERROR
         if forecast.sdpa.borrowed and entry.problem.spec.features != problem.spec.features:
-            time_us *= _UNMEASURED_SDPA_FEATURE
+            lacks_gradient = problem.mask_gradient and not entry.problem.mask_gradient
+            time_us *= _UNMEASURED_MASK_GRADIENT if lacks_gradient else _UNMEASURED_SDPA_FEATURE
         if problem.seq == 1 and not problem.mask:
             time_us += _SDPA_PLANNING_US
         is_lost = forecast.kernels and forecast.kernels[0].time_us > time_us
         if is_lost and problem.backward and (entry.match == "near" or entry.source == SHIPPED_NAME):
-            time_us += self._lead_us(replace(problem, backward=False, deterministic=False), target)
+            time_us += self._lead_us(problem.forward, target)
         return time_us
 
     def _lead_us(self, forward: Problem, target: Target) -> float:

@@ -94,7 +94,7 @@ def _fields(spec: Spec, target: Target, own: OwnFields) -> Iterator[tuple[str, s
         yield tensor.name, f"tl.pointer_type(tl.{elements.get(tensor.element, tensor.element)})", ""
     strides = [number.name for number in shared.numbers if number.code == "q"]
     for tensor_name, _ in groupby(name.rpartition("_")[0] for name in strides):
-        yield f"{tensor_name}_strides", "MaskStrides" if tensor_name == "mask" else "Strides", ""
+        yield f"{tensor_name}_strides", "MaskStrides" if tensor_name.endswith("mask") else "Strides", ""
     for number in shared.numbers[len(strides) :]:
         yield number.name, _NUMBER_TYPES[number.code], ""
     for name, (meaning, element) in _with_plan(spec, own).items():

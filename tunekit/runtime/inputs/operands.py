@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tunekit.flags import MASK_AXES, NO_AXES, Requests
-from tunekit.kernels.call import Call, Strides, ceil_div, window_side
+from tunekit.kernels.call import ALIGNMENT, Call, Strides, ceil_div, mask_strides_of, window_side
 from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, resized
 from tunekit.runtime.inputs.settings import Settings
@@ -69,6 +69,10 @@ def describe(operands: Operands, settings: Settings) -> Description:
         flags |= {"backward": True, "deterministic": bool(settings.deterministic)}
         call |= {"out_strides": _strides(operands.saved_out), "d_out_strides": _strides(operands.d_out), "lse": False}
         call |= {f"d{name}_strides": _dense_like(x, x.shape[-1]) for name, x in (("q", q), ("k", k), ("v", v))}
+        if settings.mask_gradient:
+            assert operands.mask is not None
+            call["d_mask_strides"] = strides = mask_strides_of(operands.mask.shape, ALIGNMENT // operands.mask.itemsize)
+            flags |= {"mask_gradient": True, "mask_axes": _mask_axes(strides, (batch, heads, seq, kv_seq))}
 
     problem = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **flags)
     return Description(problem, Call(*sizes, **call))

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     deterministic: bool | None = None
     score_mod: str | None = None  # a digest
     numbers: tuple[float, ...] | None = None  # as in `Call`. Given for every call of `flex_attention`, and for no other
+    mask_gradient: bool = False  # whether a backward pass gives one
 
     @classmethod
     def of(cls, problem: Problem) -> "Settings":
@@ -50,6 +51,7 @@ class Settings(NamedTuple):
             softcap=problem.softcap,
             align=problem.align,
             deterministic=problem.deterministic,
+            mask_gradient=problem.mask_gradient,
         )
 
     @property
@@ -144,7 +146,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain(settings: Settings) -> Settings:
-    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic = settings[:-2]
+    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic = settings[:-3]
     dropout_p = _number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise TunekitError(f"dropout_p must be between 0 and 1, not {dropout_p}")
@@ -166,7 +168,7 @@ def _plain(settings: Settings) -> Settings:
     causal, grouped, lse = bool(causal), bool(grouped), bool(lse)
     deterministic = None if deterministic is None else bool(deterministic)
     plain = (dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic)
-    return Settings(*plain, settings.score_mod, settings.numbers)
+    return Settings(*plain, settings.score_mod, settings.numbers, settings.mask_gradient)
 
 
 def _number(name: str, value: Any) -> float:

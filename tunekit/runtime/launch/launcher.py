@@ -54,7 +54,7 @@ class DevicePlan(Plan):
         check_layout(binary, launch)
         self._steps, self.workspace_bytes = launch
         self._arguments = Arguments(launch.steps, self.tensor_names)
-        self._allocations = [result[1:] for result in self.results]
+        self._allocations = [(result.padded_shape, result.strides, result.dtype) for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
         self._launch_kernel = launch_function()
 
@@ -65,6 +65,7 @@ class DevicePlan(Plan):
         if others or not self._gives_only_an_output:
             results = [empty_on_current_gpu(*allocation) for allocation in self._allocations]
             self._launch(results, (q, k, v, *others))
+            results[-1] = self.results[-1].without_padding(results[-1])  # only a mask's gradient has any
             return results[0] if len(results) == 1 else tuple(results)
         # The commonest call, spelt out: at these sizes each Python function call shows.
         out = empty_on_current_gpu(*self._allocations[0])

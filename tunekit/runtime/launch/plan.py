@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tunekit.kernels.call import Call, Strides
+from tunekit.kernels.call import ALIGNMENT, Call, Strides
 from tunekit.kernels.family import Variant
 from tunekit.kernels.tensors import INPUTS
 from tunekit.problem import Spec
@@ -21,9 +21,18 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    padding: int = 0  # elements after each row, the last one too, that a kernel may write
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.shape[-1] + self.padding)
+
+    def without_padding(self, tensor: Tensor) -> Tensor:
+        return tensor[..., : self.shape[-1]] if self.padding else tensor
 
     def empty(self, device: torch.device | str) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        shape = self.padded_shape if self.padding else self.shape
+        return self.without_padding(torch.empty_strided(shape, self.strides, dtype=self.dtype, device=device))
 
 
 class Plan(ABC):
@@ -74,9 +83,18 @@ def result_layouts(spec: Spec, call: Call) -> tuple[Layout, ...]:
             rows("dq", call.heads, call.q_rows, spec.dim, call.dq_strides),
             rows("dk", call.kv_heads, call.kv_rows, spec.dim, call.dk_strides),
             rows("dv", call.kv_heads, call.kv_rows, spec.v_dim, call.dv_strides),
+            *([_mask_gradient(spec, call)] if spec.mask_gradient else []),
         )
     out = rows("out", call.heads, call.q_rows, spec.v_dim, call.out_strides)
     if not call.lse:
         return (out,)
     shape, strides = (call.batch, call.heads, call.q_rows), (call.heads * call.q_rows, call.q_rows, 1)
     return out, Layout("lse", shape[packed:], strides[packed:], torch.float32)
+
+
+def _mask_gradient(spec: Spec, call: Call) -> Layout:
+    dtype = torch.float32 if spec.mask == "additive_fp32" else DTYPES[spec.dtype]
+    _, heads, rows, keys = shape = call.d_mask_shape
+    padding = -keys % (ALIGNMENT // dtype.itemsize)
+    row = keys + padding
+    return Layout("d_mask", shape, (heads * rows * row, rows * row, row, 1), dtype, padding)

@@ -48,8 +48,8 @@ class Outputs:
 
     def __init__(self, plan: Plan, side: Side) -> None:
         device = plan.device
-        self._placed = [Isolated(r.shape, r.strides, r.dtype, device, side, ALIGNMENT) for r in plan.results]
-        self.results = [placed.tensor for placed in self._placed]
+        self._placed = [Isolated(r.padded_shape, r.strides, r.dtype, device, side, ALIGNMENT) for r in plan.results]
+        self.results = [r.without_padding(placed.tensor) for r, placed in zip(plan.results, self._placed, strict=True)]
         self.workspace = None
         if plan.workspace_bytes:
             placed = Isolated((plan.workspace_bytes,), (1,), torch.uint8, device, side, _BUFFER_ALIGNMENT)

@@ -126,7 +126,7 @@ def served_by(explanation: Explanation) -> str:
 @torch.no_grad()
 def host_times(problem: Problem, table: Table, device: torch.device) -> HostTimes:
     """Of the forward call. Calls are not waited for, and a round has too few to fill the launch queue."""
-    problem = dataclasses.replace(problem, backward=False, deterministic=False)
+    problem = problem.forward
 
     def calls(problem: Problem) -> list[Callable[[], object]]:
         operands, flags = make_inputs(problem, device, padding=0)[0], sdpa_flags(problem)
