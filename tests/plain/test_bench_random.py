@@ -28,7 +28,7 @@ def test_a_call_is_slow_if_it_loses_three_percent_and_a_microsecond(ours, peer, 
 def test_each_kind_is_raced_and_a_call_that_crashes_costs_only_itself(tmp_path, capsys, monkeypatch):
     def crash_once(survey, function, *arguments):
         if next(calls) == 1:
-            return survey._remote.call("abort", timeout_s=60, module="os")
+            return survey._remotes[0].call("abort", timeout_s=60, module="os")
         return call(survey, function, *arguments)
 
     call, calls = Survey._call, iter(range(12))

@@ -10,7 +10,7 @@ import pytest
 
 import tunekit
 from tests.support.results import run
-from tests.support.search import GPU, simulate
+from tests.support.search import GPU, SimulatedWorker, simulate
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
 from tunekit.table import load_table
@@ -71,6 +71,22 @@ def test_each_entry_keeps_all_that_raced_and_the_gain_of_each_kind_is_shown(card
     assert Counter(len(entry.leaders) for entry in table) == Counter(map(len, card.finals))
     assert max(map(len, card.finals)) > 4  # which an ordinary search would keep
     assert f"ragged {len(table)} 4.00x 4.00x 0" in " ".join(out.split())
+
+
+def test_the_workers_of_a_card_each_keep_to_a_spec_while_both_have_work(card, monkeypatch, capsys):
+    def enter(worker, problem):
+        met[worker].append(problem.spec)
+        in_step.wait()
+
+    other, in_step = SimulatedWorker(), threading.Barrier(2, timeout=30)
+    met = {card: [], other: []}
+    for worker in met:
+        worker.before_trial = functools.partial(enter, worker)
+    monkeypatch.setattr("tunekit.tuning.workers.pool.workers_for", lambda *_: 2)
+    monkeypatch.setattr("tunekit.tuning.workers.pool.Worker", lambda *_, beside=None: other if beside else card)
+    assert run(capsys, *SEARCH)[0] == 0
+    assert [len(set(specs)) for specs in met.values()] == [1, 1]
+    assert len(tunekit.load_table("results")) == len(selected())
 
 
 def test_a_stopped_search_goes_on_where_it_was(card, capsys):

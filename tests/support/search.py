@@ -98,7 +98,7 @@ def simulate(monkeypatch, *workers):
     """Make these the machine's cards, and leave the shipped table out. Returns the first."""
     workers = workers or [SimulatedWorker()]
     monkeypatch.setattr("tunekit.tuning.workers.pool.device_count", lambda: len(workers))
-    monkeypatch.setattr("tunekit.tuning.workers.pool.memory_to_share", lambda _: 0)
+    monkeypatch.setattr("tunekit.tuning.workers.card.memory_to_share", lambda _: 0)
     monkeypatch.setattr("tunekit.tuning.workers.pool.Worker", lambda device, compilers=None: workers[device or 0])
     monkeypatch.setattr("tunekit.tuning.workers.worker.Worker", lambda device: workers[device or 0])
     monkeypatch.setattr("tunekit.tuning.store.results.load_table", lambda _: ())

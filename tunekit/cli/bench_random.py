@@ -25,14 +25,14 @@ def bench_random(count: int, seed: int, serving: Serving, csv: Path | None, wors
     """Returns whether every call ran and was right. The files are whole after each call."""
     rows: list[Row] = []
     start = time.monotonic()
-    with Survey(serving) as survey:
+    with Survey(serving, count) as survey:
         gpu, on_gpu = survey.target.gpu, survey.target != INTERPRETER
         _save(rows, gpu, csv, worst)
         if not on_gpu:
             say("There is no GPU: these are the CPU's times on tiny calls, which tell nothing about one.")
         shapes = draw_shapes(count, seed, ON_A_GPU if on_gpu else ON_A_CPU)
         binaries = survey.compile([shape.problem for shape in shapes])
-        say(f"{binaries} binaries were ready after {time.monotonic() - start:.0f} s.")
+        say(f"{binaries} binaries and the peers' plans were ready after {time.monotonic() - start:.0f} s.")
         for number, shape in enumerate(shapes, 1):
             result = survey.race(shape.problem)
             rows.append((shape, result))

@@ -1,21 +1,26 @@
-"""Races many calls briefly. They run in a worker process, so one that crashes or hangs costs only itself."""
+"""Races many calls briefly. They run in worker processes, so one that crashes or hangs costs only itself."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.build.binary import Binary, BuildError
+from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
-from tunekit.problem import Problem
+from tunekit.problem import Problem, Spec
+from tunekit.runtime.launch.driver import device_count
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import padded, passes
 from tunekit.table import serving_table
+from tunekit.tuning.workers.card import workers_for
 from tunekit.tuning.workers.compiling import Compilers
+from tunekit.tuning.workers.pool import in_thread
 from tunekit.tuning.workers.process import ChildError, first_line
 from tunekit.tuning.workers.remote import Remote
 
@@ -54,37 +59,40 @@ class Result(NamedTuple):
 
 
 class Survey:
-    def __init__(self, serving: Serving) -> None:
-        self._serving = serving
+    """Several workers plan for their share of the calls side by side. They then race in turn, on a quiet card."""
+
+    def __init__(self, serving: Serving, calls: int) -> None:
+        self._serving, self._cores = serving, len(os.sched_getaffinity(0))
         table = serving_table(serving.table, shipped=serving.shipped)
         self._chooser = Chooser(table, families=map(resolve_family, serving.families))
-        self._remote = Remote(None)
+        workers = min(workers_for(0, self._cores), calls) if device_count() else 1
+        self._remotes = [Remote(None) for _ in range(workers)]
+        self._owners: dict[Spec, Remote] = {}
+        self._closed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._remote.close()
+        self._closed = True
+        for remote in self._remotes:
+            remote.close()
 
     @property
     def target(self) -> Target:
-        return self._remote.target
+        return self._remotes[0].target
 
     def compile(self, problems: Sequence[Problem]) -> int:
         """Build what will serve the problems on all cores, while the peers plan for them. Returns how many binaries."""
         variants = [variant for problem in problems for variant in self._variants(problem)]
         variants.sort(key=lambda variant: variant.family.language != "triton")  # the slowest to compile go first
         sources = {resolve_family(path).name: path for path in self._serving.families}
-        builds: set[Future[Binary]] = set()
-        with contextlib.closing(Compilers(len(os.sched_getaffinity(0)), _COMPILE_TIMEOUT_S)) as compilers:
-            for variant in variants:
-                builds.add(compilers.submit(sources.get(variant.family.name, variant.family.name), variant))
-            for problem in problems:
-                if all(build.done() for build in builds):
-                    break
-                with contextlib.suppress(ChildError, TunekitError):  # its race will meet the error again
-                    self._call("warm_peer", problem)
+        shares = [[problem for problem in problems if self._owner(problem) is remote] for remote in self._remotes]
+        plans = [in_thread(partial(self._warm_peers, share)) for share in shares]
+        with contextlib.closing(Compilers(self._cores, _COMPILE_TIMEOUT_S)) as compilers:
+            builds = {compilers.submit(sources.get(each.family.name, each.family.name), each) for each in variants}
             wait(builds)
+        wait(plans)
         return len(builds)
 
     def race(self, problem: Problem) -> Result:
@@ -93,12 +101,22 @@ class Survey:
         except (BuildError, TunekitError) as error:
             return Result(reason=first_line(error))
         except ChildError as error:
-            self._remote.close()  # a capture that failed half way leaves PyTorch's allocator in doubt
+            self._owner(problem).close()  # a capture that failed half way leaves PyTorch's allocator in doubt
             return Result(reason=first_line(error))
         return result
 
-    def _call(self, function: str, *arguments: object) -> Any:
-        return self._remote.call(function, *arguments, timeout_s=_CALL_TIMEOUT_S, module=_IN_THE_WORKER)
+    def _warm_peers(self, problems: Sequence[Problem]) -> None:
+        for problem in itertools.takewhile(lambda _: not self._closed, problems):
+            with contextlib.suppress(ChildError, TunekitError):  # its race will meet the error again
+                self._call("warm_peer", problem)
+
+    def _call(self, function: str, problem: Problem, *arguments: object) -> Any:
+        remote = self._owner(problem)
+        return remote.call(function, problem, *arguments, timeout_s=_CALL_TIMEOUT_S, module=_IN_THE_WORKER)
+
+    def _owner(self, problem: Problem) -> Remote:
+        """The calls of a spec share a worker, since cuDNN compiles for them once in each process."""
+        return self._owners.setdefault(problem.spec, self._remotes[len(self._owners) % len(self._remotes)])
 
     def _variants(self, problem: Problem) -> Iterator[Variant]:
         for each in passes(padded(problem)) if self.target != INTERPRETER else ():

@@ -1,6 +1,9 @@
 """What the worker process of a survey does."""
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -20,15 +23,31 @@ _WIDEST_VARLEN_HEAD = 256
 
 def warm_peer(problem: Problem) -> None:
     """SDPA takes longer to plan for a new shape than to be raced on it."""
+    with _freeing_memory():
+        _run_peer(problem)
+
+
+def _run_peer(problem: Problem) -> None:
     operands, _ = make_inputs(problem, current_device(), padding=0, with_forward_pass=False)
     peer = PEERS[_peer_of(problem)](problem, operands)
     (peer.both_passes if problem.backward else peer.forward)(operands)()
 
 
+@contextlib.contextmanager
+def _freeing_memory() -> Iterator[None]:
+    """For the card's other workers."""
+    try:
+        yield
+    finally:
+        gc.collect(1)  # the young generations: a loaded table would take longer to walk than a race
+        torch.cuda.empty_cache()
+
+
 def race_briefly(problem: Problem, serving: Serving) -> Result:
     name = _peer_of(problem)
     stats(reset=True)
-    row = race(problem, [name], _table(serving), current_device(), effort=BRIEF)
+    with _freeing_memory():
+        row = race(problem, [name], _table(serving), current_device(), effort=BRIEF)
     counts = stats()
     served = Result(on_kernels=not counts["fallbacks"], served_by="; ".join([*counts["kernels"], *counts["fallbacks"]]))
     if row.ours.timing is None:

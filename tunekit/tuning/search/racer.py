@@ -14,7 +14,8 @@ from tunekit.tuning.search.tuner import AllFailedError, Assignment, Event, Uncha
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
-_CAREFUL = FINAL._replace(telemetry=False)  # the card's other workers would be reported as strangers
+# With no telemetry, which would take the card's other workers for strangers.
+_CAREFUL, _QUICK = FINAL._replace(telemetry=False), BRIEF._replace(least_rounds=FINAL.least_rounds)
 
 
 def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event], None]) -> None:
@@ -36,7 +37,7 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
         if raced.issuperset(map(variant, kernels)):
             return emit(Unchanged(last))
 
-    race, seconds = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else BRIEF)
+    race, seconds = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else _QUICK)
     failures = [outcome for outcome in race.outcomes if outcome.status != "ok"]
     for outcome in failures:
         emit(trial_of(outcome, worker, problem, labels))

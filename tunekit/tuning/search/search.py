@@ -130,7 +130,7 @@ class Search:
             with self._lock:
                 if not (waiting and self._may_begin()):
                     return True
-                task = waiting.popleft()
+                task = self._take(waiting, runner)
                 task.attempts += 1
                 assignment = self._assignment(task)
             # The first problem's compiles go first; those of the next ones are queued behind them.
@@ -141,6 +141,9 @@ class Search:
                         runner.prepare(assignment if each is task else self._assignment(each))
             if not self._tune(runner, task, assignment):
                 return False
+
+    def _take(self, waiting: deque[Task], runner: Runner) -> Task:
+        return waiting.popleft()
 
     def _tune(self, runner: Runner, task: Task, assignment: Assignment) -> bool:
         try:

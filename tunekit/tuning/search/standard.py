@@ -114,8 +114,8 @@ _WIDEST_GROUP = 2**13  # heads times head dim
 _TABLE_WIDTHS = (None, None, 32_768, 131_072)  # keys that a page table has room for
 _FIRST_ROUND = 0.6  # of each series
 # A stage has some of the benchmarks' rows, which keep the compilers busy, and some series, which keep the card busy.
-# The series' problems alternate, so that the workers of a card seldom check the same variants.
-_STAGE_ROWS, _STAGE_SERIES = 18, 6
+# The series' problems alternate, so that each of a card's workers takes another.
+_STAGE_ROWS, _STAGE_SERIES = 18, 8
 
 
 @cache

@@ -1,11 +1,12 @@
 """The search of the standard problems. It has no trials: each problem is one race of its spec's portfolio."""
 
 import os
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.problem import FIELDS
+from tunekit.problem import FIELDS, Spec
 from tunekit.shapes import Shape
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Search, Task
@@ -39,6 +40,7 @@ def refuse_with_standard(**options: object) -> None:
 
 class StandardSearch(Search):
     def run(self, pool: Pool) -> list[Task]:
+        self._owners: dict[tuple[str, Spec], Runner] = {}
         tasks = super().run(pool)
         self._withdraw_faulty_variants()
         return tasks
@@ -57,6 +59,13 @@ class StandardSearch(Search):
         for task, chosen in zip(tasks, entrants([task.shape for task in tasks], evidence, target), strict=True):
             task.entrants = chosen
             runner.prepare(self._assignment(task))
+
+    def _take(self, waiting: deque[Task], runner: Runner) -> Task:
+        """A spec stays with the runner that has checked its variants and compiled SDPA's, until another has no work."""
+        gpu = runner.target.gpu
+        free = (task for task in waiting if self._owners.setdefault((gpu, task.shape.problem.spec), runner) is runner)
+        waiting.remove(task := next(free, waiting[0]))
+        return task
 
     def _assignment(self, task: Task) -> Assignment:
         problem, gpu = task.shape.problem, task.target.gpu

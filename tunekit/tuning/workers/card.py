@@ -1,12 +1,20 @@
-"""What the workers of one GPU share. They check and plan side by side, and each races alone."""
+"""What the workers of one GPU share. They check side by side, and each races alone."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
 from tunekit.problem import Spec
+from tunekit.runtime.launch.driver import memory_to_share
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.outcomes import Candidate, Finding
+
+_MOST_WORKERS, _WORKER_BYTES = 8, 9 * 2**30
+
+
+def workers_for(gpu: int, cores: int) -> int:
+    """How many to start where there are many problems: cuDNN compiles for a second on each new kind of shape."""
+    return max(1, min(_MOST_WORKERS, cores // 2, memory_to_share(gpu) // _WORKER_BYTES))
 
 
 class Card:

@@ -23,7 +23,7 @@ from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.peers import baseline
-from tunekit.tuning.measure.timing import Timer, rotation, timer_on
+from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
 
 P = ParamSpec("P")
@@ -32,6 +32,7 @@ T = TypeVar("T")
 _CACHED_BYTES = 6 * 2**30
 
 _device = torch.device("cpu")
+_captured: dict[tuple[object, ...], list[Run]] = {}  # the next race, if it has been set up
 
 
 def start(ordinal: int | None) -> dict[str, str | None]:
@@ -77,20 +78,42 @@ def warm_baseline(problem: Problem) -> None:
     _wait_for_the_card()
 
 
+def draw_timed_inputs(problem: Problem) -> None:
+    _with_room(too_large(problem), _timed_inputs, problem)
+    _wait_for_the_card()
+
+
+def capture(problem: Problem, variants: Sequence[Built]) -> None:
+    """Set up their next race against SDPA, so that it has the card to itself for less time."""
+    _captured.clear()
+    _captured[_race_key(problem, variants)] = _with_room(too_large(problem), _runs, problem, variants, True)
+    _wait_for_the_card()
+
+
 def race(
     problem: Problem, variants: Sequence[Built], effort: Effort, with_baseline: bool
 ) -> tuple[list[Timing], Timing | None, Conditions]:
     def run() -> tuple[list[Timing], Timing | None, Conditions]:
-        call, inputs = _timed_inputs(problem)
-        runs = [_timer().prepare(_plan(built, call), inputs) for built in variants]
-        if with_baseline and (sdpa := baseline(problem)) is not None:
-            # Where no fused kernel serves it, SDPA keeps all scores in memory. It may also refuse a size.
-            with contextlib.suppress(RuntimeError), _as_asked(problem):
-                runs.append(_timer().prepare_bound(sdpa.backward if problem.backward else sdpa.forward, inputs))
-        timings, conditions = _timer().race(runs, len(inputs), effort) if runs else ([], Conditions())
+        captured = _captured.pop(_race_key(problem, variants), None) if with_baseline else None
+        runs, calls = captured or _runs(problem, variants, with_baseline), len(_timed_inputs(problem)[1])
+        timings, conditions = _timer().race(runs, calls, effort) if runs else ([], Conditions())
         return timings[: len(variants)], next(iter(timings[len(variants) :]), None), conditions
 
     return _with_room(too_large(problem), run)
+
+
+def _race_key(problem: Problem, variants: Sequence[Built]) -> tuple[object, ...]:
+    return problem, *(built.candidate for built in variants)
+
+
+def _runs(problem: Problem, variants: Sequence[Built], with_baseline: bool) -> list[Run]:
+    call, inputs = _timed_inputs(problem)
+    runs = [_timer().prepare(_plan(built, call), inputs) for built in variants]
+    if with_baseline and (sdpa := baseline(problem)) is not None:
+        # Where no fused kernel serves it, SDPA keeps all scores in memory. It may also refuse a size.
+        with contextlib.suppress(RuntimeError), _as_asked(problem):
+            runs.append(_timer().prepare_bound(sdpa.backward if problem.backward else sdpa.forward, inputs))
+    return runs
 
 
 @contextlib.contextmanager
@@ -158,6 +181,7 @@ def _forget() -> None:
     _problem_harness.cache_clear()
     _binary_harness.cache_clear()
     _timed_inputs.cache_clear()
+    _captured.clear()
 
 
 def _release_memory() -> None:

@@ -10,15 +10,15 @@ from typing import Protocol, TypeVar
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
-from tunekit.runtime.launch.driver import device_count, memory_to_share
+from tunekit.runtime.launch.driver import device_count
 from tunekit.tuning.search.racer import race_portfolio
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event, Tuner
+from tunekit.tuning.workers.card import workers_for
 from tunekit.tuning.workers.worker import Worker
 
 Devices = str | int | Sequence[int] | None
 T = TypeVar("T")
-_MOST_WORKERS, _WORKER_BYTES = 6, 12 * 2**30  # on one card
 
 
 class WorkerLostError(Exception):
@@ -83,7 +83,7 @@ class LocalPool:
         with ExitStack() as stack:
             for ordinal in ordinals:
                 workers.append(first := stack.enter_context(Worker(ordinal, cores if standard else share)))
-                for _ in range(_workers_for_a_card(int(ordinal or 0), share) - 1 if standard else 0):
+                for _ in range(workers_for(int(ordinal or 0), share) - 1 if standard else 0):
                     workers.append(stack.enter_context(Worker(ordinal, beside=first)))
             self._runners = [LocalRunner(worker, settings) for worker in workers]
             self._workers = stack.pop_all()
@@ -94,10 +94,6 @@ class LocalPool:
 
     def close(self) -> None:
         self._workers.close()
-
-
-def _workers_for_a_card(ordinal: int, cores: int) -> int:
-    return min(_MOST_WORKERS, cores // 2, memory_to_share(ordinal) // _WORKER_BYTES)
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:

@@ -129,23 +129,34 @@ class Worker:
         orders = [self._order(spec, candidate) for candidate in candidates]
         entrants = [order.collect(reject_flawed=False) for order in orders]
         watch.stop("waiting for the compilers")
+        self._prepare("make_room")  # which also waits for a process that is starting
+        watch.stop("starting, and freeing memory")
+        new = [each for each in entrants if (spec, each.outcome.candidate) not in self._card.passed]
+        known = [each for each in entrants if each not in new]
+        new = self._check_binaries(spec, self._examine(new, problem_cases(problem), thorough=True))
+        watch.stop("full checks")
+        known = self._examine(known, gate_cases(problem)[:1], thorough=False)
         with self._card.shared():
-            watch.stop("waiting for the card")
-            new = [each for each in entrants if (spec, each.outcome.candidate) not in self._card.passed]
-            known = [each for each in entrants if each not in new]
-            new = self._check_binaries(spec, self._examine(new, problem_cases(problem), thorough=True))
-            watch.stop("full checks")
-            known = self._examine(known, gate_cases(problem)[:1], thorough=False)
-            watch.stop("quick checks")
-            self._warm_baseline(problem)
-            watch.stop("SDPA's plans")
+            self._prepare("draw_timed_inputs", problem)
+        watch.stop("quick checks")
+        # Too long to hold up the others' races. Its one call on the card may spoil a round, which their medians ignore.
+        self._warm_baseline(problem)
+        watch.stop("SDPA's plans")
+        with self._card.shared():
+            self._prepare("capture", problem, [each.built for each in (*new, *known) if each.built])
+        watch.stop("capturing graphs")
         with self._card.alone():
-            watch.stop("waiting for the card")
+            watch.stop("waiting to race")
             race = self._race(problem, [*new, *known], effort, with_baseline=True)
-            with contextlib.suppress(ChildError):  # a process that has ended holds no memory
-                self._remote.call("make_room", timeout_s=self._timeout_s)
-            watch.stop("races")
+        watch.stop("races")
         return race, watch.seconds
+
+    def _prepare(self, function: str, *arguments: object) -> None:
+        """Do a part of a race ahead. If that fails, the race tries again in a new process, and finds the cause."""
+        try:
+            self._remote.call(function, *arguments, timeout_s=2 * self._timeout_s)
+        except (BuildError, ChildError):
+            self._remote.close()
 
     def _warm_baseline(self, problem: Problem) -> None:
         """Let SDPA plan for this problem, which takes longer than a race."""
@@ -219,10 +230,11 @@ class Worker:
             for candidate in entrants:
                 if (built := entrants[candidate].built) is None:
                     continue
-                self._remote.prepare(case)
                 timeout_s = self._allowance(case.problem, 1 + thorough)
                 try:
-                    findings = self._remote.call("examine", case, built, thorough, timeout_s=timeout_s)
+                    with self._card.shared():
+                        self._remote.prepare(case)
+                        findings = self._remote.call("examine", case, built, thorough, timeout_s=timeout_s)
                 except (BuildError, ChildError) as error:
                     entrants[candidate] = entrants[candidate].raised(error, case)
                     continue
