@@ -12,6 +12,7 @@ struct BlockSender {
 {% endif %}
 struct BlockReceiver {
   DEVICE KeyBlock receive(const Params&, Shared&, u32, int position, int) const { return {position}; }
+  DEVICE void request_bias(const Params&, Shared&, const Tile&, int, int) const {}
   DEVICE void await_bias(Shared&, const KeyBlock&) const {}
   DEVICE void release_bias(Shared&, const KeyBlock&) {}
 };

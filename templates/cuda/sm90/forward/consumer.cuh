@@ -25,6 +25,7 @@ class Attention {
   // Needs at least one block.
   DEVICE void run(BlockIterator blocks) {
     const bool has_one_block = blocks.is_final();
+    request_bias(blocks.position);
     first_step(blocks);
     _Pragma("unroll 1") for (blocks.advance(); !blocks.done(); blocks.advance()) {
       if constexpr (OVERLAP == Overlap::none) serial_step(blocks);
@@ -52,7 +53,7 @@ class Attention {
     const KeyBlock block = fetch_block(blocks);
     mma_wait<0>();
     if (Q_IN_REGISTERS || blocks.is_final()) matmuls.release_q();
-    take_scores(s, product, block);
+    take_scores(s, product, block, blocks);
     softmax.start(s, scorer.scale.unit, weights);  // P(j) = exp(S(j) - top)
     scorer.finish_weights(weights, block);
   }
@@ -74,7 +75,7 @@ class Attention {
     await_output();
     matmuls.release_v();
     release_single_q(blocks);
-    take_scores(s, product, block);
+    take_scores(s, product, block, blocks);
     has_arrived = matmuls.has_k_and_v();
     softmax.update(s, scorer.scale.unit, weights, o, blocks.position, [] {});  // P(j) = exp(S(j) - top)
     scorer.finish_weights(weights, block);
@@ -94,7 +95,7 @@ class Attention {
     const KeyBlock block = fetch_block(blocks);
     mma_wait<1>();
     release_single_q(blocks);
-    take_scores(s, product, block);
+    take_scores(s, product, block, blocks);
     softmax.update<OVERLAP == Overlap::softmax>(s, scorer.scale.unit, weights, o, blocks.position,
                                                 [&] { await_output(); });  // P(j) = exp(S(j) - top)
     matmuls.release_v();
@@ -121,13 +122,18 @@ class Attention {
   }
 
   // After it has finished.
-  DEVICE void take_scores(Scores& s, Products& product, const KeyBlock& block) {
+  DEVICE void take_scores(Scores& s, Products& product, const KeyBlock& block, const BlockIterator& blocks) {
     pin(product);
     matmuls.release_k();
     UNROLL for (int i = 0; i < BLOCK_N / 2; ++i) s[i] = USES_MAGIC ? __int_as_float(product[i]) : product[i];
     matmuls.receiver.await_bias(matmuls.shared, block);
     scorer.apply(s, block);
     matmuls.receiver.release_bias(matmuls.shared, block);
+    if (!blocks.is_final()) request_bias(blocks.position - 1);
+  }
+
+  DEVICE void request_bias(int position) {
+    matmuls.receiver.request_bias(scorer.p, matmuls.shared, scorer.tile, scorer.slab, position);
   }
 
   DEVICE void await_output() {
