@@ -93,13 +93,16 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) prepare(const __grid_c
     const int shares = block.shares(p);
     if (shares > 0) write_statistics(p, block);
     else zero_dq(p, block);
+{% if mask_gradient == "unsummed" %}
+    zero_unvisited_mask_gradient(p, block.sequence, block.batch, block.head, block.index);
+{% endif %}
     if (!ORDERED && shares > 1) {
       float4* sums = sum_of(p, Gradient::dq, block.number(p) * (BLOCK_M / 64), 0).values;
       for (int i = threadIdx.x; i < BLOCK_M * DIM / 4; i += ROW_THREADS) sums[i] = {0, 0, 0, 0};
     }
   }
 
-  // The ticket and the counters are all that lies before the statistics.
+  // The ticket, the counters and the mask's sums are all that lies before the statistics.
   for (i64 i = i64(blockIdx.x) * ROW_THREADS + threadIdx.x; i < 64 * i64(p.statistics_at); i += i64(gridDim.x) * ROW_THREADS)
     tickets(p)[i] = 0;
 {% if ragged == "packed" %}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.division import StepCounts, division_of, section_of
 from tunekit.kernels.family import Config
-from tunekit.kernels.mask_plan import PlanLayout
+from tunekit.kernels.mask_plan import CELL, PlanLayout
 from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
@@ -38,6 +38,7 @@ class Workspace(NamedTuple):
 
     dq_counters_at: int
     kv_counters_at: int
+    mask_sums_at: int
     statistics_at: int
     dq_sums_at: int
     kv_sums_at: int
@@ -73,6 +74,14 @@ def plans_mask(spec: Spec, call: Call) -> bool:
     return bool(spec.mask) and not call.mask_planned and not (spec.additive and by_head and by_row)
 
 
+def summed_mask_cells(spec: Spec, call: Call) -> int:
+    """Those in which the mask's gradient is summed: see mask_gradient.cuh.j2."""
+    if spec.mask_gradient != "summed":
+        return 0
+    batches, heads, rows, keys = call.d_mask_shape
+    return batches * heads * ceil_div(rows, CELL) * ceil_div(keys, CELL)
+
+
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
     counts = StepCounts.of(spec, call, config)
     division = division_of(counts, config, target.sms)
@@ -100,6 +109,7 @@ def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Wor
         4,
         4 * dq_slabs * k_pieces,
         4 * kv_slabs * (k_pieces + v_pieces),
+        4 * CELL * CELL * summed_mask_cells(spec, call),
         blocks * statistics_bytes(spec, block_m),
         4 * dq_slabs * 64 * spec.dim,
         4 * kv_slabs * 64 * (spec.dim + spec.v_dim),

@@ -14,6 +14,7 @@ from tunekit.kernels.cuda.backward.work import (
     divide,
     piece,
     plans_mask,
+    summed_mask_cells,
     workspace,
 )
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
@@ -43,6 +44,7 @@ class CudaSm90Backward(Family):
     operation = "backward"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
+        | {"mask_gradient"}
     )
     template = TEMPLATES / "cuda/sm90/backward/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90_backward.yaml"
@@ -73,6 +75,12 @@ class CudaSm90Backward(Family):
             yield "head dims must be multiples of 8"
         if spec.mask and spec.ragged == "packed":
             yield "a packed batch takes no mask"
+        if spec.mask_gradient and spec.softcap:
+            yield "under a softcap, dS is not the mask's gradient"
+        if spec.mask_gradient == "keys_summed":
+            yield "a mask's gradient must vary along the keys"
+        if spec.mask_gradient == "summed" and spec.deterministic:
+            yield "a mask's gradient is summed in any order"
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         if spec.deterministic and config["dq_sum"] != "ordered":
@@ -116,7 +124,10 @@ class CudaSm90Backward(Family):
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_n"])]
         return {
-            **{name: getattr(spec, name) for name in ("dim", "v_dim", "dtype", "ragged", "mask", "paged")},
+            **{
+                name: getattr(spec, name)
+                for name in ("dim", "v_dim", "dtype", "ragged", "mask", "mask_gradient", "paged")
+            },
             **{name: name in spec.features for name in ("causal", "window", "alibi", "softcap", "dropout")},
             **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
             **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
@@ -161,6 +172,9 @@ class CudaSm90Backward(Family):
         ]
         if config["dq_sum"] == "unordered" and call.kv_seq > int(config["block_n"]):
             steps.append(Step("finish", query_blocks, 2 * int(config["block_m"]), 0, (struct,), early=True))
+        if cells := summed_mask_cells(spec, call):
+            grid = (ceil_div(32 * cells, _ROW_THREADS), 1, 1)
+            steps.append(Step("finish_mask_gradient", grid, _ROW_THREADS, 0, (struct,), early=True))
         return Launch(steps, space.bytes)
 
 
