@@ -34,6 +34,7 @@ def test_an_architecture_matches_eager_or_is_refused(name):
     [
         ("exaone4", "generate_batch"),
         ("phimoe+window", "generate_batch"),
+        ("got_ocr2", "generate_batch"),  # only its image encoder has attention of its own
         ("doge", "generate_batch (refused)"),
         ("modernbert", "offsets"),
     ],

@@ -45,8 +45,10 @@ def _layer_type(config: Any, layer: int) -> str:
 
 
 def _uses_registry(model: Any) -> bool:
-    """transformers tells by the source file, so a subclass from a notebook goes by its ancestor."""
-    in_a_file = (each for each in model.__mro__ if hasattr(sys.modules.get(each.__module__), "__file__"))
+    """For its text. transformers tells by the source file, so a subclass from a notebook goes by its ancestor."""
+    decoder = model.get_decoder()
+    ancestors = type(decoder if hasattr(decoder, "_can_set_attn_implementation") else model).__mro__
+    in_a_file: Any = (each for each in ancestors if hasattr(sys.modules.get(each.__module__), "__file__"))
     return bool(next(in_a_file)._can_set_attn_implementation())
 
 
@@ -66,7 +68,7 @@ def keep_for_batching(name: str, needs_prefix: bool) -> None:
     def chosen(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         if model.config._attn_implementation != name:
             choose(manager, model, *args, **kwargs)
-        elif not _uses_registry(type(model)):  # its own attention would mix the requests
+        elif not _uses_registry(model):  # its own attention would mix the requests
             raise TunekitError(f"{type(model).__name__} does not use transformers' attention registry: use generate")
         elif needs_prefix:
             model.set_attn_implementation(f"paged|{name}")
