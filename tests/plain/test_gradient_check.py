@@ -20,6 +20,8 @@ FEATURES = [
     {"ragged": "padded", "mask": "additive", "alibi": True, "window_left": 3},
     {"requests": "1x0/4 1x5/0 1x7/1 1x9/13", "batch": 4, "causal": True, "dropout": 0.3},
     {"sinks": True, "mask": "bool"},
+    {"mask": "additive", "mask_axes": "hqk", "mask_gradient": True, "softcap": 2.0, "dropout": 0.3, "ragged": "padded"},
+    {"mask": "additive", "mask_axes": "bq", "mask_gradient": True, "sinks": True},
 ]
 
 
@@ -29,8 +31,11 @@ def inputs(kind="normal", variations=(), **flags):
 
 
 def by_autograd(operands, settings):
-    """Each sequence by itself. The formula gives only what it adds to the scores, which has no gradient."""
+    """Each sequence by itself. The formula gives only what it adds to the scores."""
     formula, leaves = Formula(operands, settings), [x.double().nan_to_num().requires_grad_() for x in operands[:3]]
+    if settings.mask_gradient:
+        leaves.append(operands.mask.double().requires_grad_())
+        formula = Formula(operands._replace(mask=leaves[3]), settings)
     loss = 0
     for entry in range(formula.batch):
 
@@ -39,7 +44,7 @@ def by_autograd(operands, settings):
             return whole[:, : count[entry]]
 
         q, d_out = (rows(x, formula.q_start, formula.queries) for x in (leaves[0], operands.d_out))
-        k, v = (rows(x, formula.kv_start, formula.keys).repeat_interleave(formula.group, 0) for x in leaves[1:])
+        k, v = (rows(x, formula.kv_start, formula.keys).repeat_interleave(formula.group, 0) for x in leaves[1:3])
         if not q.numel() * k.numel():
             continue
         scores = q @ k.mT * settings.scale
@@ -123,16 +128,23 @@ def test_a_packed_row_of_no_sequence_must_be_zero():
         assert_right((dq, dk, dv), operands, settings)
 
 
-@pytest.mark.parametrize("ragged", [None, "packed"])
-def test_a_sample_of_groups_is_widened_to_a_disputed_element(ragged, monkeypatch):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"ragged": "packed"},
+        *({"mask": "additive", "mask_axes": axes, "mask_gradient": True} for axes in ("bhqk", "hqk", "bk")),
+    ],
+    ids=str,
+)
+def test_a_sample_of_groups_is_widened_to_a_disputed_element(flags, monkeypatch):
     monkeypatch.setattr(check, "SAMPLED_SCORES", 1)
-    operands, settings = inputs(ragged=ragged)
+    operands, settings = inputs(**flags)
     sample, results = expect(operands, settings, sample_seed=0), gradients(Formula(operands, settings), ideal=True)
     for wanted, result in zip(sample.wanted, results, strict=True):
         unseen = torch.ones_like(result, dtype=torch.bool).index_put_(wanted.rows, torch.tensor(False))
         place = tuple(unseen.nonzero()[-1].tolist())
-        faulty = results._replace(
-            **{wanted.name: result.clone().index_put_(unseen.nonzero()[-1].unbind(), result.max() + 1)}
-        )
+        wrong = result.clone().index_put_(unseen.nonzero()[-1].unbind(), result.max() + 1)
+        faulty = [wrong if each is result else each for each in results]
         assert sample.judge(*faulty).fault is None
         assert sample.widened([(wanted.name, place)]).judge(*faulty).fault.startswith(f"{wanted.name}{list(place)}")

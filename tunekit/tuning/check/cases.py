@@ -5,6 +5,7 @@ that depend on the spec alone, and between them ask all that the binary can be a
 """
 
 import itertools
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -125,6 +126,7 @@ _RECIPES = (
 )
 _OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), unequal=False)
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
+_LEARNED_AXES = ("bhqk", "hqk", "qk", "k", "bhq")
 _EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
 
 
@@ -140,10 +142,16 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
         # An LSE in the billions has too few bits left to give the weights back, and a score_mod may add to scores.
         if spec.backward or spec.score_mod:
             variations = ["low_scores" if name == "huge_scores" else name for name in variations]
+        problem = _problem(spec, recipe, (ceil_div(target.sms, 6), *sizes[1:]) if recipe.waves else sizes)
+        # What a mask's gradient is summed over is part of the spec, so a recipe may need other axes.
+        other_axes = _LEARNED_AXES if spec.mask_gradient and recipe in (*_RECIPES, _EMPTY_SEQUENCES) else ()
+        forms = [problem, *(replace(problem, mask_axes=axes) for axes in other_axes)]
+        if not (fitting := [form for form in forms if form.spec.mask_gradient == spec.mask_gradient]):
+            continue
         cases.append(
             Case(
                 recipe.name,
-                _problem(spec, recipe, (ceil_div(target.sms, 6), *sizes[1:]) if recipe.waves else sizes),
+                fitting[0],
                 recipe.kind,
                 seed=3 + number,
                 lse=recipe.kind != "uniform",
@@ -182,7 +190,7 @@ def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
     if spec.dropout:
         flags["dropout"] = 0.5 if recipe.kind == "peaked" else 0.1
     if spec.mask:
-        flags["mask"] = spec.mask
+        flags |= {"mask": spec.mask, "mask_gradient": bool(spec.mask_gradient)}
         flags["mask_axes"], flags["mask_hidden"] = recipe.mask
     if spec.paged:
         flags |= {"page": recipe.page, "align": "bottom_right"}

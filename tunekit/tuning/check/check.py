@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tunekit.kernels.tensors import RESULTS
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.tuning.check.gradients import cancellation, gradients, largest
+from tunekit.tuning.check.gradients import cancellation, differentiated, gradients, largest
 from tunekit.tuning.check.reference import Formula, Functions
 from tunekit.tuning.check.rows import Index, Rows
 from tunekit.tuning.workers.outcomes import Measure
@@ -110,7 +111,7 @@ class Expected(Expectation):
 
 
 class ExpectedGradients(Expectation):
-    """dQ, dK and dV of some groups, which count through batch entries and K/V heads.
+    """The gradients of some groups, which count through batch entries and K/V heads.
 
     Each may be off by three times the error of the ideal kernel, plus one rounding of its largest value.
     """
@@ -121,15 +122,21 @@ class ExpectedGradients(Expectation):
         self._chosen = torch.full((formula.batch, formula.kv_heads), groups is None, device=formula.device)
         if groups is not None:
             self._chosen.view(-1)[groups] = True
+            for axis in _summed_axes(formula):
+                self._chosen |= self._chosen.any(axis, keepdim=True)
+            groups = self._chosen.flatten().nonzero()[:, 0]
         operands, by_head = formula.operands, self._chosen.repeat_interleave(formula.group, 1)
         of_queries = self._rows_among(by_head, operands.q, operands.q_lengths)
         of_keys = self._rows_among(self._chosen, operands.k, operands.kv_lengths)
         exact, ideal = gradients(formula, groups), gradients(formula, groups, ideal=True)
+        places = [of_queries, of_keys, of_keys]
+        for mask in differentiated(formula)[3:]:
+            places.append(self._rows_among(by_head[: mask.shape[0], : mask.shape[1]], mask, None))
         self.wanted = []
-        dq_noise, dk_noise = cancellation(formula)
-        for name, rows, noise in (("dq", of_queries, dq_noise), ("dk", of_keys, dk_noise), ("dv", of_keys, 0)):
-            values = getattr(exact, name)[rows]
-            of_ideal = largest((getattr(ideal, name)[rows] - values).abs())
+        each = zip(RESULTS["backward"], places, exact, ideal, cancellation(formula), strict=False)
+        for name, rows, exact_gradient, ideal_gradient, noise in each:
+            values = exact_gradient[rows]
+            of_ideal = largest((ideal_gradient[rows] - values).abs())
             allowed = 3 * of_ideal + _one_rounding(values, formula.dtype) + noise
             self.wanted.append(Wanted(name, rows, values, allowed))
 
@@ -145,9 +152,15 @@ class ExpectedGradients(Expectation):
     def widened(self, places: Sequence[Place]) -> Expectation:
         formula, chosen = self._formula, self._chosen.clone()
         for name, index in places:
-            entry, head, _ = formula.locate(index[:-1], formula.q_start if name == "dq" else formula.kv_start)
-            chosen[entry, head // formula.group if name == "dq" else head] = True
+            of_keys = name in ("dk", "dv")
+            entry, head, _ = formula.locate(index[:-1], formula.kv_start if of_keys else formula.q_start)
+            chosen[entry, head if of_keys else head // formula.group] = True
         return ExpectedGradients(formula, chosen.flatten().nonzero()[:, 0])
+
+
+def _summed_axes(formula: Formula) -> list[int]:
+    """Of the batch and the heads, those over which a mask's gradient is summed. A sample must hold them whole."""
+    return [axis for mask in differentiated(formula)[3:] for axis in (0, 1) if mask.shape[axis] == 1]
 
 
 def expect(
@@ -166,13 +179,13 @@ def assert_right(
 ) -> None:
     """Raise AssertionError, naming the worst element, unless every row is right.
 
-    `result` is an output or (output, LSE); if the operands hold `d_out`, (dQ, dK, dV), of which any may be None.
+    `result` is an output or (output, LSE); if the operands hold `d_out`, the gradients, of which any may be None.
     """
     results = [result] if isinstance(result, Tensor) else result
     formula, rows = Formula(operands, settings), operands.q.shape[:-1]
     forms = [((*rows, operands.v.shape[-1]), formula.dtype), (rows[::-1] if formula.packed else rows, torch.float32)]
     if operands.d_out is not None:
-        forms = [(tensor.shape, tensor.dtype) for tensor in (operands.q, operands.k, operands.v)]
+        forms = [(tensor.shape, tensor.dtype) for tensor in differentiated(formula)]
     expected = expect(operands, settings, functions=functions)
     for wanted, got, (shape, dtype) in zip(expected.wanted, results, forms, strict=False):
         if got is not None and (got.shape, got.dtype) != (shape, dtype):
@@ -205,6 +218,8 @@ def sample_groups(formula: Formula, scores: int, seed: int) -> Tensor | None:
     chosen = max(1, scores // (formula.group * rows * max(formula.kv_seq, 1)))
     if chosen >= groups:
         return None
+    sharing_a_mask = math.prod((formula.batch, formula.kv_heads)[axis] for axis in _summed_axes(formula))
+    chosen = max(1, chosen // sharing_a_mask)
     picks = _spread(torch.Generator().manual_seed(seed), 1, chosen, groups, edge=int(chosen > 2))
     distinct: Tensor = picks[0].unique()
     return distinct.to(formula.device)

@@ -1,7 +1,5 @@
 """Attention's gradients by their formula, in float64 and as an ideal kernel would round them."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -12,26 +10,33 @@ from tunekit.tuning.check.rows import Rows
 _CANCELLATION = 4 * torch.finfo(torch.float32).eps
 
 
-class Gradients(NamedTuple):
-    dq: Tensor
-    dk: Tensor
-    dv: Tensor
+def differentiated(formula: Formula) -> list[Tensor]:
+    """Q, K and V, and the mask if its gradient is asked for."""
+    return [x for x in formula.operands[: 4 if formula.settings.mask_gradient else 3] if x is not None]
 
 
-def gradients(formula: Formula, groups: Tensor | None = None, *, ideal: bool = False) -> Gradients:
-    """Shaped as Q, K and V. `groups` counts through batch entries and K/V heads: all others are left at zero.
+def gradients(formula: Formula, groups: Tensor | None = None, *, ideal: bool = False) -> list[Tensor]:
+    """Shaped as `differentiated`. `groups` counts through batch entries and K/V heads: all others add nothing.
 
-    The ideal kernel works in fp32, from the saved output. It rounds P, dS and its results to the dtype.
+    The ideal kernel works in fp32, from the saved output. It rounds its results, and P and dS for its matmuls.
     """
-    operands, dtype = formula.operands, torch.float32 if ideal else torch.float64
-    total = Gradients(*(torch.zeros(x.shape, dtype=dtype, device=x.device) for x in operands[:3] if x is not None))
+    inputs, dtype = differentiated(formula), torch.float32 if ideal else torch.float64
+    totals = [torch.zeros(x.shape, dtype=dtype, device=x.device) for x in inputs]
     with formula.as_written():
         for _, rows in formula.chunks(_rows_of(formula, groups)):
-            part, kv_index = _of_rows(formula, rows, dtype), formula.kv_index(rows)
-            total.dq.index_put_(formula.out_index(rows), part.dq, accumulate=True)
-            total.dk.index_put_(kv_index, part.dk, accumulate=True)
-            total.dv.index_put_(kv_index, part.dv, accumulate=True)
-    return Gradients(*(gradient.to(formula.dtype) for gradient in total)) if ideal else total
+            dq, dk, dv, d_biases = _of_rows(formula, rows, dtype)
+            totals[0].index_put_(formula.out_index(rows), dq, accumulate=True)
+            totals[1].index_put_(formula.kv_index(rows), dk, accumulate=True)
+            totals[2].index_put_(formula.kv_index(rows), dv, accumulate=True)
+            if formula.settings.mask_gradient:
+                _add_to_mask(totals[3], rows, d_biases)
+    return [total.to(x.dtype) for total, x in zip(totals, inputs, strict=True)] if ideal else totals
+
+
+def _add_to_mask(total: Tensor, rows: Rows, d_biases: Tensor) -> None:
+    """An axis of size 1 takes the sum along it."""
+    index = tuple(place % size for place, size in zip(rows, total.shape, strict=False))
+    total.index_put_(index, d_biases.sum_to_size(*d_biases.shape[:2], total.shape[3]), accumulate=True)
 
 
 def _rows_of(formula: Formula, groups: Tensor | None) -> Rows:
@@ -43,8 +48,8 @@ def _rows_of(formula: Formula, groups: Tensor | None) -> Rows:
     return Rows(pairs[:, None] // formula.heads, pairs[:, None] % formula.heads, row)
 
 
-def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
-    """These rows' dQ, and what they add to dK and dV."""
+def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """These rows' dQ, what they add to dK and dV, and the gradient of each score's bias."""
     operands, settings, ideal = formula.operands, formula.settings, dtype == torch.float32
     assert operands.d_out is not None and operands.saved_out is not None
     q, k, v = formula.load(rows, dtype)
@@ -62,14 +67,14 @@ def _of_rows(formula: Formula, rows: Rows, dtype: torch.dtype) -> Gradients:
     delta = (d_out * out).sum(-1)
     if operands.d_lse is not None:
         delta -= operands.d_lse[formula.lse_index(rows)].masked_fill(formula.is_padding(rows), 0)
-    d_scores = d_weights.sub_(delta[..., None]).mul_(weights)
+    d_scores = d_biases = d_weights.sub_(delta[..., None]).mul_(weights)
     if slope is not None:
-        d_scores.mul_(slope).masked_fill_(weights == 0, 0)  # at a hidden key the slope may be anything
+        d_scores = (d_biases * slope).masked_fill_(weights == 0, 0)  # at a hidden key the slope may be anything
 
     if ideal:
         gain = 1 / (1 - settings.dropout_p)  # it comes after the rounding, which matters among subnormal numbers
         applied, d_scores = (gain * (x / gain).to(formula.dtype).float() for x in (applied, d_scores))
-    return Gradients(d_scores @ k * settings.scale, d_scores.mT @ q * settings.scale, applied.mT @ d_out)
+    return d_scores @ k * settings.scale, d_scores.mT @ q * settings.scale, applied.mT @ d_out, d_biases
 
 
 def _modified_with_slope(formula: Formula, scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
@@ -84,14 +89,20 @@ def _modified_with_slope(formula: Formula, scores: Tensor, rows: Rows) -> tuple[
     return modified.detach(), slope
 
 
-def cancellation(formula: Formula) -> tuple[Tensor, Tensor]:
-    """What the order of fp32 sums may change in dQ and in dK, even where the ideal kernel happens to be exact."""
+def cancellation(formula: Formula) -> list[Tensor]:
+    """What the order of fp32 sums may change in each gradient, even where the ideal kernel happens to be exact."""
     operands = formula.operands
     assert operands.d_out is not None and operands.saved_out is not None
     terms = (operands.d_out * operands.saved_out).abs().sum(-1, dtype=torch.float32)
-    of_a_score = _CANCELLATION * abs(formula.settings.scale) * largest(terms)
+    of_a_bias = _CANCELLATION * largest(terms)
+    of_a_score = of_a_bias * abs(formula.settings.scale)
     rows_for_a_key = max(1, formula.group * formula.seq // max(formula.kv_seq, 1))
-    return of_a_score * largest(operands.k.abs()), of_a_score * largest(operands.q.abs()) * rows_for_a_key**0.5
+    of_dq, of_dk = of_a_score * largest(operands.k.abs()), of_a_score * largest(operands.q.abs()) * rows_for_a_key**0.5
+    noises = [of_dq, of_dk, torch.zeros_like(of_dq)]
+    for mask in differentiated(formula)[3:]:
+        rows_for_a_bias = terms.numel() / max(mask.shape[:3].numel(), 1)
+        noises.append(of_a_bias * rows_for_a_bias**0.5)
+    return noises
 
 
 def largest(values: Tensor) -> Tensor:

@@ -138,8 +138,7 @@ def too_large(problem: Problem) -> TunekitError:
 
 def _tensor_bytes(problem: Problem) -> int:
     p = problem
-    sizes = {"b": p.batch, "h": p.heads, "q": p.seq, "k": p.kv_seq}
-    mask = math.prod(size for axis, size in sizes.items() if axis in (p.mask_axes or "bqk")) if p.mask else 0
+    mask = math.prod(p.mask_shape) * (4 if p.mask_gradient else 1) if p.mask else 0
     queries, keys = p.tokens if p.ragged == "packed" else (p.batch * p.seq, p.batch * p.kv_seq)
     elements = (p.heads * queries + p.kv_heads * keys) * (p.dim + p.v_dim)
     return 2 * (mask + elements * (4 if p.backward else 1))  # the reference's gradients are whole, in float64

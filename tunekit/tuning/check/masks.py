@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from tunekit.flags import MASK_AXES
 from tunekit.problem import Problem
 
 _BISECTIONS = 20
@@ -17,9 +16,7 @@ def draw_mask(problem: Problem, dtype: torch.dtype, generator: torch.Generator) 
 
     With neither `mask_axes` nor `mask_hidden` nothing is known of the mask, and one score in six is hidden at random.
     """
-    p, device = problem, generator.device
-    sizes = (p.batch, p.heads, p.seq, p.kv_seq)
-    shape = [size if axis in (p.mask_axes or "bqk") else 1 for axis, size in zip(MASK_AXES, sizes, strict=True)]
+    p, device, shape = problem, generator.device, problem.mask_shape
 
     def bias() -> Tensor:
         return torch.empty(shape, dtype=torch.float32 if p.mask == "additive_fp32" else dtype, device=device).normal_(
@@ -35,7 +32,7 @@ def draw_mask(problem: Problem, dtype: torch.dtype, generator: torch.Generator) 
     return visible if p.mask == "bool" else bias().masked_fill_(~visible, -math.inf)
 
 
-def _visible_keys(shape: list[int], hidden: float) -> tuple[Tensor, Tensor]:
+def _visible_keys(shape: tuple[int, ...], hidden: float) -> tuple[Tensor, Tensor]:
     """The first key that each row sees and the end of those that it sees, both (batch, heads, rows, 1)."""
     low, high = 0.0, 2.0 * shape[0] * shape[1]
     row, keys = torch.arange(shape[2]).view(-1, 1), shape[3]

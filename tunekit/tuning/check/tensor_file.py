@@ -21,7 +21,8 @@ _ALIASES = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "k_cach
 _ALIASES |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths"}
 _DERIVED = ("saved_out", "saved_lse", "mask_plan")
 _NAMES = (*_ALIASES, *(name for name in Operands._fields if name not in _DERIVED), "scale")
-_NOT_IN_TENSORS = ("causal", "align", "window_left", "window_right", "softcap", "layout", "dropout", "deterministic")
+_NOT_IN_TENSORS = {"causal", "align", "window_left", "window_right", "softcap", "layout", "dropout"}
+_NOT_IN_TENSORS |= {"deterministic", "mask_gradient"}
 
 
 def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
@@ -31,6 +32,8 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
         raise TunekitError(f"--backward needs a tensor d_out in {path}: the gradient of the output")
     implied: dict[str, Any] = {"ragged": "packed" if _is_packed(tensors) else None, "backward": "d_out" in tensors}
     implied["page"] = 1 if "page_table" in tensors else None
+    if "mask" in tensors and tensors["mask"].is_floating_point() and flags.get("mask_gradient"):
+        implied["mask"] = "additive"
     features = Problem.of(seq=1, dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
     problem = describe(*_inputs(path, tensors, features)).problem
     for name, value in flags.items():

@@ -164,12 +164,17 @@ def gaps(operands: Operands, settings: Settings) -> Inputs:
 
 @_variation
 def broadcast(operands: Operands, settings: Settings) -> Inputs:
-    """Strides of 0: V over its heads and, where no lengths differ, K over the batch and dO over its rows."""
+    """Strides of 0: V over its heads and, where no lengths differ, K over the batch and dO over its rows.
+
+    A learned mask is expanded over the batch, which leaves its gradient whole.
+    """
 
     def over(axis: int) -> Callable[[Tensor], Tensor]:
         return lambda tensor: tensor.narrow(axis, 0, 1).expand_as(tensor)
 
     operands = _changed(operands, over(1 if operands.page_table is None else 2), "v")
+    if settings.mask_gradient:
+        operands = _changed(operands, over(0), "mask")
     if operands.q_lengths is None and operands.kv_lengths is None:
         operands = _changed(_changed(operands, over(0), "k"), over(2), "d_out")
     return operands, settings
@@ -180,7 +185,8 @@ def planned_mask(operands: Operands, settings: Settings) -> Inputs:
     """The mask's plan is made beforehand, as for all the layers of a model."""
     if operands.mask is None:
         return operands, settings
-    plan = plan_in_torch(operands.mask.expand(-1, -1, -1, operands.k.shape[2]))
+    stored = operands.mask if operands.mask.stride(0) else operands.mask[:1]
+    plan = plan_in_torch(stored.expand(-1, -1, -1, operands.k.shape[2]))
     return operands._replace(mask_plan=plan), settings
 
 
