@@ -3,7 +3,13 @@
 import pytest
 
 from tests.support.planted import HIDDEN, STRAYING, plant, planted
-from tests.support.planted_templates import BACKWARD_FAULTS, CUDA_FAULTS, HOPPER_BACKWARD_FAULTS, plant_in
+from tests.support.planted_templates import (
+    BACKWARD_FAULTS,
+    CUDA_FAULTS,
+    HOPPER_BACKWARD_FAULTS,
+    MASK_GRADIENT_FAULTS,
+    plant_in,
+)
 from tunekit.kernels.build.render import render
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
@@ -67,11 +73,19 @@ def test_each_fault_in_the_real_cuda_templates_is_wrong(tmp_path, name):
     assert statuses == {"none": "ok"} | dict.fromkeys(CUDA[name], "wrong"), [outcome.reason for outcome in outcomes]
 
 
-def test_each_fault_in_the_real_backward_template_is_wrong(tmp_path):
-    problem, name = Problem.of(batch=1, heads=1, seq=20, dim=16, backward=True), "triton_backward"
-    sources = {"none": name} | {fault: plant_in(tmp_path, name, fault) for fault in BACKWARD_FAULTS}
+@pytest.mark.parametrize(
+    ("faults", "flags"),
+    [
+        (BACKWARD_FAULTS, {"batch": 1}),
+        (MASK_GRADIENT_FAULTS, {"batch": 3, "mask": "additive", "mask_axes": "hqk", "mask_gradient": True}),
+    ],
+    ids=["plain", "learned bias"],
+)
+def test_each_fault_in_the_real_backward_template_is_wrong(tmp_path, faults, flags):
+    problem, name = Problem.of(heads=1, seq=20, dim=16, backward=True, **flags), "triton_backward"
+    sources = {"none": name} | {fault: plant_in(tmp_path, name, fault) for fault in faults}
     with Worker("cpu") as worker:
         config = built_in(name).default(problem, worker.target)
         outcomes = worker.check(problem, [Candidate(source, config) for source in sources.values()])
     statuses = {fault: outcome.status for fault, outcome in zip(sources, outcomes, strict=True)}
-    assert statuses == {"none": "ok"} | dict.fromkeys(BACKWARD_FAULTS, "wrong"), [each.reason for each in outcomes]
+    assert statuses == {"none": "ok"} | dict.fromkeys(faults, "wrong"), [each.reason for each in outcomes]

@@ -36,6 +36,7 @@ BACKWARD_EVERYWHERE = [*_on_the_cpu("triton_backward", "fallback_backward"), *BA
 _TRITONS_KNOBS = {"loads", "separate_loops"}
 LACKING = {
     "cuda_sm90": {"page", *_TRITONS_KNOBS},
+    "cuda_sm90_backward": {"keys_summed", "learned_softcap", "ordered_mask_sum"},  # of a mask's gradient
     "cuda_sm80": {"page", "qk_dtype", *_TRITONS_KNOBS},
     **{name: {"family", "dropout", "plan_bias"} for name in FALLBACKS},  # it drops the weights that PyTorch draws
     "triton": {"page_loads", "plan_bias"},
@@ -131,8 +132,9 @@ class Fallback(Kernel):
         return [(out, lse), (fallback(operands, without), lse if settings.return_lse else None)]
 
     def _gradients(self, operands, settings):
-        q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in operands[:3]]
-        forward = operands._replace(q=q, k=k, v=v, saved_out=None, saved_lse=None, d_out=None, d_lse=None)
+        leaves = [tensor.detach().requires_grad_() for tensor in operands[: 4 if settings.mask_gradient else 3]]
+        forward = Operands(*leaves, *operands[len(leaves) :])
+        forward = forward._replace(saved_out=None, saved_lse=None, d_out=None, d_lse=None)
         result = fallback(forward, settings)
         if operands.d_lse is not None:
             return torch.autograd.grad(result, leaves, (operands.d_out, operands.d_lse))

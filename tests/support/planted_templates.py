@@ -20,6 +20,11 @@ BACKWARD_FAULTS = {  # of triton_backward
     "ignores_d_out_strides": (r"\bcall\.d_out_strides\b", "call.out_strides"),
     "scales_gradients_by_default": (r"(state\[0\]|dq) \* call\.scale\b", r"\1 * DIM**-0.5"),
 }
+MASK_GRADIENT_FAULTS = {  # of triton_backward. Each leaves dQ, dK and dV right
+    "skips_the_last_block": (r"split, call\.mask_steps,", "split, tl.maximum(call.mask_steps - 1, 1),"),
+    "skips_a_split": (r"range\(call\.mask_splits\)", "range(1, call.mask_splits)"),
+    "scales_it": (r"d_scores, 0\.0\)", "d_scores * call.scale, 0.0)"),
+}
 HOPPER_BACKWARD_FAULTS = {
     **{name: CUDA_FAULTS[name] for name in ("ignores_scale", "ignores_bottom_right", "does_not_wait")},
     "drops_the_lse_gradient": (r"\(delta - d_lse\[round\]\)", "delta"),
@@ -50,7 +55,7 @@ FAMILY = Planted()
 def plant_in(folder, family, fault):
     """Write the family into a new folder within `folder`, and return its path."""
     folder = folder / f"{family}-{fault}"
-    pattern, replacement = (CUDA_FAULTS | BACKWARD_FAULTS | HOPPER_BACKWARD_FAULTS)[fault]
+    pattern, replacement = (CUDA_FAULTS | BACKWARD_FAULTS | MASK_GRADIENT_FAULTS | HOPPER_BACKWARD_FAULTS)[fault]
     language = built_in(family).language
     planted = 0
     for file in shutil.copytree(TEMPLATES / language, folder / language).rglob("*.*"):

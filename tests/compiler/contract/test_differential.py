@@ -45,6 +45,8 @@ def random_features(rng, kernel):
         flags = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
         flags |= {"dim": rng.choice(dims), "dtype": rng.choice(["fp16", "bf16"])}
         flags |= {"v_dim": rng.choice([None, rng.choice(dims)]), "backward": kernel.backward}
+        if kernel.backward and flags.get("mask") == "additive" and rng.random() < 0.7:
+            flags["mask_gradient"] = True
         try:
             spec = Problem.of(seq=1, **flags).spec
         except TunekitError:
@@ -101,6 +103,8 @@ def test_one_random_binary_on_random_calls(where, seed):
     family, target, rng = kernel.family, kernel.target, random.Random(f"{kernel.family.name} {seed}")
     features, fp32_mask = random_features(rng, kernel)
     first = random_problem(rng, kernel, features)
+    while family.why_unsupported(first.spec, target):
+        first = random_problem(rng, kernel, features)
     (space,) = SearchSettings.of([family.name]).candidates(first, target).values()
     configs = [*space.sample(3, rng), family.default(first, target)]
 
@@ -110,6 +114,8 @@ def test_one_random_binary_on_random_calls(where, seed):
         operands, settings = make_inputs(problem, kernel.device, kind, seed, variations=variations)
         settings = settings._replace(return_lse=rng.random() < 0.7)
         problem, call = describe(operands, settings)
+        if family.why_unsupported(problem.spec, target):  # for what this call's mask gradient is summed over
+            continue
         plan, side = first_that_fits(kernel, problem.spec, call, configs), rng.choice(SIDES)
         print(plan.variant, problem, kind, variations, side, sep="\n")  # shown if it fails
         inputs, outputs = Inputs(operands, side), Outputs(plan, side)

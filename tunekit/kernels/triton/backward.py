@@ -8,7 +8,7 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
 from tunekit.kernels.launch import Launch, Pointer
 from tunekit.kernels.target import Target
-from tunekit.kernels.triton import common
+from tunekit.kernels.triton import common, mask_gradient
 from tunekit.kernels.triton.common import power_of_two
 from tunekit.kernels.triton.launch import Workspace, triton_launch
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -39,6 +39,7 @@ class TritonBackwardFamily(Family):
     operation = "backward"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
+        | {"mask_gradient"}
     )
     template = TEMPLATES / "triton" / "backward.py.j2"
     space = SEARCH_SPACES / "triton_backward.yaml"
@@ -133,7 +134,9 @@ class TritonBackwardFamily(Family):
         d, v = _widths(spec)
         compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "stages", "separate_loops")
         return {
-            **common.problem_constants(spec, target, _OWN_FIELDS),
+            **common.problem_constants(spec, target, _own_fields(spec)),
+            **(mask_gradient.constants(spec) if spec.mask_gradient else {}),
+            "mask_gradient": bool(spec.mask_gradient),
             **{name: config[name] for name in compiled},
             "block_d": d,
             "block_v": v,
@@ -172,8 +175,15 @@ class TritonBackwardFamily(Family):
         }
         if unfinished := max(q_rows if atomic else 0, kv_rows if parts > 1 else 0):
             programs["finish"] = ceil_div(unfinished, variant.constants["finish_rows"])
-        calls = common.kernel_calls(spec, call, programs, _OWN_FIELDS, values, workspace)
+        if spec.mask_gradient:
+            more_programs, more_values = mask_gradient.divided(variant, call, workspace)
+            programs, values = programs | more_programs, values | more_values
+        calls = common.kernel_calls(spec, call, programs, _own_fields(spec), values, workspace)
         return triton_launch(binary, calls, workspace.bytes)
+
+
+def _own_fields(spec: Spec) -> common.OwnFields:
+    return {**_OWN_FIELDS, **mask_gradient.FIELDS} if spec.mask_gradient else _OWN_FIELDS
 
 
 def _widths(spec: Spec) -> tuple[int, int]:

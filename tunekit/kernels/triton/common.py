@@ -53,6 +53,7 @@ def widens(dtype: str | None, target: Target) -> bool:
 def problem_constants(spec: Spec, target: Target, own: OwnFields) -> dict[str, Any]:
     """The variables of parts/problem.py.j2 and of the other shared parts."""
     aligned = [tensor.name for tensor in parameters(spec.features).tensors if tensor.element in ("q", "k", "v", "half")]
+    aligned += ["d_mask"] if spec.mask_gradient else []
     return {
         "dim": spec.dim,
         "v_dim": spec.v_dim,
