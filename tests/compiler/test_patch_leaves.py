@@ -10,8 +10,9 @@ from torch.autograd.graph import save_on_cpu
 import tunekit
 from tests.support.serving import servers, serving
 from tunekit.integrations.patch import leaves, state
-from tunekit.runtime.policy import current_policy
 from tunekit.runtime.torch_private.sdpa_leaves import CUDNN, EFFICIENT, FLASH
+from tunekit.select.choice import Chooser
+from tunekit.select.prediction import Pick
 
 aten = torch.ops.aten
 CLOSE = {"atol": 2e-2, "rtol": 2e-2}
@@ -194,11 +195,10 @@ def test_a_learned_bias_gets_its_gradient_in_a_compiled_graph(server, dropout_p)
 
 
 @gpu_only
-def test_pytorch_makes_the_backward_pass_of_a_flash_call_that_the_table_has_no_entry_for(server, monkeypatch):
+def test_pytorch_makes_the_backward_pass_of_a_flash_call_where_it_is_faster(server, monkeypatch):
     q, k, v = inputs(server)
-    table = current_policy().table
-    candidates = table.candidates
-    monkeypatch.setattr(table, "candidates", lambda p, *args, **kw: () if p.backward else candidates(p, *args, **kw))
+    choose, leave = Chooser.choose, (Pick(None, "SDPA is faster"), None)
+    monkeypatch.setattr(Chooser, "choose", lambda self, p, *args: leave if p.backward else choose(self, p, *args))
     torch.compiler.reset()
     attend = torch.compile(lambda *tensors: LEAVES["flash"](*tensors, None, 0.0, True)[0], backend="aot_eager")
     wanted = torch.autograd.grad(formula(q, k, v, None, True)[0].square().sum(), (q, k, v))

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -27,40 +27,41 @@ LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are r
 _requires_grad, _is_nested = attrgetter("requires_grad"), attrgetter("is_nested")
 
 
-def known(tensors: Sequence[Any], settings: Sequence[Any]) -> Route | None:
-    """For the fields of `Operands`, up to the last that is present or any further, and those of `Settings`."""
-    present = [tensor for tensor in tensors if tensor is not None]
+def known(tensors: Sequence[Any], settings: Hashable) -> Route | None:
+    """For the fields of `Operands`, up to the last that is present or any further, and those of `Settings`.
+
+    A caller may file routes of its own under other `settings`. Every repeated call runs this, so it calls no helper.
+    """
+    q, k, v = present = tensors[:3]
     try:
-        candidates = ROUTES.get(_key(tensors, present, settings), ())
-        if any_nested(present):
+        if q.is_nested or k.is_nested or v.is_nested:  # see `any_nested`
             return None
+        key: Key = (q.numel(), k.numel(), settings)
+        place = 2
+        for tensor in tensors[3:]:
+            place += 1
+            if tensor is not None:
+                if tensor.is_nested:
+                    return None
+                key += (place,)
+                present = (*present, tensor)
+        candidates = ROUTES.get(key, ())
     except (AttributeError, TypeError):  # not tensors, or not hashable
         return None
     for route in candidates:
         if route[0](*present):
-            addresses = tensors[0].data_ptr() | tensors[1].data_ptr() | tensors[2].data_ptr()
-            return None if addresses % ALIGNMENT else route
+            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT else route
     return None
 
 
-def remember(tensors: Sequence[Any], settings: Sequence[Any], route: Route) -> None:
-    keep(_key(tensors, [tensor for tensor in tensors if tensor is not None], settings), route)
-
-
-def keep(key: Key, route: Route) -> None:
+def remember(tensors: Sequence[Any], settings: Hashable, route: Route) -> None:
     """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
+    # Only what guards do not check must be in the key. `known` and `attention` spell it out too.
+    key = (tensors[0].numel(), tensors[1].numel(), settings, *places_present(tensors)[3:])
     with LOCK:
         ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
         if len(ROUTES) > MAX_KEYS:
             ROUTES.popitem(last=False)
-
-
-def _key(tensors: Sequence[Any], present: Sequence[Any], settings: Sequence[Any]) -> Key:
-    """Only what guards do not check must be in it. `attention` spells out the key of a call with three tensors."""
-    key = (tensors[0].numel(), tensors[1].numel(), settings)
-    if len(present) == 3 and tensors[2] is not None:
-        return key
-    return (*key, *places_present(tensors))
 
 
 def any_nested(tensors: Sequence[Tensor]) -> bool:

@@ -29,13 +29,12 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
     if UNPATCHED.get():
         return OVERRIDE.original(*args, **kwargs)
-    if in_dispatch_mode():  # as every tracer of torch.compile and torch.export is
-        return _by_a_leaf(args, kwargs)
-    serving = state.serving
-    if len(args) > 4 and args[4]:
-        serving = state.serves_dropout(args[0].device, wanted=serving)
-    if not serving:
-        return _overheard(args, kwargs)
+    has_dropout = len(args) > 4 and args[4]
+    if has_dropout or not state.serving:
+        if in_dispatch_mode():
+            return _by_a_leaf(args, kwargs)
+        if not (has_dropout and state.serves_dropout(args[0].device, wanted=state.serving)):
+            return _overheard(args, kwargs)
 
     # The route is filed under the arguments as they come, which is quicker than making `Settings` of them.
     tensors = args[:4]
@@ -59,9 +58,10 @@ def is_unclear(mask: Tensor | None, is_causal: bool) -> bool:
 
 
 def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
-    if any(tensor is not None and type(tensor) not in _PLAIN_TYPES for tensor in args[:4]):
+    has_subclass = any(tensor is not None and type(tensor) not in _PLAIN_TYPES for tensor in args[:4])
+    if has_subclass or in_dispatch_mode():  # the tracers of torch.compile and torch.export are such modes
         return _by_a_leaf(args, kwargs)
+    given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
     if sdpa_operator.only_math_is_allowed():  # the way to ask for second derivatives
         return _by_sdpa(_ONLY_MATH, args, kwargs)
     if is_unclear(given.mask, settings.is_causal):

@@ -13,6 +13,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import state
 from tunekit.integrations.patch.composite import UNCLEAR, is_unclear
+from tunekit.runtime import routes
 from tunekit.runtime.dispatch import route_of, serve, serve_backward
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.layout import with_strides
@@ -52,12 +53,9 @@ class PatchedLeaf:
                 return _MAY_BE_LEARNED if serving and not wanted else None
         elif not serving:
             return None
-        if not _is_plain(call) or (call.is_causal and not self._leaf.aligns_top_left(call)):
+        if call.is_causal and not self._leaf.aligns_top_left(call):
             return UNCLEAR
-        try:
-            return _eager_tally(call)
-        except TunekitError:
-            return UNCLEAR
+        return _eager_tally(call)
 
     def _forward_by_kernel(self, call: ForwardCall) -> Any:
         leaf, q = self._leaf, call.q
@@ -69,7 +67,7 @@ class PatchedLeaf:
         else:
             seed = q.new_empty(leaf.seed_shape, dtype=torch.int64)
         saves = call.trains is not False
-        if saves:
+        if saves and not self.backward_override.is_installed:
             with state.LOCK:
                 self.backward_override.set(installed=True)  # for good: no one can tell when the last such pass comes
         with torch.no_grad():
@@ -127,14 +125,28 @@ def _is_plain(call: ForwardCall) -> bool:
 
 def _eager_tally(call: ForwardCall) -> Tally:
     """That of the eager call which this one stands for, so that the table decides as it does there."""
+    tensors, signature = call[:4], (ForwardCall, *call[4:])
+    if route := routes.known(tensors, signature):
+        return route[1]
+    if not _is_plain(call):
+        return UNCLEAR
+
     operands, settings = _arguments(call)
     if call.mask is not None:
         settings = settings._replace(dropout_p=0.0)  # the rule on dropout with an additive mask is for learned ones
     trains = (bool(call.trains) or call.dropout_p > 0) and not call.q.is_inference()
     if trains:
         operands = operands._replace(q=call.q.detach().requires_grad_())
+    matches = routes.guard(tensors)
     with torch.set_grad_enabled(trains or torch.is_grad_enabled()):
-        (_, tally, _), _ = route_of(operands, settings)
+        try:
+            route, _ = route_of(operands, settings)
+        except TunekitError:
+            return UNCLEAR
+        _, tally, run = route
+        with routes.LOCK:
+            if routes.known(operands, settings) is route:  # not while recording, nor after a change of table
+                routes.remember(tensors, signature, (matches, tally, run))
     return tally
 
 

@@ -207,4 +207,4 @@ def _mark(seed: Tensor) -> Tensor:
 def _is_marked(seed: Tensor | None, offset: Tensor | None) -> bool:
     if seed is None or offset is None:
         return False
-    return (seed.is_cuda and offset.is_cpu) or offset.storage_offset() == _MARK
+    return (seed.is_cuda and offset.is_cpu) or bool(offset.storage_offset() == _MARK)

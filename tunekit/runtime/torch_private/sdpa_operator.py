@@ -50,10 +50,14 @@ class Override:
         self._library: Any = None
         _hide_from_dynamo(function)
 
+    @property
+    def is_installed(self) -> bool:
+        return self._library is not None
+
     def set(self, installed: bool) -> None:
-        if installed and self._library is None:
+        if installed and not self.is_installed:
             self._install()
-        elif not installed and self._library is not None:
+        elif self.is_installed and not installed:
             self._library.reset()
             self._library = None
 
