@@ -133,6 +133,7 @@ def test_anything_doubtful_is_refused_with_its_place(tmp_path, data, message):
         ("seq,dim,n_head,num_kv_heads,multi_query\n8,64,71,71,true", {"heads": 71, "kv_heads": 1}),
         ("seq,dim,n_head,multi_query\n8,64,71,false", {"heads": 71}),
         ("seq,dim,num_kv_heads,multi_query,new_decoder_architecture\n8,64,4,true,true", {"kv_heads": 4}),
+        ("seq,dim,page_size,block_size,head_dim_ckv,head_dim_kpe\n8,64,16,128,,", {"page": 16}),
         ("seq,head_size,block_size\n8,64,16", {"page": 16}),
         ("seq,dim,vocab_size,block_size,patch_size,backward_ms,num_requests\n8,64,50257,1024,14,1.5,3", {}),
         (

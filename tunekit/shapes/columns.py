@@ -48,7 +48,7 @@ _OTHER_NAMES = {
     "window_size": "window_size window",
 }
 _GIVES = {"sliding_window": "window_left", "window_size": "window_left"}
-_LOOKALIKES = ("patch_size", "block_sizes")  # in model configs, and no misspellings
+_LOOKALIKES = ("patch_size", "block_sizes", "hidden_sizes", "head_dim_ckv")  # other things, and no misspellings
 DIM_SOURCES = ("dim", "head dim", "qk_head_dim", "qk_nope_head_dim", "hidden_size")
 # The flag whose values each of those columns takes.
 _READ_AS = {
@@ -91,7 +91,7 @@ def read_header(titles: Sequence[str]) -> tuple[list[Column], list[tuple[int, st
     for index, (name, meaning) in enumerate(columns):
         renames_another = name != meaning and meaning in names
         adds_nothing = meaning in _GIVES and _GIVES[meaning] in meanings
-        is_no_page = name == "block_size" and "vocab_size" in names  # a model's own config means something else by it
+        is_no_page = name == "block_size" and names & {"vocab_size", "page_size"}  # a model's own, or a kernel's
         if renames_another or adds_nothing or is_no_page:
             columns[index] = Column(name, None)
 
