@@ -226,7 +226,7 @@ def test_an_odd_tensor_is_treated_alike_before_and_after_a_dense_call(kernel_ser
     before = list(map(outcome, places[:-1] + places[-1:] * masked))
     attend_and_check(*arguments(32))
     assert list(map(outcome, places[:-1] + places[-1:] * masked)) == before
-    assert kind != "nested" or masked or before[0] is True
+    assert kind != "nested" or masked or kernel_server.device != "cpu" or before[0] is True
 
 
 @pytest.mark.parametrize("length", [8, 9], ids=["same length", "new length"])

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.eligibility import needs_gradients, pytorchs_own
-from tunekit.runtime.inputs.layout import has_aligned_strides, with_strides
+from tunekit.runtime.inputs.layout import has_aligned_strides, is_ordinary, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
@@ -139,9 +139,16 @@ def guard_gradient(out: Tensor) -> Tensor:
     torch keeps cuDNN's backward plan for the first layout that it meets, and reads every later gradient by it.
     """
     if out.requires_grad:
-        strides = out.stride()
-        out.register_hook(lambda d_out: None if d_out is None else with_strides(readable(d_out), strides))
+        out.register_hook(partial(_laid_out, out.stride()))
     return out
+
+
+def _laid_out(strides: tuple[int, ...], d_out: Tensor | None) -> Tensor | None:
+    if d_out is None:
+        return None
+    return with_strides(
+        readable(d_out) if is_ordinary(d_out) else d_out.clone(), strides
+    )  # a traced one has no address
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
