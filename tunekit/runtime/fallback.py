@@ -167,24 +167,23 @@ def _without_huge_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_p:
     Fused back ends overflow on such a row, or lose its sum in the LSE and return wrong gradients. So the row is
     shifted to a top of 0, and where its scores would have been lost to rounding, they are taken away.
     """
-    top = mask.detach().amax(-1, keepdim=True)
-    shift = torch.where(is_huge(top), top, 0)
-    vanish = shift.abs() > SCORES_VANISH
+    shift = where_huge(mask.detach().amax(-1, keepdim=True))
     if not (dropout_p > 0 or needs_gradients(Operands(q, k, v, mask))):  # checkpointing must drop alike in both runs
-        return q * ~vanish, k, v, mask - shift
+        return q * (shift.abs() <= SCORES_VANISH), k, v, mask - shift
     if not may_be_nonzero(shift):
         return q, k, v, mask
 
     # More columns cancel the vanishing scores and leave their gradients. Few back ends take groups at that width.
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    wide_q = torch.cat([q, -q.detach() * vanish], -1)
+    wide_q = torch.cat([q, -q.detach() * (shift.abs() > SCORES_VANISH)], -1)
     wide_q = with_strides(wide_q, strides_like(q, wide_q.shape[-1]))  # the output is laid out like it
     return wide_q, torch.cat([k, k.detach()], -1), v, mask - shift
 
 
-def is_huge(values: Tensor) -> Tensor:
-    return (values.abs() > HUGE) & values.isfinite()
+def where_huge(values: Tensor) -> Tensor:
+    """Those that are huge but finite, and 0 for the others."""
+    return functional.hardshrink(values.nan_to_num(0, 0, 0), HUGE)
 
 
 def may_be_nonzero(tensor: Tensor) -> bool:

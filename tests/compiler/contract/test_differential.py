@@ -132,7 +132,8 @@ def test_the_fallback_on_random_calls(where, seed):
     for _ in range(6):
         features, fp32_mask = random_features(rng, kernel)
         problem, kind = random_problem(rng, kernel, features), rng.choice(["normal", "peaked", "uniform"])
-        variations = random_variations(rng, problem, fp32_mask)
+        # SDPA may scale Q and K before it multiplies them, and its rounding then ranks huge scores that are equal.
+        variations = [name for name in random_variations(rng, problem, fp32_mask) if name != "huge_scores"]
         print(problem, kind, variations, sep="\n")  # shown if it fails
         kernel.check(*make_inputs(problem, kernel.device, kind, seed, variations=variations))
 

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as torch_flex
 
 from tunekit.runtime.eligibility import pytorchs_own
-from tunekit.runtime.fallback import SCORES_VANISH, is_huge, may_be_nonzero
+from tunekit.runtime.fallback import SCORES_VANISH, may_be_nonzero, where_huge
 from tunekit.runtime.inputs.operands import Operands
 
 ScoreMod = Callable[..., Tensor]
@@ -51,7 +51,7 @@ def by_torch(arguments: Arguments) -> Any:
     guarded = arguments._replace(score_mod=_finite_in_base_2(score_mod), return_lse=False, return_aux=request)
     out, (lse, max_scores) = _attend(guarded)
     if out.requires_grad:
-        shift = torch.where(is_huge(lse), lse.detach(), 0)
+        shift = where_huge(lse.detach())
         if may_be_nonzero(shift):
             out, (lse, _) = _attend(guarded._replace(score_mod=_shifted(_finite_in_base_2(score_mod), shift)))
             lse = lse + shift
