@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 
 import tunekit
 from tests.support.serving import servers, serving
-from tunekit.runtime.flex import entry, plan_cache
+from tunekit.runtime.flex import entry, mask_plans
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.shapes import read_shapes
@@ -184,8 +184,10 @@ def test_captured_tensors_of_each_kind(server, dim):
 
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_plan_is_made_once_for_the_values_that_its_function_captures(server, monkeypatch, inference):
-    made, make_plan = [], plan_cache.make_plan
-    monkeypatch.setattr(plan_cache, "make_plan", lambda *args, **kwargs: made.append(1) or make_plan(*args, **kwargs))
+    made, make_mask_plan = [], mask_plans.make_mask_plan
+    monkeypatch.setattr(
+        mask_plans, "make_mask_plan", lambda *args, **kwargs: made.append(1) or make_mask_plan(*args, **kwargs)
+    )
     with torch.inference_mode(inference):
         document, qkv = torch.arange(100, device=server.device) // 50, server.qkv(1, 1, 100, 64)
         mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 100)
@@ -368,8 +370,10 @@ def test_torchs_newer_arguments(kernel_server):
 
 
 def test_a_mask_that_indexes_in_two_steps_is_planned_once(kernel_server, monkeypatch):
-    plans, make_plan = [], plan_cache.make_plan
-    monkeypatch.setattr(plan_cache, "make_plan", lambda *args, **named: plans.append(1) or make_plan(*args, **named))
+    plans, make_mask_plan = [], mask_plans.make_mask_plan
+    monkeypatch.setattr(
+        mask_plans, "make_mask_plan", lambda *args, **named: plans.append(1) or make_mask_plan(*args, **named)
+    )
     document, qkv = torch.arange(40, device=kernel_server.device).view(2, 20) // 8, kernel_server.qkv(1, 1, 20, 64)
     row = 0
     mask = blocks(kernel_server, lambda b, h, i, j: document[row][i] == document[row][j], 20)

@@ -40,7 +40,7 @@ def test_random_masks_sizes_and_blocks(device, may_synchronise, monkeypatch):
         block_mask = create_block_mask(mask_mod, 2, 2, rows, keys, device, BLOCK_SIZE=size)
         q, k = torch.empty(2, 2, rows, 8), torch.empty(2, 2, keys, 8)
         blocks = entry._blocks(block_mask, entry.trace_mask_mod(mask_mod, block_mask.kv_indices.device), q, k)
-        plan = block_plan.make_plan(blocks, may_synchronise=may_synchronise)
+        plan = block_plan.make_mask_plan(blocks, may_synchronise=may_synchronise)
         assert torch.equal(plan, plan_in_torch(create_mask(mask_mod, 2, 2, rows, keys, device))), (rows, keys, size)
 
 

@@ -17,7 +17,7 @@ from tunekit.errors import TunekitError
 from tunekit.integrations.patch import Patch
 from tunekit.problem import Problem
 from tunekit.runtime import dispatch, routes
-from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_no_gradients
+from tunekit.runtime.eligibility import needs_gradients, why_no_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
@@ -80,7 +80,7 @@ class Recorder:
         return found
 
     def _note_sdpa(self, given: Operands, settings: Settings) -> None:
-        if not pytorchs_own(given):
+        if not why_only_pytorch_can(given):
             with contextlib.suppress(TunekitError):  # the call itself has succeeded, and must not fail for our sake
                 self._note(*normalised(*accepted(given, settings))[:2])
 

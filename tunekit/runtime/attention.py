@@ -60,7 +60,7 @@ def attention(
         window_size = as_key(window_size)
     settings = (
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic,
-        None, None, False,
+        None, (), False, False,
     )  # fmt: skip
     # A repeated call on three tensors, spelt out: at these sizes each Python function call shows.
     three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None

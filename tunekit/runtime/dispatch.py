@@ -12,7 +12,7 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import new_lengths, routes
 from tunekit.runtime.autograd import Gradients, Training
-from tunekit.runtime.eligibility import needs_gradients, pytorchs_own, why_pytorch, why_too_large
+from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can, why_pytorch, why_too_large
 from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, nested
 from tunekit.runtime.inputs.layout import at_aligned_addresses, for_kernel
@@ -54,7 +54,7 @@ def route_of(tensors: Sequence[Any], settings: Sequence[Any]) -> tuple[Route, Se
     if not in_forward_ad() and (route := routes.known(tensors, settings) or _at_new_lengths(tensors, settings)):
         return route, tensors
     given, settings = accepted(Operands(*tensors), Settings(*settings))
-    if reason := pytorchs_own(given):
+    if reason := why_only_pytorch_can(given):
         return (routes.never, tally_of(by_pytorch(reason)), partial(_in_pytorch, settings)), given
     given = at_aligned_addresses(given)
     return routes.known(given, settings) or _new_route(given, settings), given
@@ -72,7 +72,7 @@ def serve_backward(operands: Operands, settings: Settings) -> Gradients:
 
 def explanation_of(given: Operands, settings: Settings) -> Explanation:
     given, settings = accepted(given, settings)
-    if reason := pytorchs_own(given):
+    if reason := why_only_pytorch_can(given):
         return by_pytorch(reason)
     return _decide(at_aligned_addresses(given), settings, current_policy())[0]
 
@@ -162,7 +162,7 @@ def _plan_training(chooser: Chooser, operands: Operands, settings: Settings) -> 
 
 def _backward(operands: Operands, settings: Settings) -> Gradients:
     """As an operator where more than numbers is asked for: under vmap or a mode, or for a second derivative."""
-    if torch.is_grad_enabled() or pytorchs_own(operands):
+    if torch.is_grad_enabled() or why_only_pytorch_can(operands):
         from tunekit.runtime.operators import backward_by_operator
 
         return backward_by_operator(operands, settings)

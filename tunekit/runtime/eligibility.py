@@ -15,7 +15,7 @@ def needs_gradients(operands: Operands) -> bool:
     return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in operands if tensor is not None]
 
 
-def pytorchs_own(given: Operands) -> str | None:
+def why_only_pytorch_can(given: Operands) -> str | None:
     """Why the call means more than its tensors' memory, so that only PyTorch's operators can carry it out."""
     if in_function_transform() or in_forward_ad():
         return "a function transform or forward-mode AD is active"

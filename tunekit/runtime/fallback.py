@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.runtime.eligibility import needs_gradients, pytorchs_own
+from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.layout import has_aligned_strides, is_ordinary, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
@@ -36,7 +36,7 @@ SCORES_VANISH = 2.0**25  # added to more than this in fp32, an ordinary score is
 
 def fallback(operands: Operands, settings: Settings) -> Result:
     """Attention on normalised operands of any dtype, layout and device, empty ones included."""
-    if settings.numbers is not None:  # its mask is a stand-in, and its function is known only to kernels
+    if settings.kernels_only:
         raise TunekitError("no kernel serves this call of flex_attention, though one was expected when it was traced")
     if settings.max_seqlens is not None:
         return as_padded_batch(fallback, operands, settings)
@@ -52,7 +52,7 @@ def fallback(operands: Operands, settings: Settings) -> Result:
 def bare_sdpa(operands: Operands, settings: Settings) -> Callable[..., Tensor] | None:
     """All that `fallback` does for operands like these at aligned addresses, if that is one call of SDPA."""
     q, k, v, mask = operands[:4]
-    if settings.max_seqlens is not None or settings.numbers is not None or not settings.scale > 0:
+    if settings.max_seqlens is not None or settings.kernels_only or not settings.scale > 0:
         return None
     settings = _simplified(operands, settings)
     fused = _sdpa_has_the_scores(operands, settings) and _sdpa_has_the_keys(operands, settings)
@@ -188,7 +188,7 @@ def where_huge(values: Tensor) -> Tensor:
 
 def may_be_nonzero(tensor: Tensor) -> bool:
     """It waits for the GPU. A tensor that is being traced or captured cannot be read, and may hold anything."""
-    if torch.compiler.is_compiling() or tensor.is_meta or pytorchs_own(Operands(tensor, tensor, tensor)):
+    if torch.compiler.is_compiling() or tensor.is_meta or why_only_pytorch_can(Operands(tensor, tensor, tensor)):
         return True
     return (tensor.is_cuda and torch.cuda.is_current_stream_capturing()) or bool(tensor.any())
 
@@ -266,15 +266,15 @@ def _block(operands: Operands, settings: Settings, fused: bool, first: int, last
     scores = scores.masked_fill(~visible, -math.inf)
     if operands.sinks is not None:
         scores = torch.cat([scores, _sink_scores(operands, first, last).to(scores.dtype)], -1)
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    scores = scores.masked_fill(blind, 0)
+    sees_no_key = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(sees_no_key, 0)
     weights = functional.dropout(scores.softmax(-1)[..., :keys], settings.dropout_p)
-    out = (weights.reshape(*by_group, keys) @ v).reshape(batch, heads, rows, v_dim).masked_fill(blind, 0)
+    out = (weights.reshape(*by_group, keys) @ v).reshape(batch, heads, rows, v_dim).masked_fill(sees_no_key, 0)
     if not settings.return_lse:
         return out, None
     lse = scores.detach().logsumexp(-1, keepdim=True)
     lse = lse + (scores - lse).logsumexp(-1, keepdim=True)  # a huge LSE is too coarse to differentiate through
-    return out, lse.masked_fill(blind, -math.inf)[..., 0].float()
+    return out, lse.masked_fill(sees_no_key, -math.inf)[..., 0].float()
 
 
 def _sink_scores(operands: Operands, first: int, last: int) -> Tensor:

@@ -21,7 +21,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     bool | None: "bool?",
     str: "str",
     tuple[int, int] | None: "SymInt[]?",
-    tuple[float, ...] | None: "Scalar[]?",
+    tuple[float, ...]: "Scalar[]",
     str | None: "str?",
     TableSource | None: "str?",  # a table goes by its name
 }

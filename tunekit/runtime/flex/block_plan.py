@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
         return PlanLayout(batches, heads, rows, (keys + SPAN - 1) // SPAN, boolean=True)
 
 
-def make_plan(blocks: Blocks, *, may_synchronise: bool) -> Tensor:
+def make_mask_plan(blocks: Blocks, *, may_synchronise: bool) -> Tensor:
     """Finding the undecided tiles takes one synchronisation. Without it, every tile is evaluated."""
     layout = blocks.layout
     states = _block_states(blocks)

@@ -12,12 +12,12 @@ from tunekit.kernels.cuda.forward.parts import MAX_DIM
 from tunekit.kernels.functions.program import parse, register
 from tunekit.kernels.tensors import CAPTURED
 from tunekit.runtime.dispatch import OBSERVERS, count_backward_pass, explanation_of, route_of
-from tunekit.runtime.eligibility import needs_gradients, pytorchs_own
+from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
 from tunekit.runtime.flex.fallback import Arguments, by_torch
+from tunekit.runtime.flex.mask_plans import mask_plan_in_graph, mask_plan_of
 from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
-from tunekit.runtime.flex.plan_cache import planned, planned_in_graph
 from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
@@ -97,7 +97,7 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
         return f"no kernel can be generated for {error.args[0]}"
 
     tensors: dict[str, Any] = {}
-    settings = Settings(scale=scale, enable_gqa=enable_gqa, return_lse=True, numbers=())
+    settings = Settings(scale=scale, enable_gqa=enable_gqa, return_lse=True, kernels_only=True)
     if score is not None:
         if torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in score.tensors]:
             return "a tensor that the score_mod captures needs a gradient"
@@ -111,7 +111,8 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
         batches, heads, rows, keys = blocks.shape
         if batches * heads * rows * keys > _MOST_PLANNED_SCORES:
             return "the mask's plan would take more than 2 GB"
-        tensors["mask"], tensors["mask_plan"] = planned_in_graph(blocks) if is_dynamo_compiling() else planned(blocks)
+        mask_and_plan = mask_plan_in_graph if is_dynamo_compiling() else mask_plan_of
+        tensors["mask"], tensors["mask_plan"] = mask_and_plan(blocks)
         if _reads_whole_masks():
             tensors["mask"] = mask_from_plan(tensors["mask_plan"], blocks.layout, keys)
     return Operands(q, k, v, **tensors), settings
@@ -121,7 +122,7 @@ def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | No
     """Where they are no valid arguments, torch raises its own error."""
     if False in [isinstance(tensor, Tensor) and tensor.ndim == 4 for tensor in (q, k, v)]:
         return "an input is not a tensor of four axes"
-    if not is_dynamo_compiling() and (reason := pytorchs_own(Operands(q, k, v))):
+    if not is_dynamo_compiling() and (reason := why_only_pytorch_can(Operands(q, k, v))):
         return reason
     if q.device.type not in KERNEL_DEVICES:
         return f"the tensors are on {q.device.type}"

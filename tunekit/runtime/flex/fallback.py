@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as torch_flex
 
-from tunekit.runtime.eligibility import pytorchs_own
+from tunekit.runtime.eligibility import why_only_pytorch_can
 from tunekit.runtime.fallback import SCORES_VANISH, may_be_nonzero, where_huge
 from tunekit.runtime.inputs.operands import Operands
 
@@ -64,7 +64,7 @@ def _can_be_guarded(arguments: Arguments) -> bool:
         return False
     if arguments.return_lse and arguments.return_aux is not None:
         return False
-    return arguments.query.is_cuda if is_dynamo_compiling() else not pytorchs_own(Operands(*arguments[:3]))
+    return arguments.query.is_cuda if is_dynamo_compiling() else not why_only_pytorch_can(Operands(*arguments[:3]))
 
 
 def _finite_in_base_2(score_mod: ScoreMod) -> ScoreMod:

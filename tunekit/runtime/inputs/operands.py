@@ -46,7 +46,7 @@ def describe(operands: Operands, settings: Settings) -> Description:
         "softcap": settings.softcap or 0.0,
         "dropout": settings.dropout_p,
         "lse": settings.return_lse,
-        "numbers": settings.numbers or (),
+        "numbers": settings.numbers,
     }
     if operands.alibi_slopes is not None:
         call["slope_stride"] = heads if operands.alibi_slopes.numel() > heads else 0

@@ -37,7 +37,8 @@ class Settings(NamedTuple):
     table: TableSource | None = None
     deterministic: bool | None = None
     score_mod: str | None = None  # a digest
-    numbers: tuple[float, ...] | None = None  # as in `Call`. Given for every call of `flex_attention`, and for no other
+    numbers: tuple[float, ...] = ()  # as in `Call`
+    kernels_only: bool = False  # the fallback cannot compute it: the mask is a stand-in, or there is a score_mod
     mask_gradient: bool = False  # whether a backward pass gives one
 
     @classmethod
@@ -146,29 +147,27 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain(settings: Settings) -> Settings:
-    dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic = settings[:-3]
-    dropout_p = _number("dropout_p", dropout_p)
+    dropout_p = _number("dropout_p", settings.dropout_p)
     if not 0 <= dropout_p <= 1:
         raise TunekitError(f"dropout_p must be between 0 and 1, not {dropout_p}")
-    if scale is not None:
-        scale = _number("scale", scale)
-    if softcap is not None:
-        softcap = _number("softcap", softcap)
-        if not 0 <= softcap < 1e30:
-            raise TunekitError(f"softcap must be a positive number, not {softcap}")
-        softcap = softcap or None
-    if align not in CHOICES["align"]:
-        raise unknown("align", align, CHOICES["align"])
-    if window is not None:
-        window = _pair("window_size", window, least=-1)
-    if longest is not None:
-        least = None if torch.compiler.is_dynamo_compiling() else 0  # a graph may learn them only when it runs
-        longest = _pair("max_seqlen_q and max_seqlen_k", longest, least)
-    check_table(table)
-    causal, grouped, lse = bool(causal), bool(grouped), bool(lse)
-    deterministic = None if deterministic is None else bool(deterministic)
-    plain = (dropout_p, causal, scale, grouped, window, softcap, align, lse, longest, table, deterministic)
-    return Settings(*plain, settings.score_mod, settings.numbers, settings.mask_gradient)
+    softcap = 0.0 if settings.softcap is None else _number("softcap", settings.softcap)
+    if not 0 <= softcap < 1e30:
+        raise TunekitError(f"softcap must be a positive number, not {softcap}")
+    if settings.align not in CHOICES["align"]:
+        raise unknown("align", settings.align, CHOICES["align"])
+    check_table(settings.table)
+    shortest = None if torch.compiler.is_dynamo_compiling() else 0  # a graph may learn the lengths only when it runs
+    return settings._replace(
+        dropout_p=dropout_p,
+        is_causal=bool(settings.is_causal),
+        scale=None if settings.scale is None else _number("scale", settings.scale),
+        enable_gqa=bool(settings.enable_gqa),
+        window_size=_pair("window_size", settings.window_size, least=-1),
+        softcap=softcap or None,
+        return_lse=bool(settings.return_lse),
+        max_seqlens=_pair("max_seqlen_q and max_seqlen_k", settings.max_seqlens, shortest),
+        deterministic=None if settings.deterministic is None else bool(settings.deterministic),
+    )
 
 
 def _number(name: str, value: Any) -> float:
@@ -177,7 +176,9 @@ def _number(name: str, value: Any) -> float:
     raise TunekitError(f"{name} must be a number on the host, not {type(value).__name__}")
 
 
-def _pair(name: str, values: Any, least: int | None) -> tuple[Any, Any]:
+def _pair(name: str, values: Any, least: int | None) -> tuple[Any, Any] | None:
+    if values is None:
+        return None
     two = isinstance(values, (tuple, list)) and len(values) == 2
     if two and all(_is_whole(n) and (least is None or n >= least) for n in values):
         first, second = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in values)

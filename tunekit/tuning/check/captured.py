@@ -46,7 +46,7 @@ def function_of(operands: Operands, settings: Settings) -> Callable[..., Tensor]
     if settings.score_mod is None:
         return None
     tensors = [getattr(operands, name) for name in CAPTURED]
-    return partial(evaluate, program_of(settings.score_mod), settings.numbers or (), tensors)
+    return partial(evaluate, program_of(settings.score_mod), settings.numbers, tensors)
 
 
 def _kept(score_mod: Callable[..., Tensor]) -> str:

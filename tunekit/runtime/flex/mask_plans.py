@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tunekit.runtime.flex.block_plan import Blocks, make_plan
+from tunekit.runtime.flex.block_plan import Blocks, make_mask_plan
 from tunekit.runtime.torch_private import writes_to
 
 
@@ -24,17 +24,17 @@ class _Witness(NamedTuple):
 class _Kept(NamedTuple):
     key: tuple[Any, ...]
     witnesses: list[_Witness]
-    planned: tuple[Tensor, Tensor]
+    result: tuple[Tensor, Tensor]
 
 
 _kept = WeakIdKeyDictionary()  # by the indices of a mask's partial blocks
 
 
-def planned(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor, Tensor]:
+def mask_plan_of(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor, Tensor]:
     """A stand-in for the dense mask, of which kernels read only the strides, and the plan."""
     owner = blocks.lists[1]
     if owner.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay must see the values of its time
-        return _stand_in(blocks), make_plan(_contiguous(blocks), may_synchronise=False)
+        return _stand_in(blocks), make_mask_plan(_contiguous(blocks), may_synchronise=False)
 
     stream = torch.cuda.current_stream(owner.device) if owner.is_cuda else None
     key = (blocks.text, tuple(blocks.numbers), tuple(blocks.block_size), tuple(blocks.shape), len(blocks.lists), stream)
@@ -42,14 +42,14 @@ def planned(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor, Tens
     kept: _Kept | None = _kept.get(owner)
     if kept is None or kept.key != key or not _are_unchanged(sources, kept.witnesses, counts_writes):
         with torch.inference_mode(False), torch.no_grad():  # so that a later backward pass can save the plan
-            result = _stand_in(blocks), make_plan(_contiguous(blocks), may_synchronise=True)
+            result = _stand_in(blocks), make_mask_plan(_contiguous(blocks), may_synchronise=True)
         kept = _kept[owner] = _Kept(key, [_witness(tensor, counts_writes) for tensor in sources], result)
-    return kept.planned
+    return kept.result
 
 
-def planned_in_graph(blocks: Blocks) -> tuple[Tensor, Tensor]:
+def mask_plan_in_graph(blocks: Blocks) -> tuple[Tensor, Tensor]:
     """Inductor quotes an operator's arguments in a comment of one line, so no argument may hold a line break."""
-    return planned_op(*blocks._replace(text=blocks.text.replace("\n", ";")))  # type: ignore[no-any-return]
+    return _mask_plan_op(*blocks._replace(text=blocks.text.replace("\n", ";")))  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op(
@@ -59,14 +59,14 @@ def planned_in_graph(blocks: Blocks) -> tuple[Tensor, Tensor]:
     " -> (Tensor, Tensor)",
     tags=[torch.Tag.cudagraph_unsafe],  # it keeps tensors, which must not lie in a graph's pool
 )
-def planned_op(*fields: Any) -> tuple[Tensor, Tensor]:
+def _mask_plan_op(*fields: Any) -> tuple[Tensor, Tensor]:
     """A compiled graph reuses its buffers without counting the writes, and so it may the results."""
     blocks = Blocks(*fields)
     blocks = blocks._replace(text=blocks.text.replace(";", "\n"))
-    return _stand_in(blocks), planned(blocks, counts_writes=False)[1].clone()
+    return _stand_in(blocks), mask_plan_of(blocks, counts_writes=False)[1].clone()
 
 
-@planned_op.register_fake
+@_mask_plan_op.register_fake
 def _(*fields: Any) -> tuple[Tensor, Tensor]:
     blocks = Blocks(*fields)
     return _stand_in(blocks), blocks.lists[0].new_empty(blocks.layout.bytes, dtype=torch.uint8)
