@@ -34,7 +34,7 @@ _HOMES = {
     "runtime.attention": ("attention", "attention_paged", "attention_varlen", "explain"),
     "runtime.explanation": ("stats",),
     "runtime.flex.entry": ("flex_attention",),
-    "runtime.planning": ("warmup",),
+    "runtime.warmup": ("warmup",),
     "runtime.policy": ("use_table",),
     "integrations.huggingface.backend": ("register_transformers",),
     "integrations.patch": ("patch_sdpa",),
@@ -50,8 +50,8 @@ if TYPE_CHECKING:
     from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
     from tunekit.runtime.explanation import stats
     from tunekit.runtime.flex.entry import flex_attention
-    from tunekit.runtime.planning import warmup
     from tunekit.runtime.policy import use_table
+    from tunekit.runtime.warmup import warmup
     from tunekit.table import Entry, Table, load_table
 else:
 

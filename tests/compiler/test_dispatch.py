@@ -73,7 +73,7 @@ def test_a_repeated_call_is_not_looked_at_again(tensors, monkeypatch):
     wanted = tunekit.attention(*tensors, is_causal=True), tunekit.attention(*tensors, mask)
     monkeypatch.setattr(dispatch, "accepted", None)
     assert torch.equal(tunekit.attention(*tensors, mask.clone()), wanted[1])
-    monkeypatch.setattr("tunekit.runtime.attention.traced_or_served", None)
+    monkeypatch.setattr(dispatch, "_first_route", None)
     assert torch.equal(tunekit.attention(*[x.clone() for x in tensors], is_causal=True), wanted[0])
 
 

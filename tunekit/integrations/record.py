@@ -16,7 +16,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import Patch
 from tunekit.problem import Problem
-from tunekit.runtime import dispatch, routes
+from tunekit.runtime import policy, routes
 from tunekit.runtime.eligibility import needs_gradients, why_no_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
@@ -61,14 +61,14 @@ class Recorder:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         with routes.LOCK:
-            dispatch.OBSERVERS.append(self._note)
+            policy.OBSERVERS.append(self._note)
             routes.ROUTES.clear()
         try:
             with Patch(self._note_sdpa):
                 yield
         finally:
             with routes.LOCK:
-                dispatch.OBSERVERS.remove(self._note)
+                policy.OBSERVERS.remove(self._note)
 
     def problems(self) -> Mapping[Problem, int]:
         """With their numbers of calls, and the share that their masks hide, to the nearest hundredth."""

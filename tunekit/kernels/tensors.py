@@ -21,6 +21,7 @@ class Declared(NamedTuple):
     features: tuple[str, ...] = ()  # it can be present only with one of these; none means always
     shapes: tuple[Shape, ...] = ()  # of a small tensor: what users may pass. It is made contiguous, of its `element`
     argument: str = ""  # its name to users, where that differs
+    gradient_of: str = ""  # the field of `Operands` that this result is the gradient of
 
 
 _RAGGED = ("padded", "packed")
@@ -82,11 +83,15 @@ RESULTS: dict[str, dict[str, Declared]] = {
         "lse": Declared("float32", "contiguous (batch, heads, seq), or packed (heads, q_rows); may be absent"),
     },
     "backward": {
-        "dq": Declared("half", ""),
-        "dk": Declared("half", ""),
-        "dv": Declared("half", ""),
-        "d_mask": Declared("mask", "rows are aligned, and their padding may be written", ("mask_gradient",)),
+        "dq": Declared("half", "", gradient_of="q"),
+        "dk": Declared("half", "", gradient_of="k"),
+        "dv": Declared("half", "", gradient_of="v"),
+        "d_mask": Declared(
+            "mask", "rows are aligned, and their padding may be written", ("mask_gradient",), gradient_of="mask"
+        ),
     },
 }
+# The gradients that every backward kernel gives, by their operand. Each is shaped as that, by `Call.NAME_strides`.
+GRADIENTS = {each.gradient_of: name for name, each in RESULTS["backward"].items() if not each.features}
 WORKSPACE = Declared("float32", "uninitialised, 256-byte aligned and the call's own")
 TENSORS = (*RESULTS["forward"], *RESULTS["backward"], "workspace", *INPUTS)

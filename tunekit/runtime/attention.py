@@ -9,13 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.dispatch import explanation_of, route_of, serve
+from tunekit.runtime.dispatch import explanation_of, serve, serve_into
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key
 from tunekit.runtime.policy import TableSource
-from tunekit.runtime.routes import ROUTES
-from tunekit.runtime.torch_private import in_forward_ad
 
 
 def attention(
@@ -58,24 +56,15 @@ def attention(
     """
     if window_size is not None:
         window_size = as_key(window_size)
+    # The fields of `Settings` and `Operands` in plain tuples: making those two would add a fifth to a repeated call.
     settings = (
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic,
         None, (), False, False,
     )  # fmt: skip
-    # A repeated call on three tensors, spelt out: at these sizes each Python function call shows.
-    three = attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None
-    if three and not is_dynamo_compiling() and not in_forward_ad():
-        try:
-            nested = query.is_nested or key.is_nested or value.is_nested
-            routes = () if nested else ROUTES.get((query.numel(), key.numel(), settings), ())
-        except (AttributeError, TypeError):  # `serve` names the fault, or finds the plain form
-            routes = ()
-        for matches, tally, run in routes:
-            if matches(query, key, value) and not (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15:
-                tally.calls += 1
-                return run(query, key, value)
-    others = () if three else (attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
-    return traced_or_served((query, key, value, *others), settings)
+    tensors: tuple[Any, ...] = (query, key, value)
+    if not attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None:
+        tensors += (attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
+    return traced_or_served(tensors, settings) if is_dynamo_compiling() else serve(tensors, settings)
 
 
 def attention_varlen(
@@ -156,7 +145,7 @@ def attention_paged(
     if out is not None:
         _check_out(out, q, v_cache)
     in_place = out is not None and out.is_contiguous() and not is_dynamo_compiling()
-    result: Any = serve(given, settings, out.flatten(0, -3)) if in_place else traced_or_served(given, settings)  # type: ignore[union-attr]
+    result: Any = serve_into(out.flatten(0, -3), given, settings) if in_place else traced_or_served(given, settings)  # type: ignore[union-attr]
 
     output, lse = result if return_lse else (result, None)
     if rows is not q:
@@ -231,11 +220,8 @@ _FIELDS |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths", "k_cache"
 
 
 def traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
-    """The first fields of `Operands`, and those of `Settings`: a repeated call is spared making those two."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced
 
         return traced(Operands(*tensors), Settings(*settings))
-    (_, tally, run), operands = route_of(tensors, settings)
-    tally.calls += 1
-    return run(*operands)
+    return serve(tensors, settings)

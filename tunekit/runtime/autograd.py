@@ -1,50 +1,41 @@
 """Joining a forward kernel and a backward kernel for autograd."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tunekit.kernels.tensors import RESULTS
+from tunekit.runtime.backward import backward_op, serve_backward
+from tunekit.runtime.eligibility import DIFFERENTIABLE, why_only_pytorch_can
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Result, Settings
 from tunekit.runtime.launch.plan import Plan
+from tunekit.runtime.schema import flattened
 
-Gradients = tuple[Tensor, Tensor, Tensor]  # dQ, dK and dV
-Backward = Callable[[Operands, Settings], Gradients]
-DIFFERENTIABLE = ("q", "k", "v", "sinks")
+_GRADIENTS_OF = [declared.gradient_of for declared in RESULTS["backward"].values()]
 
 
-@dataclass(frozen=True)
-class Training:
-    """Runs like a plan, on operands that are laid out for kernels, and gives results that have gradients."""
-
-    forward: Plan  # gives the LSE too
-    backward: Backward
-    settings: Settings  # those that describe the laid-out operands
-
-    def __call__(self, *tensors: Any) -> Result:
-        operands = Operands(*tensors)
-        if self.settings.dropout_p:
-            operands = with_dropout_seed(operands)
-        out, lse = _Attention.apply(self, operands, operands.q, operands.k, operands.v, operands.sinks)
-        return (out, lse) if self.settings.return_lse else out
+def with_gradients(forward: Plan, settings: Settings, *tensors: Any) -> Result:
+    """Runs a plan that gives the LSE too, on operands that are laid out for it, which `settings` describe."""
+    operands = Operands(*tensors)
+    if settings.dropout_p:
+        operands = with_dropout_seed(operands)
+    out, lse = _Attention.apply(forward, operands, settings, *[getattr(operands, name) for name in DIFFERENTIABLE])
+    return (out, lse) if settings.return_lse else out
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, training: Training, operands: Operands, *differentiable: Any) -> tuple[Tensor, Tensor]:
-        out, lse = training.forward(*operands)
-        ctx.training = training
-        save(ctx, operands, out, lse)
+    def forward(ctx: Any, plan: Plan, operands: Operands, settings: Settings, *_: Any) -> tuple[Tensor, Tensor]:
+        out, lse = plan(*operands)
+        save(ctx, operands, settings, out, lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = gradients(ctx, d_out, d_lse, ctx.training.backward, ctx.training.settings)
-        return None, None, *(found.get(name) for name in DIFFERENTIABLE)
+        return None, None, None, *map(gradients(ctx, d_out, d_lse).get, DIFFERENTIABLE)
 
 
 def with_dropout_seed(operands: Operands) -> Operands:
@@ -52,24 +43,24 @@ def with_dropout_seed(operands: Operands) -> Operands:
     return operands._replace(dropout_seed=torch.randint(2**62, (2,), device=operands.q.device))
 
 
-def save(ctx: Any, operands: Operands, out: Tensor, lse: Tensor) -> None:
+def save(ctx: Any, operands: Operands, settings: Settings, out: Tensor, lse: Tensor) -> None:
+    ctx.settings = settings
     ctx.save_for_backward(*operands._replace(saved_out=out, saved_lse=lse))
     ctx.set_materialize_grads(False)
 
 
-def gradients(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, backward: Backward, settings: Settings
-) -> dict[str, Tensor]:
-    """By the names in `DIFFERENTIABLE`, of the operands that `save` has kept."""
+def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str, Tensor]:
+    """By their names, of the operands that `save` has kept."""
     saved = Operands(*ctx.saved_tensors)
     assert saved.saved_out is not None
-    if d_out is None:
-        d_out = torch.zeros_like(saved.saved_out)
-    operands = saved._replace(d_out=d_out, d_lse=d_lse)
-    dq, dk, dv = backward(operands._replace(sinks=None), settings)  # the LSE includes the sinks
-    if saved.sinks is None:
-        return {"q": dq, "k": dk, "v": dv}
-    return {"q": dq, "k": dk, "v": dv, "sinks": _sinks_gradient(operands)}
+    saved = saved._replace(d_out=torch.zeros_like(saved.saved_out) if d_out is None else d_out, d_lse=d_lse)
+    operands = saved._replace(sinks=None)  # the LSE includes them
+    if torch.is_grad_enabled() or why_only_pytorch_can(operands):  # a second derivative, a tracer, vmap or a mode
+        results = backward_op(*flattened(operands, ctx.settings))
+    else:
+        results = serve_backward(operands, ctx.settings)
+    found = dict(zip(_GRADIENTS_OF, results, strict=False))
+    return found if saved.sinks is None else found | {"sinks": _sinks_gradient(saved)}
 
 
 def _sinks_gradient(operands: Any) -> Tensor:

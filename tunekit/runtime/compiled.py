@@ -1,6 +1,5 @@
 """Attention while torch.compile traces it. The graph gets tunekit's operators, or else PyTorch's."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ from tunekit.runtime.fallback import guard_gradient, readable
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Description, Operands, feature_flags, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
-from tunekit.runtime.operators import attention_op, name_of, table_named
-from tunekit.runtime.planning import planned, why_pytorch_trains
+from tunekit.runtime.operators import attention_op
+from tunekit.runtime.planning import plan_for_training
 from tunekit.runtime.policy import chooser_for, current_policy
+from tunekit.runtime.schema import flattened, table_name, table_named
 from tunekit.runtime.torch_private import in_function_transform
 from tunekit.select.forms import padded
-from tunekit.table import Table
 
 # What stands for a number that the graph leaves open, when it is decided who serves a call with gradients.
 _USUAL_SIZES = {"batch": 8, "heads": 16, "kv_heads": 16, "seq": 1024, "kv_seq": 1024}
@@ -40,34 +39,29 @@ def traced(given: Operands, settings: Settings) -> Result:
         pairs = zip(settings.max_seqlens, (given.q.shape[0], given.k.shape[0]), strict=True)
         queries, keys = (longest if guard_or_false(longest <= rows) else rows for longest, rows in pairs)
         settings = settings._replace(max_seqlens=(queries, keys))
-    return in_pytorch(given, settings)
+    return in_pytorch(settings, *given)
 
 
 def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
+    """The result as tunekit's operator, or None where the call is PyTorch's."""
     given, settings = accepted(given, settings)
-    subclass = any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given)
-    return None if subclass or in_function_transform() else by_operator(given, settings)
-
-
-def by_operator(given: Operands, settings: Settings) -> Result | None:
-    """The result of accepted arguments as tunekit's operator, or None where the call is PyTorch's."""
+    if in_function_transform() or any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given):
+        return None
     operands, _, axes = normalised(given, settings)
     # The longest sequences may come from `.item()`, and be unknown until the operator runs.
     if why_pytorch(operands, settings._replace(max_seqlens=None)):
         return None
-    table = settings.table
-    name = None if table is None else _name(id(table)) if isinstance(table, Table) else str(table)
     trains = needs_gradients(operands) or settings.dropout_p > 0
-    if trains and not _has_backward_kernel(operands, settings, name):
+    if trains and not _has_backward_kernel(operands, settings):
         return None
     if settings.dropout_p > 0:
         operands = with_dropout_seed(operands)
-    passed = settings._replace(enable_gqa=True, return_lse=settings.return_lse or trains, table=name)
-    out, lse = attention_op(*operands, *passed)
+    passed = settings._replace(enable_gqa=True, return_lse=settings.return_lse or trains)
+    out, lse = attention_op(*flattened(operands, passed))
     return restored((out, lse) if settings.return_lse else out, axes)
 
 
-def _has_backward_kernel(operands: Operands, settings: Settings, table: str | None) -> bool:
+def _has_backward_kernel(operands: Operands, settings: Settings) -> bool:
     """The two passes go to kernels or to PyTorch together, so this is decided while tracing, and adds no guard."""
     flags = feature_flags(operands, settings)
     for name in _USUAL_FEATURES:
@@ -75,7 +69,8 @@ def _has_backward_kernel(operands: Operands, settings: Settings, table: str | No
     for name, size in zip(_USUAL_SIZES, sizes_of(operands, settings)[:5], strict=True):
         flags[name] = guard_scalar(size) if has_static_value(size) else None
     flags["dim"], flags["v_dim"] = guard_scalar(operands.q.shape[-1]), guard_scalar(operands.v.shape[-1])
-    return _kernels_train(table, operands.q.device, settings.return_lse, bool(settings.deterministic), **flags)  # type: ignore[no-any-return]
+    table, device = table_name(settings.table), operands.q.device
+    return _kernels_train(table, device, settings.return_lse, bool(settings.deterministic), **flags)  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -85,16 +80,5 @@ def _kernels_train(table: str | None, device: torch.device, lse: bool, determini
     if flags["heads"] % flags["kv_heads"]:  # only one of them is known
         flags["kv_heads"] = flags["heads"]
     chooser, problem = chooser_for(current_policy(), table_named(table)), padded(Problem(**flags))
-    if why_pytorch_trains(chooser, problem, lse, deterministic, device):
-        return False
-    _, plan = planned(chooser, Description(problem, Call.typical(problem)._replace(lse=True)), device)
-    return plan is not None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _name(identity: int) -> str:
-    """This function cannot be given an object while tracing, so the table comes as its `id`.
-
-    The traced frame keeps it alive, and asking for the `id` makes the graph hold for that table only.
-    """
-    return name_of(ctypes.cast(identity, ctypes.py_object).value)
+    description = Description(problem, Call.typical(problem)._replace(lse=lse))
+    return plan_for_training(chooser, description, deterministic, device)[1] is not None

@@ -1,7 +1,7 @@
 """Which table serves this process's calls, and whether it may compile."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,13 +9,17 @@ import torch
 
 from tunekit.kernels.family import Family
 from tunekit.runtime import routes
+from tunekit.runtime.explanation import Tally
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Settings, check_table
 from tunekit.runtime.inputs.settings import TableSource as TableSource
-from tunekit.runtime.inputs.settings import check_table
 from tunekit.select.choice import Chooser
 from tunekit.table import Table, serving_table
 
 # ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
 KERNEL_DEVICES = set() if torch.version.hip else {"cuda"}
+# Each is told of every forward call, on normalised operands. While there is one, no route is kept.
+OBSERVERS: list[Callable[[Operands, Settings], None]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,17 @@ def use_table(
 
 def current_policy() -> Policy:
     return _policy
+
+
+def keep_route(
+    policy: Policy, tensors: routes.Tensors, settings: Settings, tally: Tally, run: routes.Run
+) -> routes.Route:
+    """For calls like this one, unless the table has changed since it was decided under `policy`."""
+    route = routes.guard(tensors), tally, run
+    with routes.LOCK:
+        if policy is _policy and not OBSERVERS:
+            routes.remember(tensors, settings, route)
+    return route
 
 
 @lru_cache(maxsize=32)

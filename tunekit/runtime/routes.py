@@ -1,4 +1,7 @@
-"""The cache from a call's signature to what serves it. A repeated call touches nothing else."""
+"""From a call's signature to what serves it. A repeated call touches nothing else.
+
+Deciding anew takes some fifty times as long as a repeated call does.
+"""
 
 import threading
 from collections import OrderedDict
@@ -12,68 +15,60 @@ from torch import Tensor
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.explanation import Tally
 from tunekit.runtime.inputs.settings import autocast_dtype
-from tunekit.runtime.torch_private import Guard, tensor_guard
+from tunekit.runtime.torch_private import Guard, in_forward_ad, tensor_guard
 
 MAX_KEYS = 1024
 MAX_LAYOUTS = 8  # routes under one key: the same settings and element counts, with other shapes, strides or dtypes
 
-Key = tuple[Any, ...]
-# A guard for the tensors that are present, and a function of the fields of `Operands`, whose Q, K and V must be at
-# aligned addresses. A plain tuple unpacks faster than a named one.
-Route = tuple[Guard, Tally, Callable[..., Any]]
+Tensors = Sequence[Any]  # the fields of `Operands`; absent last ones may be left out
+Run = Callable[..., Any]  # takes `Tensors`, whose Q, K and V must be at aligned addresses
+Route = tuple[Guard, Tally, Run]  # a plain tuple unpacks faster than a named one
 
-ROUTES: OrderedDict[Key, tuple[Route, ...]] = OrderedDict()
+ROUTES: OrderedDict[Hashable, tuple[Route, ...]] = OrderedDict()
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
-_requires_grad, _is_nested = attrgetter("requires_grad"), attrgetter("is_nested")
+_requires_grad = attrgetter("requires_grad")
 
 
-def known(tensors: Sequence[Any], settings: Hashable) -> Route | None:
-    """For the fields of `Operands`, up to the last that is present or any further, and those of `Settings`.
-
-    A caller may file routes of its own under other `settings`. Every repeated call runs this, so it calls no helper.
-    """
-    q, k, v = present = tensors[:3]
+def known(tensors: Tensors, signature: Hashable) -> Route | None:
+    """`signature` holds what the guards do not check, such as the fields of `Settings`."""
+    q, k, v = tensors[0], tensors[1], tensors[2]
     try:
-        if q.is_nested or k.is_nested or v.is_nested:  # see `any_nested`
-            return None
-        key: Key = (q.numel(), k.numel(), settings)
-        place = 2
-        for tensor in tensors[3:]:
-            place += 1
-            if tensor is not None:
-                if tensor.is_nested:
-                    return None
-                key += (place,)
-                present = (*present, tensor)
-        candidates = ROUTES.get(key, ())
-    except (AttributeError, TypeError):  # not tensors, or not hashable
+        if len(tensors) == 3 and not (q.is_nested or k.is_nested or v.is_nested):  # the commonest call, spelt out
+            present, places = tensors, None
+        else:
+            present, places = for_guard(tensors)
+        candidates = ROUTES.get((q.numel(), k.numel(), signature, places), ())
+    except (AttributeError, TypeError):  # not dense tensors, or not hashable
         return None
     for route in candidates:
         if route[0](*present):
-            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT else route
+            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT or in_forward_ad() else route
     return None
 
 
-def remember(tensors: Sequence[Any], settings: Hashable, route: Route) -> None:
+def remember(tensors: Tensors, signature: Hashable, route: Route) -> None:
     """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
-    # Only what guards do not check must be in the key. `known` and `attention` spell it out too.
-    key = (tensors[0].numel(), tensors[1].numel(), settings, *places_present(tensors)[3:])
+    key = (tensors[0].numel(), tensors[1].numel(), signature, for_guard(tensors)[1])
     with LOCK:
         ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
         if len(ROUTES) > MAX_KEYS:
             ROUTES.popitem(last=False)
 
 
-def any_nested(tensors: Sequence[Tensor]) -> bool:
-    """No guard may be shown one: reading its strides ends the process."""
-    return any(map(_is_nested, tensors))
+def for_guard(tensors: Tensors) -> tuple[Sequence[Tensor], tuple[int, ...] | None]:
+    """Those that are present, and the places of any after Q, K and V."""
+    present, places = [*tensors[:3]], []
+    for place in range(3, len(tensors)):
+        if tensors[place] is not None:
+            present.append(tensors[place])
+            places.append(place)
+    for tensor in present:
+        if tensor.is_nested:
+            raise TypeError("a guard that reads a nested tensor's strides ends the process")
+    return present, tuple(places) or None
 
 
-def places_present(tensors: Sequence[Any]) -> list[int]:
-    return [place for place, tensor in enumerate(tensors) if tensor is not None]
-
-
-def guard(given: Sequence[Any], resizable: int = 0) -> Guard:
+def guard(given: Tensors, resizable: int = 0) -> Guard:
     """`tensor_guard`, also for one tensor given twice, and for what it does not see of autograd and autocast."""
     tensors = [tensor for tensor in given if tensor is not None]
     if len(set(map(id, tensors))) == len(tensors):

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 from tunekit.bounded import Bounded
 from tunekit.errors import TunekitError
@@ -23,6 +25,8 @@ _MAX_CARDS = 16  # that a table keeps an index for
 class Table:
     """For each GPU and problem, the winning kernel and the evidence. Immutable, and safe to share among threads."""
 
+    by_handle: ClassVar[WeakValueDictionary[str, "Table"]] = WeakValueDictionary()
+
     def __init__(
         self,
         entries: Iterable[Entry] = (),
@@ -32,6 +36,7 @@ class Table:
         unknown: Iterable[str] = (),
     ) -> None:
         """Of several entries for one GPU and problem, the first is kept."""
+        self._take_a_handle()
         self._exact: dict[tuple[str, Problem], Entry] = {}
         hidden = []
         for entry in entries:
@@ -44,6 +49,14 @@ class Table:
         self.same_arch = same_arch
         self.unknown = tuple(dict.fromkeys(unknown))  # entries with a later release's features, as lines of JSON
         self._indexes: Bounded[tuple[str, str | None, bool | None], Index] = Bounded(_MAX_CARDS)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._take_a_handle()
+
+    def _take_a_handle(self) -> None:
+        self.handle = f"<table {uuid4()}>"  # what a compiled graph calls it
+        self.by_handle[self.handle] = self
 
     def __len__(self) -> int:
         return len(self.entries)

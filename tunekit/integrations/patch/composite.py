@@ -17,7 +17,7 @@ from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, sdpa_operator
+from tunekit.runtime.torch_private import in_dispatch_mode, sdpa_operator
 from tunekit.runtime.torch_private.sdpa_leaves import CUDNN, EFFICIENT, Strides, dense_strides
 from tunekit.runtime.torch_private.sdpa_operator import COMPOSITE, UNPATCHED, Override, backend_switches, unpatched
 
@@ -40,7 +40,7 @@ def _sdpa(*args: Any, **kwargs: Any) -> Any:
     tensors = args[:4]
     signature = (backend_switches(), args[4:], *kwargs.items())
     route = routes.known(tensors, signature)
-    if route is None or in_forward_ad():
+    if route is None:
         return _first_call(signature, args, kwargs)
     _, tally, run = route
     if not tally.by_kernel:

@@ -14,7 +14,8 @@ from tunekit.errors import TunekitError
 from tunekit.integrations.patch import state
 from tunekit.integrations.patch.composite import UNCLEAR, is_unclear
 from tunekit.runtime import routes
-from tunekit.runtime.dispatch import route_of, serve, serve_backward
+from tunekit.runtime.backward import serve_backward
+from tunekit.runtime.dispatch import route_of, serve
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands

@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention as torch_flex
 from tunekit.kernels.cuda.forward.parts import MAX_DIM
 from tunekit.kernels.functions.program import parse, register
 from tunekit.kernels.tensors import CAPTURED
-from tunekit.runtime.dispatch import OBSERVERS, count_backward_pass, explanation_of, route_of
+from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_of
 from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_plan import Blocks
@@ -23,7 +23,7 @@ from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype
 from tunekit.runtime.planning import TOO_WIDE
-from tunekit.runtime.policy import KERNEL_DEVICES, current_policy
+from tunekit.runtime.policy import KERNEL_DEVICES, OBSERVERS, current_policy
 
 _MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
 

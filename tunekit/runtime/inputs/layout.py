@@ -51,6 +51,11 @@ def for_kernel(operands: Operands) -> Operands:
     return operands
 
 
+def as_wide_as(result: Tensor, operand: Tensor) -> Tensor:
+    """Without the columns that `for_kernel` has added."""
+    return result if result.shape[-1] == operand.shape[-1] else result[..., : operand.shape[-1]].clone()
+
+
 def _aligned(tensor: Tensor) -> Tensor:
     dim = tensor.shape[-1]
     padded = padded_dim(dim, tensor.itemsize)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tunekit.flags import MASK_AXES, NO_AXES, Requests
 from tunekit.kernels.call import ALIGNMENT, Call, Strides, ceil_div, mask_strides_of, window_side
+from tunekit.kernels.tensors import GRADIENTS
 from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, resized
 from tunekit.runtime.inputs.settings import Settings
@@ -68,7 +69,9 @@ def describe(operands: Operands, settings: Settings) -> Description:
         assert operands.saved_out is not None
         flags |= {"backward": True, "deterministic": bool(settings.deterministic)}
         call |= {"out_strides": _strides(operands.saved_out), "d_out_strides": _strides(operands.d_out), "lse": False}
-        call |= {f"d{name}_strides": _dense_like(x, x.shape[-1]) for name, x in (("q", q), ("k", k), ("v", v))}
+        for name, gradient in GRADIENTS.items():
+            tensor = getattr(operands, name)
+            call[f"{gradient}_strides"] = _dense_like(tensor, tensor.shape[-1])
         if settings.mask_gradient:
             assert operands.mask is not None
             call["d_mask_strides"] = strides = mask_strides_of(operands.mask.shape, ALIGNMENT // operands.mask.itemsize)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT, Call, Strides
 from tunekit.kernels.family import Variant
-from tunekit.kernels.tensors import INPUTS
+from tunekit.kernels.tensors import GRADIENTS, INPUTS
 from tunekit.problem import Spec
 from tunekit.runtime.inputs.operands import DTYPES
 
@@ -73,19 +73,17 @@ class Plan(ABC):
 def result_layouts(spec: Spec, call: Call) -> tuple[Layout, ...]:
     packed, dtype = spec.ragged == "packed", DTYPES[spec.dtype]
 
-    def rows(name: str, heads: int, count: int, dim: int, strides: Strides) -> Layout:
+    def rows(name: str, like: str, strides: Strides) -> Layout:
+        heads, count = (call.kv_heads, call.kv_rows) if like in ("k", "v") else (call.heads, call.q_rows)
+        dim = spec.dim if like in ("q", "k") else spec.v_dim
         if packed:
             return Layout(name, (count, heads, dim), (strides[2], strides[1], 1), dtype)
         return Layout(name, (call.batch, heads, count, dim), (*strides, 1), dtype)
 
     if spec.backward:
-        return (
-            rows("dq", call.heads, call.q_rows, spec.dim, call.dq_strides),
-            rows("dk", call.kv_heads, call.kv_rows, spec.dim, call.dk_strides),
-            rows("dv", call.kv_heads, call.kv_rows, spec.v_dim, call.dv_strides),
-            *([_mask_gradient(spec, call)] if spec.mask_gradient else []),
-        )
-    out = rows("out", call.heads, call.q_rows, spec.v_dim, call.out_strides)
+        gradients = [rows(name, of, getattr(call, f"{name}_strides")) for of, name in GRADIENTS.items()]
+        return (*gradients, _mask_gradient(spec, call)) if spec.mask_gradient else tuple(gradients)
+    out = rows("out", "out", call.out_strides)
     if not call.lse:
         return (out,)
     shape, strides = (call.batch, call.heads, call.q_rows), (call.heads * call.q_rows, call.q_rows, 1)

@@ -1,0 +1,72 @@
+"""The backward pass of a forward kernel, as a function and as an opaque operator of PyTorch."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.tensors import GRADIENTS
+from tunekit.runtime import routes
+from tunekit.runtime.explanation import tally_of
+from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel, with_strides
+from tunekit.runtime.inputs.normalise import normalised
+from tunekit.runtime.inputs.operands import Operands, describe, strides_like
+from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.planning import plan_for
+from tunekit.runtime.policy import chooser_for, current_policy, keep_route
+from tunekit.runtime.schema import schema, unflattened
+
+
+def serve_backward(operands: Operands, settings: Settings) -> tuple[Tensor, ...]:
+    """On the forward call's normalised operands with the backward pass's own. Gives the kernel's results in order."""
+    if settings.deterministic is None:
+        settings = settings._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+    operands = at_aligned_addresses(operands)
+    _, tally, run = routes.known(operands, settings) or _new_route(operands, settings)
+    tally.calls += 1
+    return run(*operands)  # type: ignore[no-any-return]
+
+
+def _new_route(operands: Operands, settings: Settings) -> routes.Route:
+    policy, laid_out = current_policy(), for_kernel(operands)
+    description = describe(laid_out, normalised(operands, settings)[1])
+    explanation, plan = plan_for(chooser_for(policy, settings.table), description, operands.q.device)
+    if plan is None:
+        raise TunekitError(
+            f"a kernel served this call's forward pass, and none serves its backward: {explanation.reason}"
+        )
+    run = plan if laid_out is operands else partial(_through_copies, plan)
+    return keep_route(policy, operands, settings, tally_of(explanation), run)
+
+
+def _through_copies(run: routes.Run, *tensors: Any) -> tuple[Tensor, ...]:
+    operands = Operands(*tensors)
+    results = run(*for_kernel(operands))
+    return *map(as_wide_as, results, _differentiated(operands)), *results[len(GRADIENTS) :]
+
+
+def _differentiated(operands: Operands) -> list[Tensor]:
+    return [getattr(operands, name) for name in GRADIENTS]
+
+
+@torch.library.custom_op("tunekit::attention_backward", mutates_args=(), schema=schema(results=len(GRADIENTS)))
+def backward_op(*arguments: Any) -> tuple[Tensor, ...]:
+    operands, settings = unflattened(arguments)
+    with torch.no_grad():
+        pairs = zip(serve_backward(operands, settings), _differentiated(operands), strict=True)
+    return tuple(with_strides(gradient, strides_like(x, x.shape[-1])) for gradient, x in pairs)
+
+
+@backward_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    operands, _ = unflattened(arguments)
+    return tuple(x.new_empty_strided(x.shape, strides_like(x, x.shape[-1])) for x in _differentiated(operands))
+
+
+def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
+    raise RuntimeError("the derivative for tunekit::attention_backward is not implemented, as for SDPA's fused kernels")
+
+
+backward_op.register_autograd(_refuse_second_derivative)
