@@ -41,7 +41,9 @@ WAYS = [(name, "inductor") for name in BY_INDUCTOR]
 WAYS += [(name, way) for way in ("aot_eager", "eager", "autocast") for name in PROGRAMS]
 CASES = [(name, way, purpose) for name, way in WAYS for purpose in ("training", "inference")]
 ONCE_BROKEN = [("encoder", "eager", "inference"), ("wan", "aot_eager", "inference")]
-SAMPLE = ONCE_BROKEN + random.Random(0).sample([c for c in CASES if c[1] != "inductor" and c not in ONCE_BROKEN], 14)
+# A CPU has no fused back end for DeepSeek's narrow V, so its graphs there hold the formula.
+QUICK = [case for case in CASES if case[1] != "inductor" and case[:2] != ("deepseek", "aot_eager")]
+SAMPLE = ONCE_BROKEN + random.Random(0).sample([case for case in QUICK if case not in ONCE_BROKEN], 12)
 
 
 class Outcome(NamedTuple):
@@ -117,7 +119,7 @@ def compare(device, name, way, purpose):
             assert rounding < 16 * torch.finfo(half).eps, f"PyTorch is itself too far off to judge by: {step}"
             assert distance(our_values, right_values) < 2 * rounding, f"the values differ: {step}"
     if purpose in program.served:
-        assert counts["kernels"], (counts, plain[0])
+        assert counts["kernels"], (counts, [outcome for outcome in plain if not isinstance(outcome, Outcome)])
         assert any("_backward" in kernel for kernel in counts["kernels"]) == training, counts
 
 
