@@ -116,6 +116,9 @@ def test_a_file_may_pose_a_backward_or_a_paged_call(tmp_path):
     operands, settings = read_inputs(tmp_path / "backward", problem, torch.device("cpu"))
     assert_right((operands.saved_out, operands.saved_lse), operands._replace(d_out=None), settings)
 
+    save_file(tensors() | {"d_out": tensors()["q"], "attn_mask": torch.randn(20, 20)}, tmp_path / "learned")
+    assert describe_file(tmp_path / "learned", {"mask_gradient": True}).spec.mask_gradient == "summed"
+
     pages = {"page_table": torch.tensor([[2, -1], [0, 1]]), "kv_lengths": torch.tensor([3, 7])}
     save_file(tensors((3, 4, 2, 16)) | pages | {"q": torch.ones(2, 1, 4, 16).half()}, tmp_path / "paged")
     problem = describe_file(tmp_path / "paged", {})

@@ -90,13 +90,15 @@ def test_a_page_table_may_be_wider_than_its_requests_need():
     assert "--kv-seq 64" in str(problem)
 
 
-def test_the_baseline_of_a_backward_problem_is_the_backward_pass_alone():
-    problem = Problem.of(batch=1, heads=4, kv_heads=2, seq=20, dim=16, window_left=3, backward=True)
+@pytest.mark.parametrize("flags", [{"window_left": 3}, {"mask": "additive", "mask_gradient": True}], ids=str)
+def test_the_baseline_of_a_backward_problem_is_the_backward_pass_alone(flags):
+    problem = Problem.of(batch=1, heads=4, kv_heads=2, seq=20, dim=16, backward=True, **flags)
     operands, settings = make_inputs(problem, "cpu")
     with torch.no_grad():
         backward = peers.baseline(problem).backward(operands)
         for _ in range(2):
-            assert_right(backward(), operands, settings)
+            assert len(gradients := backward()) == 3 + problem.mask_gradient
+            assert_right(gradients, operands, settings)
 
 
 @pytest.fixture
@@ -155,6 +157,18 @@ def test_a_wrong_gradient_is_not_timed(run, monkeypatch):
     monkeypatch.setattr(bench, "attention", with_wrong_dk)
     status, (row,), _ = run("seq,dim,batch\n32,16,1\n", "--backward")
     assert (status, row["time_us"], row["reason"][:3]) == (1, "", "dk[")
+
+
+def test_a_learned_bias_is_raced_unless_its_gradient_is_wrong(run, monkeypatch):
+    def with_wrong_gradient(*qkv, attn_mask, **flags):
+        return right(*qkv, attn_mask.detach() + (attn_mask - attn_mask.detach()) * 1.05, **flags)
+
+    shapes, right = "seq,dim,batch,mask,mask_axes,backward,mask_gradient\n32,16,2,additive,hqk,1,1\n", bench.attention
+    status, rows, _ = run(shapes, "--peers", "sdpa,unfused")
+    assert status == 0 and [float(row["ratio"]) > 0 for row in rows] == [True, True]
+    monkeypatch.setattr(bench, "attention", with_wrong_gradient)
+    status, (row,), _ = run(shapes)
+    assert (status, row["reason"][:7]) == (1, "d_mask[")
 
 
 def test_a_wrong_output_is_not_timed(run, monkeypatch):

@@ -18,7 +18,7 @@ from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 from tunekit.tuning.workers.card import Card
 
-SEARCH = ["search", "--shapes", "standard", "--dim", "48", "--backward"]
+SEARCH = ["search", "--shapes", "standard", "--dim", "112", "--backward"]
 shipped = functools.cache(lambda: load_table("shipped"))
 
 
@@ -29,7 +29,7 @@ def card(monkeypatch, tmp_path):
 
 
 def selected():
-    return [shape.problem for shape in standard_shapes() if shape.problem.dim == 48 and shape.problem.backward]
+    return [shape.problem for shape in standard_shapes() if shape.problem.dim == 112 and shape.problem.backward]
 
 
 def test_the_benchmarks_rows_come_early_and_the_rest_cover_odd_heads_in_both_passes():
@@ -116,7 +116,7 @@ def test_what_a_search_has_found_in_the_same_folder_joins_the_portfolio(card, ca
     other = replace(selected()[0], batch=77)
     tunekit.search(**other.flags(), trials=12)
     found = tunekit.load_table("results").get(other, GPU)
-    tunekit.search(shapes="standard", dim=48, backward=True, causal=other.causal)
+    tunekit.search(shapes="standard", dim=112, backward=True, causal=other.causal)
     assert built_in(found.family).at_other_sizes(found.config) in [each.config for each in card.finals[-1]]
 
 

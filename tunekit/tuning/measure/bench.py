@@ -81,6 +81,7 @@ def race(
         operands, settings = make_inputs(problem, device, padding=0, with_forward_pass=False)
         operands = operands if mask is None else operands._replace(mask=mask)
         ours = Implementation(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
+        ours = ours._replace(learns_mask=problem.mask_gradient)
         explanation = _explained(problem, table, operands)
         dropped_by_pytorch = problem.dropout and not explanation.family  # with bits that the reference does not know
         if fault := None if dropped_by_pytorch else fault_of(ours, operands, settings):
@@ -182,7 +183,10 @@ def _public_call(problem: Problem, table: Table, operands: Operands) -> partial[
 
 
 def _explained(problem: Problem, table: Table, operands: Operands) -> Explanation:
-    call = _public_call(problem, table, operands._replace(q=operands.q.detach().requires_grad_(problem.backward)))
+    operands = operands._replace(q=operands.q.detach().requires_grad_(problem.backward))
+    if problem.mask_gradient and operands.mask is not None:
+        operands = operands._replace(mask=operands.mask.detach().requires_grad_())
+    call = _public_call(problem, table, operands)
     with torch.enable_grad():
         return explain(*call.args, **call.keywords)
 

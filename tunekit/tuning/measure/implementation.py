@@ -15,6 +15,7 @@ class Implementation(NamedTuple):
 
     run: Callable[..., Any]
     arrange: Callable[[Operands], Sequence[Any]] = tuple
+    learns_mask: bool = False  # the fourth argument, a mask, needs a gradient too
 
     def __call__(self, *tensors: Any) -> Any:
         return self.forward(Operands(*tensors))()
@@ -29,7 +30,7 @@ class Implementation(NamedTuple):
         return partial(torch.autograd.grad, out, leaves, _gradient_of(out, operands), retain_graph=True)
 
     def both_passes(self, operands: Operands) -> Callable[[], Sequence[Tensor]]:
-        """The call returns the output, dQ, dK and dV."""
+        """The call returns the output and the gradients."""
         forward, leaves = self._differentiable(operands)
         d_out = _gradient_of(forward(), operands)
 
@@ -41,8 +42,8 @@ class Implementation(NamedTuple):
 
     def _differentiable(self, operands: Operands) -> tuple[Callable[[], Tensor], list[Tensor]]:
         arguments = self.arrange(operands)
-        leaves = [tensor.detach().requires_grad_() for tensor in arguments[:3]]
-        return torch.enable_grad()(partial(self.run, *leaves, *arguments[3:])), leaves
+        leaves = [tensor.detach().requires_grad_() for tensor in arguments[: 4 if self.learns_mask else 3]]
+        return torch.enable_grad()(partial(self.run, *leaves, *arguments[len(leaves) :])), leaves
 
 
 def _gradient_of(out: Tensor, operands: Operands) -> Tensor:

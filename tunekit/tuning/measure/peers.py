@@ -76,7 +76,7 @@ def _sdpa(backend: SDPBackend | None, problem: Problem, _: Operands | None = Non
                 mask = mask.expand(p.batch, p.heads, p.seq, -1).reshape(*q.shape[:3], -1)
             return torch.unflatten(attend(q, k, v, mask), 0, (p.batch, -1))  # joining the heads' axes would be a copy
 
-    return Implementation(run, arrange)
+    return Implementation(run, arrange, p.mask_gradient)
 
 
 def _padded(problem: Problem, operands: Operands) -> Sequence[Tensor]:
@@ -132,9 +132,9 @@ def _unfused(problem: Problem, operands: Operands) -> Implementation:
     """Matmul, softmax, matmul, with the scores in memory. A group's heads share their K and V with no copy."""
     p = problem
     _require(p, _BY_A_MASK | {"softcap"})
-    bias = Visibility(p, operands).bias()
+    built = Visibility(p, operands).bias()
 
-    def run(q: Tensor, k: Tensor, v: Tensor, *_: Tensor | None) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         q = (q * (p.dim**-0.5 / (p.softcap or 1))).reshape(p.batch, p.kv_heads, -1, p.dim)
         scores = (q @ k.mT).view(p.batch, p.heads, p.seq, p.kv_seq)
         if p.softcap:
@@ -144,14 +144,14 @@ def _unfused(problem: Problem, operands: Operands) -> Implementation:
         weights = torch.nn.functional.dropout(scores.softmax(-1), p.dropout or 0.0)
         return (weights.view(p.batch, p.kv_heads, -1, p.kv_seq) @ v).view(p.batch, p.heads, p.seq, p.v_dim)
 
-    return Implementation(run)
+    return Implementation(run, lambda given: (*given[:3], built), p.mask_gradient)
 
 
 def _flex(problem: Problem, operands: Operands) -> Implementation:
     from torch.nn.attention.flex_attention import create_block_mask
 
     p, slopes, visibility = problem, operands.alibi_slopes, Visibility(problem, operands)
-    _require(p, _BY_A_MASK - {"dropout"} | {"softcap", "score_mod"})
+    _require(p, _BY_A_MASK - {"dropout", "mask_gradient"} | {"softcap", "score_mod"})
     bias = None if p.mask == "bool" else visibility.mask
 
     def score_mod(score: Tensor, entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
@@ -214,7 +214,7 @@ PEERS: dict[str, Callable[[Problem, Operands], Implementation]] = {
 def usual_peer(problem: Problem) -> str:
     """The one that a PyTorch user would reach for."""
     p = problem
-    if sdpa_flags(p) is not None or p.qk_dtype or p.paged or p.dropout:
+    if sdpa_flags(p) is not None or p.qk_dtype or p.paged or p.dropout or p.mask_gradient:
         return "sdpa"
     return "varlen" if p.ragged == "packed" else "flex"
 

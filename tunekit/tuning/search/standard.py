@@ -78,6 +78,7 @@ SERIES = (
     Series("padding mask, backward", COMMON, 10, PREFILLS, PADDING | TRAINS),
     Series("bias", (*COMMON, 32), 14, PREFILLS, BIAS),
     Series("bias, backward", (*COMMON, 32), 8, PREFILLS, BIAS | TRAINS),
+    Series("learned bias", (64, 32), 4, (MEDIUM, SHORT, TINY), BIAS | TRAINS | {"mask_gradient": True}),
     Series("paged", COMMON, 16, DECODES, PAGES),
     Series("paged", COMMON, 12, STEPS, PAGES),
     Series("ragged", COMMON, 8, PREFILLS, PACKED | IS_CAUSAL),
@@ -115,7 +116,7 @@ _TABLE_WIDTHS = (None, None, 32_768, 131_072)  # keys that a page table has room
 _FIRST_ROUND = 0.6  # of each series
 # A stage has some of the benchmarks' rows, which keep the compilers busy, and some series, which keep the card busy.
 # The series' problems alternate, so that each of a card's workers takes another.
-_STAGE_ROWS, _STAGE_SERIES = 18, 8
+_STAGE_ROWS, _STAGE_SERIES = 20, 8
 
 
 @cache
@@ -174,7 +175,7 @@ def _sizes(dice: Dice, region: Region, group: int, width: int, most_work: int) -
 
 def _benchmark_rows() -> Iterator[Shape]:
     """What each row poses to the table. The rows of users' functions borrow plain entries."""
-    for file in ("shapes", "train", "masks", "serve"):
+    for file in ("shapes", "train", "masks", "biases", "serve"):
         with warnings.catch_warnings(action="ignore"):  # of columns that only the benchmarks read
             rows = read_shapes(BENCHMARKS / f"{file}.csv")
         for row in rows:
