@@ -97,7 +97,8 @@ def test_the_baseline_of_a_backward_problem_is_the_backward_pass_alone(flags):
     with torch.no_grad():
         backward = peers.baseline(problem).backward(operands)
         for _ in range(2):
-            assert len(gradients := backward()) == 3 + problem.mask_gradient
+            gradients = backward()
+            assert len(gradients) == 3 + problem.mask_gradient
             assert_right(gradients, operands, settings)
 
 
