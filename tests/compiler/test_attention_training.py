@@ -92,11 +92,11 @@ def test_a_packed_batch_with_sinks_and_stray_rows_has_gradients(server):
     assert_kernels_trained(server)
 
 
-def test_a_bias_gets_its_gradient_from_pytorch(server):
-    tensors = leaves(server.qkv(2, 2, 16, 64) + server.tensors((1, 2, 16, 16)))
-    assert_gradients(tunekit.attention, tensors, sdpa)
+def test_alibi_slopes_get_their_gradient_from_pytorch(server):
+    tensors = leaves(server.qkv(2, 2, 16, 64) + server.tensors((2,), dtype=torch.float32))
+    assert_gradients(lambda q, k, v, slopes: tunekit.attention(q, k, v, alibi_slopes=slopes / 8), tensors)
     counts = tunekit.stats()
-    assert not counts["kernels"] and sum(counts["fallbacks"].values()) == 2  # one for each pass
+    assert not counts["kernels"] and sum(counts["fallbacks"].values()) == 4  # both passes, here and in float64
 
 
 def test_autograds_errors_are_sdpas(kernel_server):

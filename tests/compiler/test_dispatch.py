@@ -247,24 +247,6 @@ def test_a_float_is_refused_also_after_an_equal_whole_number(kernel_server, leng
             call(9.0)
 
 
-def test_a_learned_bias_is_named_before_its_dropout(kernel_server):
-    q, k, v, bias = kernel_server.tensors(*[(1, 2, 16, 16)] * 4)
-    assert "needs a gradient" in tunekit.explain(q, k, v, bias.requires_grad_(), 0.1).reason
-    with torch.no_grad():
-        assert tunekit.explain(q, k, v, bias).backend == "tunekit"
-
-
-def test_an_encoder_with_a_boolean_mask_gets_kernels_once_its_attention_has_no_dropout(kernel_server):
-    layer = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).to(kernel_server.device, torch.float16)
-    (x,) = kernel_server.tensors((2, 8, 32))
-    with tunekit.patch_sdpa():
-        layer(x, src_key_padding_mask=x[..., 0] > 1)
-        assert tunekit.stats(reset=True)["fallbacks"] == {"dropout is on and the mask is additive": 1}
-        layer.self_attn.dropout = 0
-        layer(x, src_key_padding_mask=x[..., 0] > 1)
-    assert tunekit.stats()["kernels"] and not tunekit.stats()["fallbacks"]
-
-
 @pytest.mark.parametrize("extra", [{}, {"return_lse": True}, {"score_mod": None}], ids=str)
 @pytest.mark.parametrize("training", [False, True])
 def test_a_head_that_no_kernel_takes_is_not_said_to_lack_an_entry(kernel_server, extra, training):

@@ -168,6 +168,13 @@ def test_a_call_that_needs_gradients_adds_its_backward_pass(tmp_path):
     assert rows == {(False, 0.1, 2), (True, 0.1, 1)}
 
 
+def test_a_learned_bias_is_recorded_with_its_gradient(tmp_path):
+    bias = torch.randn(4, 32, 32).bfloat16().requires_grad_()
+    shapes = recorded(tmp_path, lambda: scaled_dot_product_attention(X, X, X, bias))
+    rows = {(shape.problem.backward, shape.problem.mask_gradient, shape.problem.mask_axes) for shape in shapes}
+    assert rows == {(False, False, "hqk"), (True, True, "hqk")}
+
+
 def test_a_paged_call_keeps_its_page_size(tmp_path):
     q, cache = torch.randn(3, 1, 4, 16).half(), torch.randn(6, 16, 2, 16).half()
     table, lengths = torch.arange(6).view(3, 2).int(), torch.tensor([5, 32, 20]).int()

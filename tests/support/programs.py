@@ -202,6 +202,7 @@ TRANSFORMERS = {
     "modernbert": _text_model("modernbert", intermediate_size=WIDTH, local_attention=8, cls_token_id=1, sep_token_id=2),
     "bart": Program(partial(_transformers, "bart", **_BART), _read_and_write),
 }
+T5 = Program(partial(_transformers, "t5", d_kv=DIM, d_ff=WIDTH, num_decoder_layers=1), _read_and_write)
 
 PROGRAMS = TORCH | TIMM | DIFFUSERS | TRANSFORMERS
 

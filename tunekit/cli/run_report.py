@@ -15,7 +15,7 @@ ADVICE = {
     "SDPA beat": "nothing to do, as SDPA was measured to be faster",
     "torch.float": "run the model in fp16 or bf16, or under autocast",
     "tensors are on": "move the model to an NVIDIA GPU",
-    "needs a gradient": "no kernel trains a bias, such as T5's. If you are not training, use torch.no_grad()",
+    "needs a gradient": "no kernel trains that tensor. If you are not training, use torch.no_grad()",
     "dropout is on": (
         "torch.nn's layers make a boolean mask additive too. Set the attention's own dropout to 0, "
         "as in `layer.self_attn.dropout = 0`"

@@ -19,7 +19,7 @@ from tunekit.problem import Problem
 from tunekit.runtime import policy, routes
 from tunekit.runtime.eligibility import needs_gradients, why_no_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
+from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
 from tunekit.runtime.torch_private.sdpa_operator import UNPATCHED
 from tunekit.select.forms import padded, simplified
@@ -93,10 +93,9 @@ class Recorder:
         if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) == 0 or settings.dropout_p == 1:
             return
         problems = [simplified(padded(p))]
-        if trains:  # the backward pass finds the sinks in the LSE
-            problems.append(
-                replace(problems[0], backward=True, deterministic=bool(settings.deterministic), sinks=False)
-            )
+        if trains:
+            mask_shape = None if operands.mask is None else operands.mask.shape
+            problems.append(backward_of(problems[0], bool(settings.deterministic), learns_mask(operands), mask_shape))
         with self._lock:
             self.too_wide += too_wide
             for problem in problems:

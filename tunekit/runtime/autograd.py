@@ -55,10 +55,12 @@ def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str,
     assert saved.saved_out is not None
     saved = saved._replace(d_out=torch.zeros_like(saved.saved_out) if d_out is None else d_out, d_lse=d_lse)
     operands = saved._replace(sinks=None)  # the LSE includes them
+    learned = saved.mask is not None and saved.mask.requires_grad
+    settings = ctx.settings._replace(mask_gradient=True) if learned else ctx.settings
     if torch.is_grad_enabled() or why_only_pytorch_can(operands):  # a second derivative, a tracer, vmap or a mode
-        results = backward_op(*flattened(operands, ctx.settings))
+        results = backward_op(*flattened(operands, settings))[: None if learned else -1]
     else:
-        results = serve_backward(operands, ctx.settings)
+        results = serve_backward(operands, settings)
     found = dict(zip(_GRADIENTS_OF, results, strict=False))
     return found if saved.sinks is None else found | {"sinks": _sinks_gradient(saved)}
 

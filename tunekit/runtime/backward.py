@@ -51,18 +51,23 @@ def _differentiated(operands: Operands) -> list[Tensor]:
     return [getattr(operands, name) for name in GRADIENTS]
 
 
-@torch.library.custom_op("tunekit::attention_backward", mutates_args=(), schema=schema(results=len(GRADIENTS)))
+@torch.library.custom_op("tunekit::attention_backward", mutates_args=(), schema=schema(results=len(GRADIENTS) + 1))
 def backward_op(*arguments: Any) -> tuple[Tensor, ...]:
+    """The last result is the mask's gradient, which is empty unless it is asked for."""
     operands, settings = unflattened(arguments)
     with torch.no_grad():
-        pairs = zip(serve_backward(operands, settings), _differentiated(operands), strict=True)
-    return tuple(with_strides(gradient, strides_like(x, x.shape[-1])) for gradient, x in pairs)
+        results = serve_backward(operands, settings)
+    pairs = zip(results, _differentiated(operands), strict=False)
+    d_mask = results[-1].contiguous() if settings.mask_gradient else operands.q.new_empty(0)
+    return *(with_strides(gradient, strides_like(x, x.shape[-1])) for gradient, x in pairs), d_mask
 
 
 @backward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    operands, _ = unflattened(arguments)
-    return tuple(x.new_empty_strided(x.shape, strides_like(x, x.shape[-1])) for x in _differentiated(operands))
+    operands, settings = unflattened(arguments)
+    mask = operands.mask if settings.mask_gradient else None
+    d_mask = operands.q.new_empty(0) if mask is None else mask.new_empty(mask.shape)
+    return *(x.new_empty_strided(x.shape, strides_like(x, x.shape[-1])) for x in _differentiated(operands)), d_mask
 
 
 def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:

@@ -13,7 +13,7 @@ from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import needs_gradients, why_pytorch
 from tunekit.runtime.fallback import guard_gradient, readable
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Description, Operands, feature_flags, sizes_of
+from tunekit.runtime.inputs.operands import Description, Operands, backward_of, feature_flags, learns_mask, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.operators import attention_op
 from tunekit.runtime.planning import plan_for_training
@@ -69,16 +69,23 @@ def _has_backward_kernel(operands: Operands, settings: Settings) -> bool:
     for name, size in zip(_USUAL_SIZES, sizes_of(operands, settings)[:5], strict=True):
         flags[name] = guard_scalar(size) if has_static_value(size) else None
     flags["dim"], flags["v_dim"] = guard_scalar(operands.q.shape[-1]), guard_scalar(operands.v.shape[-1])
-    table, device = table_name(settings.table), operands.q.device
-    return _kernels_train(table, device, settings.return_lse, bool(settings.deterministic), **flags)  # type: ignore[no-any-return]
+    flags |= {"deterministic": bool(settings.deterministic), "mask_gradient": learns_mask(operands)}
+    mask_shape = None
+    if operands.mask is not None:  # only its axes of size 1 count
+        mask_shape = tuple([guard_scalar(size) if has_static_value(size) else 2 for size in operands.mask.shape])
+    return _kernels_train(table_name(settings.table), operands.q.device, settings.return_lse, mask_shape, **flags)  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _kernels_train(table: str | None, device: torch.device, lse: bool, deterministic: bool, **flags: Any) -> bool:
+def _kernels_train(
+    table: str | None, device: torch.device, lse: bool, mask_shape: tuple[int, ...] | None, **flags: Any
+) -> bool:
     flags |= {name: usual if flags[name] else None for name, usual in _USUAL_FEATURES.items()}
     flags |= {name: flags[name] or usual for name, usual in _USUAL_SIZES.items()}
     if flags["heads"] % flags["kv_heads"]:  # only one of them is known
         flags["kv_heads"] = flags["heads"]
+    deterministic, learned = flags.pop("deterministic"), flags.pop("mask_gradient")
     chooser, problem = chooser_for(current_policy(), table_named(table)), padded(Problem(**flags))
     description = Description(problem, Call.typical(problem)._replace(lse=lse))
-    return plan_for_training(chooser, description, deterministic, device)[1] is not None
+    backward = backward_of(problem, deterministic, learned, mask_shape)
+    return plan_for_training(chooser, description, backward, device)[1] is not None

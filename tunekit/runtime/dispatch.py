@@ -15,7 +15,7 @@ from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, nested
 from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel
 from tunekit.runtime.inputs.normalise import normalised, restored
-from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.planning import plan_for, plan_for_training
@@ -102,7 +102,9 @@ def _decide(given: Operands, as_given: Settings, policy: Policy) -> tuple[Explan
         laid_out = for_kernel(operands)
         description, device = describe(laid_out, settings), operands.q.device
         if trains:
-            explanation, plan = plan_for_training(chooser, description, bool(settings.deterministic), device)
+            mask_shape = None if operands.mask is None else operands.mask.shape
+            backward = backward_of(description.problem, bool(settings.deterministic), learns_mask(operands), mask_shape)
+            explanation, plan = plan_for_training(chooser, description, backward, device)
         else:
             explanation, plan = plan_for(chooser, description, device)
 

@@ -10,7 +10,7 @@ from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform, in_jit_trace
 
-DIFFERENTIABLE = (*GRADIENTS, "sinks")  # the last by PyTorch, from the kernels' LSE
+DIFFERENTIABLE = (*GRADIENTS, "mask", "sinks")  # the last by PyTorch, from the kernels' LSE
 
 
 def needs_gradients(operands: Operands) -> bool:
@@ -42,13 +42,7 @@ def why_pytorch(operands: Operands, settings: Settings) -> str | None:
         return "the paged cache's rows are not contiguous, or its head dim or a stride is no multiple of 16 bytes"
     if settings.dropout_p == 1:
         return "dropout drops every weight"
-    if needs_gradients(operands) and (reason := why_no_gradients(operands)):
-        return reason
-    additive = operands.mask is not None and operands.mask.dtype != torch.bool
-    if settings.dropout_p > 0 and additive and operands.dropout_seed is None:  # with a seed, the caller has decided
-        # Checkpointing may run the call once with no gradients, and then with a bias that needs one.
-        return "dropout is on and the mask is additive"
-    return None
+    return why_no_gradients(operands) if needs_gradients(operands) else None
 
 
 def why_too_large(operands: Operands, settings: Settings) -> str | None:

@@ -1,6 +1,5 @@
 """From a described call to the plan that serves it."""
 
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -8,13 +7,14 @@ import torch
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.forward.parts import MAX_DIM
-from tunekit.problem import SDPA_FEATURES
+from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.explanation import Explanation, by_pytorch
 from tunekit.runtime.inputs.operands import Description
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.launch.planner import make_plan
 from tunekit.select.choice import Chooser
+from tunekit.select.forms import twins
 
 TOO_WIDE = f"a head dim is above {MAX_DIM}"
 _name = lru_cache(maxsize=1024)(str)
@@ -43,13 +43,13 @@ def plan_for(
 
 
 def plan_for_training(
-    chooser: Chooser, forward: Description, deterministic: bool, device: torch.device
+    chooser: Chooser, forward: Description, backward: Problem, device: torch.device
 ) -> tuple[Explanation, Plan | None]:
     """That of the forward pass, with the LSE, once a kernel for the backward pass has been loaded too."""
     problem, call = forward
-    sdpa_can = not (call.lse or deterministic) and problem.spec.features <= SDPA_FEATURES
-    backward = replace(problem, backward=True, deterministic=deterministic, sinks=False)
-    explanation, plan = plan_for(chooser, Description(backward, Call.typical(backward)), device, or_sdpa=sdpa_can)
-    if plan is None:
-        return by_pytorch(f"for the backward pass, {explanation.reason}"), None
+    sdpa_can = not (call.lse or backward.deterministic) and problem.spec.features <= SDPA_FEATURES
+    for each in (backward, *twins(backward)):
+        explanation, plan = plan_for(chooser, Description(each, Call.typical(each)), device, or_sdpa=sdpa_can)
+        if plan is None:
+            return by_pytorch(f"for the backward pass, {explanation.reason}"), None
     return plan_for(chooser, Description(problem, call._replace(lse=True)), device)

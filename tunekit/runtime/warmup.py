@@ -42,9 +42,9 @@ def warmup(
 def _warm_up(chooser: Chooser, problem: Problem, device: torch.device) -> Explanation:
     """A backward problem brings its forward pass along, which then gives the LSE."""
     if problem.backward:
-        problem, forward = passes(problem)
+        problem, forward, *_ = passes(problem)
         description = Description(forward, Call.typical(forward))
-        explanation, plan = plan_for_training(chooser, description, problem.deterministic, device)
+        explanation, plan = plan_for_training(chooser, description, problem, device)
         if plan is None:
             return explanation
         _build_stand_ins(chooser, forward, True, device)

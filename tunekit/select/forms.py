@@ -37,11 +37,22 @@ def padded(problem: Problem) -> Problem:
 
 
 def passes(problem: Problem) -> list[Problem]:
-    """What the runtime poses for a problem: itself, and after a backward one its forward pass."""
+    """What the runtime poses for a problem: itself, and after a backward one its forward pass and `twins`."""
     if not problem.backward:
         return [problem]
     backward = replace(problem, sinks=False)  # sinks reach it only through the LSE
-    return [backward, problem.forward]
+    return [backward, problem.forward, *twins(backward)]
+
+
+def twins(backward: Problem) -> list[Problem]:
+    """Those that kernels must serve too, if they are to serve this one.
+
+    Checkpointing runs a call with no gradients, when nothing shows that its bias is learned, and then with them. Both
+    runs must drop the same weights, so with dropout a learned bias and a frozen one go the same way.
+    """
+    if not (backward.dropout and backward.spec.additive):
+        return []
+    return [replace(backward, mask_gradient=not backward.mask_gradient)]
 
 
 def pytorch_fuses(problem: Problem, lse: bool) -> bool:

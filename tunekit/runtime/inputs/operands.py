@@ -1,6 +1,7 @@
 """A normalised call, described as numbers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from tunekit.kernels.tensors import GRADIENTS
 from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, resized
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.select.forms import twins
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "e4m3": torch.float8_e4m3fn}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -79,6 +81,19 @@ def describe(operands: Operands, settings: Settings) -> Description:
 
     problem = Problem(batch, heads, kv_heads, seq, kv_seq, dim, v_dim, **flags)
     return Description(problem, Call(*sizes, **call))
+
+
+def learns_mask(operands: Operands) -> bool:
+    return torch.is_grad_enabled() and operands.mask is not None and operands.mask.requires_grad
+
+
+def backward_of(forward: Problem, deterministic: bool, learned: bool, mask_shape: Sequence[int] | None) -> Problem:
+    """It finds the sinks in the LSE. A mask that is learned, or may be, counts as varying where it is expanded."""
+    backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
+    if mask_shape is None or not (learned or twins(backward)):
+        return backward
+    axes = _mask_axes(mask_strides_of(mask_shape), (forward.batch, forward.heads, forward.seq, forward.kv_seq))
+    return replace(backward, mask_gradient=learned, mask_axes=axes)
 
 
 def described_again(earlier: Description, operands: Sequence[Any]) -> Description:
