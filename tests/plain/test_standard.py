@@ -14,6 +14,7 @@ from tests.support.search import GPU, SimulatedWorker, simulate
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
 from tunekit.table import load_table
+from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 from tunekit.tuning.workers.card import Card
@@ -34,14 +35,15 @@ def selected():
 
 def test_the_benchmarks_rows_come_early_and_the_rest_cover_odd_heads_in_both_passes():
     kinds = [shape.extra["kind"] for shape in standard_shapes()]
-    assert kinds[0] == BENCHMARK not in kinds[len(kinds) // 3 :]
+    assert kinds[0] == BENCHMARK not in kinds[len(kinds) // 2 :]
+    assert set(kinds[: len(kinds) * 3 // 4]) == set(kinds)
     problems = [shape.problem for shape in standard_shapes()]
     for backward in (False, True):
         own = [problem for problem in problems if problem.backward == backward]
         assert {(each.dim, each.v_dim) for each in own} >= {(16, 16), (24, 24), (48, 48), (512, 512), (96, 64)}
         assert {each.heads // each.kv_heads for each in own} >= {1, 3, 7, 12, 71}
     assert any(each.paged and each.kv_seq > 100 * each.groups[0].keys for each in problems)
-    assert {each.spec for each in problems[: len(problems) * 3 // 4]} == {each.spec for each in problems}
+    assert {each.spec for each in problems[: len(problems) * 9 // 10]} == {each.spec for each in problems}
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
@@ -55,6 +57,13 @@ def test_the_problems_of_a_spec_race_the_same_few_configs_which_the_card_can_run
         assert shape.extra["kind"] == BENCHMARK or fields.setdefault(spec, chosen) == chosen
 
 
+def test_each_favourite_joins_some_portfolio():
+    shapes = [shape for shape in standard_shapes() if shape.problem.dim in (32, 128) and not shape.problem.causal]
+    raced = {each for chosen in entrants(shapes, shipped().entries, for_arch("sm_90")) for each in chosen}
+    for _, knobs in FAVOURITES:
+        assert any(knobs.items() <= each.config.items() for each in raced), knobs
+
+
 def test_a_benchmark_row_races_the_winner_of_its_entry():
     rows = [shape for shape in standard_shapes() if shape.extra["kind"] == BENCHMARK]
     entries = {entry.problem: entry for entry in shipped() if entry.config}
@@ -65,12 +74,12 @@ def test_a_benchmark_row_races_the_winner_of_its_entry():
 
 def test_each_entry_keeps_all_that_raced_and_the_gain_of_each_kind_is_shown(card, capsys):
     card.time = lambda problem, candidate: 250.0
-    status, out, _ = run(capsys, "search", "--shapes", "standard", "--dim", "64", "--ragged", "padded")
+    status, out, _ = run(capsys, "search", "--shapes", "standard", "--dim", "48")
     table = tunekit.load_table("results")
     assert (status, len(table)) == (0, len(card.finals))
     assert Counter(len(entry.leaders) for entry in table) == Counter(map(len, card.finals))
     assert max(map(len, card.finals)) > 4  # which an ordinary search would keep
-    assert f"ragged {len(table)} 4.00x 4.00x 0" in " ".join(out.split())
+    assert f"backward {len(selected())} 4.00x 4.00x 0" in " ".join(out.split())
 
 
 def test_the_workers_of_a_card_each_keep_to_a_spec_while_both_have_work(card, monkeypatch, capsys):

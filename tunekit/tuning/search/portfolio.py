@@ -20,18 +20,20 @@ from tunekit.problem import Problem, Spec
 from tunekit.shapes import Shape
 from tunekit.table import Choice, Entry
 from tunekit.tuning.search.candidates import Grid
+from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.space import load_space
 from tunekit.tuning.search.standard import BENCHMARK
 from tunekit.tuning.workers.outcomes import Candidate
 
-_OWN_LEADERS = 4  # of a benchmark row's entry, which race beside the portfolio
+_OWN_LEADERS = 2  # of a benchmark row's entry, which race beside the portfolio
+_LEAST_SIZE = 3
 _MOST_ENTRIES = 100  # that a spec learns from
-_FEW_ROWS = 64  # a tile of no more rows also serves decodes
+_FEW_ROWS = 64  # a tile of so many rows also serves decodes
 # What a config is taken to lose where it did not race: against a raced one with its tile, and otherwise.
 _SAME_TILE_LOSS, _UNKNOWN_LOSS = 0.04, 0.35
 _DEFAULT_LOSS, _DEFAULT_WEIGHT = 0.15, 0.2  # a family's default counts as a weak entry for its problem
 _OTHER_FEATURE_WEIGHT = 0.1
-_LONG_US, _LONG_WEIGHT = 30, 3  # long prefills take most of a model's time, so their few percent count for more
+_LONG_US, _LONG_WEIGHT = 30, 5  # long prefills take most of a model's time, so their few percent count for more
 
 _space_of = cache(load_space)
 
@@ -57,12 +59,12 @@ def entrants(shapes: Sequence[Shape], entries: Sequence[Entry], target: Target) 
         if spec in drawn and spec not in portfolios:
             portfolios[spec] = _portfolio(drawn[spec], entries, target, _size(len(drawn[spec])))
         chosen = list(dict.fromkeys([*leaders, *portfolios.get(spec, ())]))
-        yield chosen or _portfolio([problem], entries, target, _OWN_LEADERS)
+        yield chosen or _portfolio([problem], entries, target, _LEAST_SIZE)
 
 
 def _size(problems: int) -> int:
-    """Of a portfolio: 4 configs for 7 problems, and 11 for 40."""
-    return round(1.7 * math.sqrt(problems))
+    """Of a portfolio: 3 configs for 6 problems, and 8 for 36."""
+    return max(round(1.4 * math.sqrt(problems)), _LEAST_SIZE)
 
 
 def _leaders(entry: Entry, target: Target) -> list[Candidate]:
@@ -80,18 +82,33 @@ def _portfolio(problems: Sequence[Problem], entries: Sequence[Entry], target: Ta
     evidence = list(_from_entries(spec, entries, families, target))
     is_known_card = any(entry.arch == target.arch for entry in entries)
     for problem, family in itertools.product(problems, families[: 1 if is_known_card else 2]):
-        default = family.at_other_sizes(_for_groups(family.complete(family.default(problem, target)), problem, spec))
+        default = family.at_other_sizes(_for_decodes(family.complete(family.default(problem, target)), problem, spec))
         evidence.append(_Evidence(_DEFAULT_WEIGHT, {Candidate(family.name, default): _DEFAULT_LOSS}))
-    chosen = _cover(evidence, size)
+    known = _cover(evidence, [], 2 * size)
+    suited = [each.knobs for each in FAVOURITES if any(map(each.suits, problems))]
+    favourites = list(dict.fromkeys(filter(None, (_like(knobs, known, spec, target) for knobs in suited))))
+    size += len(favourites) // 2
+    chosen = _cover(evidence, favourites, size)
     if len(chosen) < size:
         by_turns = itertools.zip_longest(*(_neighbours(each, spec, target) for each in chosen))
         chosen = list(dict.fromkeys([*chosen, *filter(None, itertools.chain(*by_turns))]))
     return chosen[:size]
 
 
-def _cover(evidence: Sequence[_Evidence], size: int) -> list[Candidate]:
-    """Greedily: each config is the one that most lowers the weighted loss of the best so far."""
-    tiles = {candidate: _tile(candidate) for each in evidence for candidate in each.losses}
+def _like(knobs: Config, known: Sequence[Candidate], spec: Spec, target: Target) -> Candidate | None:
+    """A working config with these knobs. It takes the others from the known one that is most like it."""
+    for each in sorted(known, key=lambda each: len(knobs.items() - each.config.items())):
+        if knobs.keys() <= each.config.keys():
+            changed = _adapted(Candidate(each.family, {**each.config, **knobs}), spec, target)
+            if changed and knobs.items() <= changed.config.items():
+                return changed
+    return None
+
+
+def _cover(evidence: Sequence[_Evidence], given: Sequence[Candidate], size: int) -> list[Candidate]:
+    """Greedily: each config after the given ones is the one that most lowers the weighted loss of the best so far."""
+    raced_somewhere = (candidate for each in evidence for candidate in each.losses)
+    tiles = {candidate: _tile(candidate) for candidate in (*given, *raced_somewhere)}
     losses: dict[Candidate, list[float]] = {candidate: [] for candidate in tiles}
     for _, raced in evidence:
         of_tile = {tiles[each]: raced[each] + _SAME_TILE_LOSS for each in sorted(raced, key=lambda each: -raced[each])}
@@ -105,7 +122,7 @@ def _cover(evidence: Sequence[_Evidence], size: int) -> list[Candidate]:
 
     chosen: list[Candidate] = []
     while losses and len(chosen) < size:
-        chosen.append(best := max(losses, key=gain))
+        chosen.append(best := given[len(chosen)] if len(chosen) < len(given) else max(losses, key=gain))
         least = list(map(min, least, losses.pop(best)))
     return chosen
 
@@ -120,7 +137,7 @@ def _from_entries(spec: Spec, entries: Iterable[Entry], families: list[Family], 
     for weight, entry in sorted(weighed, key=lambda pair: -pair[0])[:_MOST_ENTRIES]:
         times: dict[Candidate, float] = {}
         for family, choice, config in _stored(entry, families):
-            if candidate := _adapted(Candidate(family.name, _for_groups(config, entry.problem, spec)), spec, target):
+            if candidate := _adapted(Candidate(family.name, _for_decodes(config, entry.problem, spec)), spec, target):
                 times.setdefault(candidate, choice.time_us)
         if times:
             best_us = min(times.values())
@@ -149,12 +166,13 @@ def _stored(entry: Entry, families: Iterable[Family]) -> Iterator[tuple[Family, 
                 yield family, choice, family.complete(choice.config)
 
 
-def _for_groups(config: Config, measured_on: Problem, spec: Spec) -> Config:
-    """A small tile that met no groups is made to pack them, or each head of a decode would read K and V again."""
+def _for_decodes(config: Config, measured_on: Problem, spec: Spec) -> Config:
+    """A small tile is made to suit any decode: it packs groups even if it met none, and can split its keys."""
+    if not {"pack_heads", "split_keys"} <= config.keys() or config["block_m"] != _FEW_ROWS:
+        return config
     met_no_groups = measured_on.heads == measured_on.kv_heads
-    if "pack_heads" in config and met_no_groups and int(config["block_m"]) <= _FEW_ROWS and spec.mask != "additive":
-        return {**config, "pack_heads": True}
-    return config
+    packs = config["pack_heads"] or (met_no_groups and not spec.additive)
+    return {**config, "pack_heads": packs, "split_keys": config["split_keys"] or 1}
 
 
 def _adapted(candidate: Candidate, spec: Spec, target: Target) -> Candidate | None:

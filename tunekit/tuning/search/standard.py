@@ -47,7 +47,8 @@ ENCODING = (*PREFILLS[:4], CROSS, *PREFILLS[4:])
 STEPS = (SPECULATIVE, MEDIUM, CHUNK, SPECULATIVE, LONG, FEW)
 
 COMMON = (64, 128)
-RARER = (256, 96, 80, 72, 32, 40, (192, 128), 160, 16, 512, 192, 112, 48, 24, (96, 64), (32, 64))
+RARER = (256, 96, 80, 72, 32, (192, 128), 512, 16)
+RAREST = (40, 160, 48, 24, 192, 112, (96, 64))
 GROUPS = (1, 4, 1, 8, 3, 1, 7, 12, 1, 2, 16, 71)  # query heads for each K/V head
 
 TRAINS, IS_CAUSAL = {"backward": True}, {"causal": True}
@@ -70,10 +71,10 @@ class Series(NamedTuple):
 
 # The most useful first.
 SERIES = (
-    Series("forward", COMMON, 40, FULL, {}),
-    Series("forward", COMMON, 26, CAUSAL, IS_CAUSAL),
-    Series("backward", COMMON, 20, ENCODING, TRAINS),
-    Series("backward", COMMON, 24, PREFILLS, TRAINS | IS_CAUSAL),
+    Series("forward", COMMON, 36, FULL, {}),
+    Series("forward", COMMON, 20, CAUSAL, IS_CAUSAL),
+    Series("backward", COMMON, 16, ENCODING, TRAINS),
+    Series("backward", COMMON, 18, PREFILLS, TRAINS | IS_CAUSAL),
     Series("padding mask", COMMON, 18, FULL, PADDING),
     Series("padding mask, backward", COMMON, 10, PREFILLS, PADDING | TRAINS),
     Series("bias", (*COMMON, 32), 14, PREFILLS, BIAS),
@@ -83,28 +84,32 @@ SERIES = (
     Series("paged", COMMON, 12, STEPS, PAGES),
     Series("ragged", COMMON, 8, PREFILLS, PACKED | IS_CAUSAL),
     Series("ragged, backward", COMMON, 8, PREFILLS, PACKED | IS_CAUSAL | TRAINS),
-    Series("forward", RARER, 14, FULL, {}),
-    Series("forward", RARER, 8, CAUSAL, IS_CAUSAL),
-    Series("backward", RARER, 7, ENCODING, TRAINS),
-    Series("backward", RARER, 7, PREFILLS, TRAINS | IS_CAUSAL),
-    Series("padding mask", (256, 80, 96, 32), 9, FULL, PADDING),
+    Series("forward", RARER, 12, FULL, {}),
+    Series("forward", RARER, 6, CAUSAL, IS_CAUSAL),
+    Series("backward", RARER, 6, ENCODING, TRAINS),
+    Series("backward", RARER, 6, PREFILLS, TRAINS | IS_CAUSAL),
+    Series("padding mask", (256, 80, 32), 8, FULL, PADDING),
     Series("padding mask", COMMON, 6, FULL, PADDING | {"mask": "additive"}),
     Series("padding mask, backward", (256,), 7, PREFILLS, PADDING | TRAINS),
-    Series("bias", (80, 96, 256), 8, PREFILLS, BIAS),
-    Series("paged", (256, 96, 512), 8, DECODES, PAGES),
-    Series("paged", (256,), 8, STEPS, PAGES),
-    Series("ragged", COMMON, 8, PREFILLS, PACKED),
-    Series("ragged, backward", COMMON, 6, PREFILLS, PACKED | TRAINS),
-    Series("ragged", COMMON, 8, FULL, PADDED),
-    Series("ragged", COMMON, 6, PREFILLS, PADDED | IS_CAUSAL),
-    Series("window", (*COMMON, 256), 6, (LONG, FEW_LONG), WINDOW),
+    Series("bias", (80, 256), 6, PREFILLS, BIAS),
+    Series("paged", (256, 512), 6, DECODES, PAGES),
+    Series("paged", (256,), 6, STEPS, PAGES),
+    Series("ragged", COMMON, 6, PREFILLS, PACKED),
+    Series("ragged, backward", COMMON, 4, PREFILLS, PACKED | TRAINS),
+    Series("ragged", COMMON, 6, FULL, PADDED),
+    Series("ragged", COMMON, 4, PREFILLS, PADDED | IS_CAUSAL),
+    Series("window", (*COMMON, 256), 4, (LONG, FEW_LONG), WINDOW),
     Series("window", COMMON, 4, (DECODE,), WINDOW | {"window_left": (127, 511)}),
     Series("window", (64,), 4, (MEDIUM, LONG), {"window_left": 64, "window_right": 64}),
     Series("window, backward", (128, 256), 4, (LONG,), WINDOW | TRAINS),
-    Series("deterministic", COMMON, 5, PREFILLS, TRAINS | {"deterministic": True}),
-    Series("deterministic", COMMON, 5, PREFILLS, TRAINS | IS_CAUSAL | {"deterministic": True}),
+    Series("deterministic", COMMON, 3, PREFILLS, TRAINS | {"deterministic": True}),
+    Series("deterministic", COMMON, 3, PREFILLS, TRAINS | IS_CAUSAL | {"deterministic": True}),
     Series("paged, e4m3", COMMON, 6, DECODES, PAGES | {"kv_dtype": "e4m3"}),
     Series("paged, e4m3", COMMON, 4, STEPS, PAGES | {"kv_dtype": "e4m3"}),
+    Series("forward", RAREST, 8, FULL, {}),
+    Series("backward", RAREST, 4, ENCODING, TRAINS),
+    Series("forward", RAREST, 4, CAUSAL, IS_CAUSAL),
+    Series("backward", RAREST, 4, PREFILLS, TRAINS | IS_CAUSAL),
 )
 BENCHMARK = "benchmark row"  # the kind of those
 
@@ -113,7 +118,7 @@ _MOST_WORK, _MOST_UNFUSED_WORK = 2**37, 2**35
 _MOST_ELEMENTS = 2**27  # of Q, and of K
 _WIDEST_GROUP = 2**13  # heads times head dim
 _TABLE_WIDTHS = (None, None, 32_768, 131_072)  # keys that a page table has room for
-_FIRST_ROUND = 0.6  # of each series
+_FIRST_ROUND = 0.6  # of each series, or all of it where its head dim is a common one
 # A stage has some of the benchmarks' rows, which keep the compilers busy, and some series, which keep the card busy.
 # The series' problems alternate, so that each of a card's workers takes another.
 _STAGE_ROWS, _STAGE_SERIES = 20, 8
@@ -126,7 +131,7 @@ def standard_shapes() -> tuple[Shape, ...]:
     specs = [(series, dims) for series in SERIES for dims in series.dims]
     for place, (series, dims) in enumerate(specs):
         for number, shape in enumerate(_drawn(series, dims)):
-            is_later = number >= _FIRST_ROUND * series.problems
+            is_later = dims not in COMMON and number >= _FIRST_ROUND * series.problems
             placed.append(((is_later, place // _STAGE_SERIES, number), shape))
     shapes: dict[Problem, Shape] = {}
     for _, shape in sorted(placed, key=lambda pair: pair[0]):
