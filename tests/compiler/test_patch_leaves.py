@@ -134,6 +134,14 @@ def test_dropout_with_a_mask_that_was_traced_as_boolean_is_served(server, leaf):
     assert kernel_calls() == 2
 
 
+@pytest.mark.parametrize("server", servers(("cpu", "triton")), indirect=True)
+def test_dropout_of_every_weight_is_left_to_pytorch(server):
+    q, k, v = inputs(server)
+    with tunekit.patch_sdpa(), pytest.raises(NotImplementedError, match="PyTorch's kernel"):
+        LEAVES["cudnn"](q, k, v, padding(q), 1.0, False)
+    assert tunekit.stats() == {"kernels": {}, "fallbacks": {"dropout drops every weight": 1}}
+
+
 @pytest.mark.parametrize("leaf", LEAVES)
 def test_inductors_checks_of_the_results_hold(server, leaf):
     torch.compiler.reset()

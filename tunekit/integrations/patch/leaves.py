@@ -133,7 +133,7 @@ def _eager_tally(call: ForwardCall) -> Tally:
         return UNCLEAR
 
     operands, settings = _arguments(call)
-    if call.mask is not None:
+    if call.mask is not None and call.dropout_p < 1:
         settings = settings._replace(dropout_p=0.0)  # the rule on dropout with an additive mask is for learned ones
     trains = (bool(call.trains) or call.dropout_p > 0) and not call.q.is_inference()
     if trains:
