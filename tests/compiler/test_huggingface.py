@@ -192,6 +192,21 @@ def test_documents_with_offsets_are_kept_apart_beside_any_mask(way):
     torch.testing.assert_close(ours(**batch)[0][:, :13], each_alone(eager), atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_documents_with_only_positions_are_kept_apart_though_there_is_a_cache(seen):
+    eager, ours = twins("gemma2")
+    batch = {name: flattened()[name] for name in ("input_ids", "position_ids")}
+    torch.testing.assert_close(ours(**batch, use_cache=True)[0], each_alone(eager), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("positions", [[0, 0, 0, 0, 0], [0, 1, 1, 0, 4], [0, 1, 7, 8, 9]])
+@torch.no_grad()
+def test_other_positions_make_no_documents(positions):
+    tokens, positions = prompts("none", length=5)[0][:1], torch.tensor([positions])
+    eager, ours = (model(tokens, position_ids=positions, use_cache=True)[0] for model in twins("llama"))
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=0)
+
+
 def test_chunks_that_would_not_start_with_each_document_are_refused():
     with pytest.raises(tunekit.TunekitError, match="use use_cache=False"):
         twins("llama4_text")[1](**flattened())

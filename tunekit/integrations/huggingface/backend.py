@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.huggingface.batching import attend_batched, keep_for_batching
-from tunekit.integrations.huggingface.documents import check_chunks, has_documents, within_documents
+from tunekit.integrations.huggingface.documents import check_chunks, has_documents, within_documents, within_positions
 from tunekit.integrations.huggingface.masks import Arguments, arguments_of, as_tensor, make_mask
 from tunekit.runtime.attention import attention, attention_varlen, traced_or_served
 from tunekit.runtime.inputs.operands import Operands
@@ -112,6 +112,8 @@ def attention_forward(
     if has_documents(module, query, key, arguments, others):
         check_chunks(module, key.shape[2], others)
         arguments = within_documents(query, key, attention_mask, arguments, others, may_pack=plain_scores)
+    elif plain_scores:
+        arguments = within_positions(query, attention_mask, arguments, others.get("position_ids"))
     arguments = arguments | common
     if "offsets" in arguments:
         return _packed(query, key, value, arguments), None

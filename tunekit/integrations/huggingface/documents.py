@@ -1,6 +1,6 @@
-"""Documents that share a row, where a model is given their offsets as `cu_seq_lens_q` and `cu_seq_lens_k`.
+"""Documents that share a row, where transformers puts them into no mask and leaves them to flash attention.
 
-transformers puts those into no mask. It hands them to each layer, for flash attention.
+Each layer is then given their offsets, as `cu_seq_lens_q` and `cu_seq_lens_k`, or positions that start anew.
 """
 
 import math
@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.integrations.huggingface.masks import Arguments, as_tensor, full_mask
+from tunekit.integrations.huggingface.masks import (
+    Arguments,
+    LazyMask,
+    as_packed,
+    as_tensor,
+    full_mask,
+    may_read_on_host,
+)
 
 _PACKABLE = {"is_causal", "window_size", "offsets", "longest"}
 
@@ -56,6 +63,30 @@ def within_documents(
         return arguments | {"attn_mask": same}
     given = arguments["attn_mask"] if arguments.keys() - {"mask_plan"} == {"attn_mask"} else as_tensor(mask)
     return full_mask(given & same) if given.dtype == torch.bool else {"attn_mask": torch.where(same, given, -math.inf)}
+
+
+def within_positions(query: Tensor, mask: Tensor | None, arguments: Arguments, positions: Any) -> Arguments:
+    """`arguments`, packed if the positions of one causal row restart. transformers looks only with no cache.
+
+    A compiled graph cannot look, and a full mask in case they do would slow every ordinary row.
+    """
+    if not may_read_on_host(query.device) or not isinstance(mask, LazyMask) or not isinstance(positions, Tensor):
+        return arguments
+    is_one_row = query.shape[0] == 1 and positions.shape == (1, query.shape[2])
+    if not is_one_row or arguments.keys() - {"window_size"} != {"is_causal"}:
+        return arguments
+    if mask.by_positions is None:
+        documents = _documents_by_positions(positions)
+        mask.by_positions = (as_packed(arguments, documents) if documents.any() else None) or arguments
+    return mask.by_positions
+
+
+def _documents_by_positions(positions: Tensor) -> Tensor:
+    """All are 0 unless each position follows the one before it, or falls back to the lowest. Images have others."""
+    steps = positions.diff(prepend=positions[:, :1] - 1)
+    restarts = (positions == positions.min()) & (steps != 1)
+    is_packed = (restarts | (steps == 1)).all() & (steps < 0).any()
+    return (restarts & is_packed).cumsum(1)
 
 
 def _documents(tensor: Tensor, offsets: Tensor) -> Tensor:

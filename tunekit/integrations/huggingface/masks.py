@@ -28,6 +28,7 @@ class LazyMask(Tensor):
     arguments: Arguments
     write: Callable[[], Tensor]
     written: Tensor | None
+    by_positions: Arguments | None = None  # `arguments` within the documents that the first layer has found
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
@@ -219,10 +220,10 @@ def _arguments(rule: Rule, request: dict[str, Any]) -> Arguments | None:
     if isinstance(in_use, Tensor) or in_use != keys:
         arguments["kv_lengths"] = (torch.zeros(batch, dtype=torch.int32, device=device) + in_use).int()
 
-    may_read = _may_read_on_host(device)
+    may_read = may_read_on_host(device)
     if rule.documents is not None:
         packable = self_attention and padding is None and may_read and rule.documents.shape == (batch, keys)
-        return _packed(arguments, rule.documents) if packable else None
+        return as_packed(arguments, rule.documents) if packable else None
     if padding is None:
         return arguments
     real = padding[:, first_key : first_key + keys].bool()
@@ -245,14 +246,14 @@ def _all_real(real: Tensor, in_use: Tensor | int) -> bool:
     return bool(real.all())
 
 
-def _may_read_on_host(device: Any) -> bool:
+def may_read_on_host(device: Any) -> bool:
     if torch.compiler.is_compiling() or torch_private.in_function_transform():
         return False
     kind = torch.device(device).type
     return kind != "meta" and not (kind == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-def _packed(arguments: Arguments, documents: Tensor) -> Arguments | None:
+def as_packed(arguments: Arguments, documents: Tensor) -> Arguments | None:
     """The batch's rows, end to end, as one packed tensor."""
     steps = documents.diff(prepend=documents[:, :1] - 1).cpu()
     if (steps < 0).any():  # a document may then come in several pieces
