@@ -151,6 +151,9 @@ def test_who_serves_a_backward_pass():
     assert pick([lost(1.2, backward=True)], backward=True).variant is None
     assert pick([lost(1.2, backward=True)], backward=True, deterministic=True).borrowed
     assert pick([tuned()], backward=True).variant is None
+    frozen = {"backward": True, "mask": "additive"}
+    assert pick([lost(1.8, **frozen)], **frozen, mask_gradient=True).variant is not None
+    assert pick([lost(2.5, **frozen)], **frozen, mask_gradient=True).variant is None
     assert pick([plain], A100, backward=True, causal=True, dropout=0.1).variant is None
     for target in (CARD, A100):
         first = supporting(problem(backward=True, softcap=30).spec, target)[0]
