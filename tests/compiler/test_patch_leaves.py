@@ -9,7 +9,7 @@ from torch.autograd.graph import save_on_cpu
 
 import tunekit
 from tests.support.serving import servers, serving
-from tunekit.integrations.patch import leaves, state
+from tunekit.integrations.patch import leaves
 from tunekit.runtime.torch_private.sdpa_leaves import CUDNN, EFFICIENT, FLASH
 from tunekit.select.choice import Chooser
 from tunekit.select.prediction import Pick
@@ -27,7 +27,6 @@ LEAVES = {
 
 @pytest.fixture(params=servers(("cpu", "triton"), ("cuda", "cuda_sm90")))
 def server(request, monkeypatch):
-    monkeypatch.setattr(state, "traced_masks_were_boolean", set())
     if request.param[0] == "cuda":
         yield from serving(*request.param, monkeypatch)
         return
@@ -124,22 +123,39 @@ def test_the_backward_pass_drops_the_kernels_weights_after_the_patch_has_ended(s
 
 
 @pytest.mark.parametrize("leaf", ["cudnn", "efficient"])
-def test_dropout_with_a_mask_that_was_traced_as_boolean_is_served(server, leaf):
+def test_dropout_with_a_mask_is_served(server, leaf):
     q, k, v = inputs(server)
-    boolean = padding(q) == 0
     with tunekit.patch_sdpa():
-        with FakeTensorMode() as mode:
-            torch.nn.functional.scaled_dot_product_attention(*map(mode.from_tensor, (q, k, v, boolean)), 0.5)
         assert_one_dropout_in_both_passes(LEAVES[leaf](q, k, v, padding(q), 0.5, False)[0], v)
     assert kernel_calls() == 2
 
 
-@pytest.mark.parametrize("server", servers(("cpu", "triton")), indirect=True)
-def test_dropout_of_every_weight_is_left_to_pytorch(server):
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_a_learned_bias_gets_its_gradient_in_a_compiled_graph(server, dropout_p):
+    torch.compiler.reset()
     q, k, v = inputs(server)
-    with tunekit.patch_sdpa(), pytest.raises(NotImplementedError, match="PyTorch's kernel"):
-        LEAVES["cudnn"](q, k, v, padding(q), 1.0, False)
-    assert tunekit.stats() == {"kernels": {}, "fallbacks": {"dropout drops every weight": 1}}
+    q = q.detach()[:1].repeat(2, 1, 1, 1)
+    bias = server.tensors((1, 2, 20, 24))[0].requires_grad_()
+
+    def attend(q, k, v, bias):
+        return LEAVES["efficient"](q, k, v, bias[..., :20].expand(2, -1, -1, -1), dropout_p, False)[0]
+
+    with tunekit.patch_sdpa():
+        out = torch.compile(attend, fullgraph=True)(q, k, v, bias)
+        d_k, d_bias = torch.autograd.grad(out.square().sum(), (k, bias))
+    assert kernel_calls() == 2
+    # dK = scale * dS^T Q, whatever was dropped. The entries have one Q, and the bias has the sum of their dS.
+    torch.testing.assert_close(d_bias[0, ..., :20].mT @ q[0] / math.sqrt(32), d_k.sum(0), **CLOSE)
+
+
+@pytest.mark.parametrize("server", servers(("cpu", "triton")), indirect=True)
+def test_no_kernel_makes_a_backward_pass_without_the_lse(server):
+    q, k, v = inputs(server)
+    with tunekit.patch_sdpa():
+        LEAVES["efficient"](q, k, v, None, 0.0, False)  # from here on, backward passes are overridden too
+        out = aten._scaled_dot_product_efficient_attention(q, k, v, padding(q).requires_grad_(), False)[0]
+        with pytest.raises(NotImplementedError, match="PyTorch's kernel"):
+            out.sum().backward()
 
 
 @pytest.mark.parametrize("leaf", LEAVES)
@@ -182,24 +198,6 @@ def test_inductors_cuda_graphs_drop_new_weights_and_the_same_in_both_passes(serv
             seen.add(float(out.detach().float().sum()))
             assert_one_dropout_in_both_passes(out, v)
     assert len(seen) == 5 and 2 <= kernel_calls() < 10  # replays are not counted
-
-
-@gpu_only
-@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
-def test_a_learned_bias_gets_its_gradient_in_a_compiled_graph(server, dropout_p):
-    torch.compiler.reset()
-    q, k, v = inputs(server)
-    bias = (padding(q) + server.tensors((2, 20, 20))[0]).requires_grad_()
-
-    def gradients(attend):
-        torch.manual_seed(0)
-        return torch.autograd.grad(attend(q, k, v, bias, dropout_p).square().sum(), (q, k, v, bias))
-
-    compiled = torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="aot_eager")
-    wanted = gradients(compiled)
-    with tunekit.patch_sdpa():
-        torch.testing.assert_close(gradients(compiled), wanted, **CLOSE)
-    assert kernel_calls() == (0 if dropout_p else 1)
 
 
 @gpu_only

@@ -16,10 +16,6 @@ ADVICE = {
     "torch.float": "run the model in fp16 or bf16, or under autocast",
     "tensors are on": "move the model to an NVIDIA GPU",
     "needs a gradient": "no kernel trains that tensor. If you are not training, use torch.no_grad()",
-    "dropout is on": (
-        "torch.nn's layers make a boolean mask additive too. Set the attention's own dropout to 0, "
-        "as in `layer.self_attn.dropout = 0`"
-    ),
     "is nested": "give nn.TransformerEncoder enable_nested_tensor=False, and other layers plain tensors",
     "head dim is above": "nothing to do, as no kernel takes such a head, and tuning cannot add one",
     "turned off": "let `sdpa_kernel` allow a fused back end",

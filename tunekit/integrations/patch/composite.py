@@ -31,8 +31,8 @@ def _sdpa(*args: Any, **kwargs: Any) -> Any:
         return OVERRIDE.original(*args, **kwargs)
     has_dropout = len(args) > 4 and args[4]
     if has_dropout or not state.serving:
-        if in_dispatch_mode():
-            return _by_a_leaf(args, kwargs)
+        if in_dispatch_mode():  # PyTorch's composite calls a leaf, which is served once its tensors are plain
+            return OVERRIDE.original(*args, **kwargs)
         if not (has_dropout and state.serves_dropout(args[0].device, wanted=state.serving)):
             return _overheard(args, kwargs)
 
@@ -60,7 +60,7 @@ def is_unclear(mask: Tensor | None, is_causal: bool) -> bool:
 def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     has_subclass = any(tensor is not None and type(tensor) not in _PLAIN_TYPES for tensor in args[:4])
     if has_subclass or in_dispatch_mode():  # the tracers of torch.compile and torch.export are such modes
-        return _by_a_leaf(args, kwargs)
+        return OVERRIDE.original(*args, **kwargs)  # type: ignore[no-any-return]
     given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
     if sdpa_operator.only_math_is_allowed():  # the way to ask for second derivatives
         return _by_sdpa(_ONLY_MATH, args, kwargs)
@@ -113,13 +113,6 @@ def _by_sdpa(tally: Tally, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
     if out.requires_grad:
         count_backward_pass(out, tally)
     return out
-
-
-def _by_a_leaf(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """PyTorch's own composite, whose call of a leaf is served once it has come down to plain tensors."""
-    if len(args) > 4 and args[4] and args[3] is not None:
-        state.traced_masks_were_boolean.add(args[3].dtype == torch.bool)
-    return OVERRIDE.original(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def _overheard(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -16,15 +16,12 @@ from tunekit.integrations.patch.composite import UNCLEAR, is_unclear
 from tunekit.runtime import routes
 from tunekit.runtime.backward import serve_backward
 from tunekit.runtime.dispatch import route_of, serve
-from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
+from tunekit.runtime.explanation import Tally
 from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, autocast_dtype
-from tunekit.runtime.torch_private.sdpa_leaves import LEAVES, BackwardCall, ForwardCall, Leaf
+from tunekit.runtime.torch_private.sdpa_leaves import LEAVES, BackwardCall, ForwardCall, Leaf, mask_gradient_strides
 from tunekit.runtime.torch_private.sdpa_operator import UNPATCHED, Override, unpatched
-
-_MAY_BE_LEARNED = tally_of(by_pytorch("dropout is on and the mask is additive"))
-_IS_LEARNED = tally_of(by_pytorch("the mask tensor needs a gradient"))
 
 
 class PatchedLeaf:
@@ -45,14 +42,8 @@ class PatchedLeaf:
 
     def _tally_of(self, call: ForwardCall) -> Tally | None:
         """That of what serves the call; None if it is not made under a patch."""
-        serving = state.serving
-        if call.dropout_p:
-            # No kernel gives a bias its gradient, and PyTorch's backward pass cannot drop the weights that ours did.
-            may_be_learned = call.mask is not None and self._leaf.differentiates_masks
-            wanted = serving and (not may_be_learned or state.traced_masks_were_boolean == {True})
-            if not state.serves_dropout(call.q.device, wanted):
-                return _MAY_BE_LEARNED if serving and not wanted else None
-        elif not serving:
+        serving = state.serves_dropout(call.q.device, state.serving) if call.dropout_p else state.serving
+        if not serving:
             return None
         if call.is_causal and not self._leaf.aligns_top_left(call):
             return UNCLEAR
@@ -79,11 +70,14 @@ class PatchedLeaf:
 
     def _backward(self, *args: Any, **kwargs: Any) -> Any:
         call = self._leaf.backward_call(*args, **kwargs)
-        if not call.is_marked:
+        if not call.is_marked or not call.lse.numel():  # SDPA may ask for no LSE where only the bias is learned
             return self.backward_override.original(*args, **kwargs)
         if call.forward.dropout_p:
             return self._backward_by_kernel(call)
-        tally = _IS_LEARNED if call.mask_needs_gradient else unpatched(_eager_tally, call.forward)
+        forward = call.forward
+        if call.mask_needs_gradient and forward.mask is not None:
+            forward = forward._replace(mask=forward.mask.detach().requires_grad_())
+        tally = unpatched(_eager_tally, forward)
         if tally.by_kernel:
             return self._backward_by_kernel(call)
 
@@ -94,21 +88,19 @@ class PatchedLeaf:
         return self.backward_override.original(*args, **kwargs)
 
     def _backward_by_kernel(self, call: BackwardCall) -> tuple[Tensor | None, ...]:
-        if call.mask_needs_gradient:
-            raise TunekitError(
-                "kernels drew this call's dropout, and give no gradient for its bias. The function was compiled "
-                "before the patch, which hid that the bias is learned: patch first"
-            )
         leaf = self._leaf
         operands, settings = _arguments(call.forward)
         strides = [leaf.gradient_strides(tensor) for tensor in operands[:3]]
+        if call.mask_needs_gradient and operands.mask is not None:
+            settings = settings._replace(mask_gradient=True)
+            strides.append(mask_gradient_strides(operands.mask))
         with torch.no_grad():
             lse = leaf.plain_lse(call.lse, operands.q.shape[2]).contiguous()
             operands = operands._replace(saved_out=call.out, saved_lse=lse, d_out=call.d_out)
             if call.seed is not None and settings.dropout_p:
                 operands = operands._replace(dropout_seed=_two_words(call.seed))
             gradients = tuple(map(with_strides, serve_backward(operands, settings), strides))
-        return (*gradients, None) if leaf.differentiates_masks else gradients
+        return (*gradients, None) if leaf.differentiates_masks and not call.mask_needs_gradient else gradients
 
 
 PATCHED = [PatchedLeaf(leaf, leaf.key) for leaf in LEAVES]
@@ -133,8 +125,6 @@ def _eager_tally(call: ForwardCall) -> Tally:
         return UNCLEAR
 
     operands, settings = _arguments(call)
-    if call.mask is not None and call.dropout_p < 1:
-        settings = settings._replace(dropout_p=0.0)  # the rule on dropout with an additive mask is for learned ones
     trains = (bool(call.trains) or call.dropout_p > 0) and not call.q.is_inference()
     if trains:
         operands = operands._replace(q=call.q.detach().requires_grad_())

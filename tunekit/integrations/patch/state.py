@@ -23,7 +23,6 @@ LOCK = threading.RLock()
 serving = False
 listeners: tuple[Listener, ...] = ()
 dropout_may_be_replayed = False  # with no error if by PyTorch, so the overrides stay when the last patch has ended
-traced_masks_were_boolean: set[bool] = set()  # of calls with dropout. A leaf gets only additive masks
 knows_all_draws = True  # of this patch: none was captured in a CUDA graph, or has made room for a later one
 
 _draws: OrderedDict[object, bool] = OrderedDict()  # whether a call was open to kernels, by the state before it

@@ -189,6 +189,12 @@ def dense_strides(shape: tuple[int, ...], outermost_first: Any) -> Strides:
     return tuple(strides)
 
 
+def mask_gradient_strides(mask: Tensor) -> Strides:
+    """The efficient back end pads its rows to multiples of 16 elements."""
+    *rows, keys = mask.shape
+    return dense_strides((*rows, keys + -keys % 16), range(mask.ndim))
+
+
 def _token_major(shape: tuple[int, ...]) -> Strides:
     *batches, heads, rows, columns = range(len(shape))
     return dense_strides(shape, (*batches, rows, heads, columns))
