@@ -40,7 +40,7 @@ def test_descriptors_get_scratch_memory_beyond_the_partial_results():
     knobs = {**SMALL, "loads": "descriptor", "split_keys": 1}
     features = {"qk_dtype": "int8", "ragged": "packed", "window_left": 99, "alibi": True, "softcap": 30.0}
     binary, launch = compiled("sm_90", knobs, batch=1, heads=3, seq=1, kv_seq=512, dim=32, **features)
-    attention, merge = launch.steps
+    attention, merge, _ = launch.steps
     scratch, profile = attention.arguments[-2:]
     assert scratch.tensor == "workspace" and scratch.offset % 128 == 0
     assert scratch.offset >= attention.grid[0] * (32 + 4) * 4
