@@ -103,7 +103,7 @@ def test_a_damaged_cached_binary_is_named_and_not_used(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flags", PROBLEMS, ids=str)
 def test_any_valid_config_is_right(flags, seed):
     from tunekit.runtime.inputs.operands import describe
-    from tunekit.runtime.launch.planner import make_plan
+    from tunekit.runtime.launch.launcher import make_plan
     from tunekit.tuning.check.check import assert_right
     from tunekit.tuning.check.inputs import make_inputs
 
@@ -118,7 +118,7 @@ def test_any_valid_config_is_right(flags, seed):
 @pytest.mark.parametrize("rescale", ["always", "lazy", "optimistic"])
 def test_sums_from_the_matmul_do_not_fall_short_over_many_keys(rescale):
     from tunekit.runtime.inputs.operands import describe
-    from tunekit.runtime.launch.planner import make_plan
+    from tunekit.runtime.launch.launcher import make_plan
     from tunekit.tuning.check.inputs import make_inputs
     from tunekit.tuning.check.reference import reference
 

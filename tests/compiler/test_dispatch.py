@@ -15,7 +15,7 @@ from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
-from tunekit.runtime import dispatch, planning, routes, torch_private
+from tunekit.runtime import dispatch, planning, routes
 from tunekit.runtime.launch import driver, launcher
 from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Choice, Table, dumps
@@ -180,8 +180,7 @@ def test_kept_arguments_have_one_bound_over_all_sizes_and_addresses(gpu_server, 
     assert len(launcher._bound) == (20 if gpu_server.family else 0)
 
 
-def test_a_torch_without_tensor_guards_is_served_all_the_same(kernel_server, monkeypatch):
-    monkeypatch.setattr(torch_private, "_guards", None)
+def test_each_layout_has_one_route(kernel_server):
     q, k, v = kernel_server.qkv(1, 2, 32, 64)
     for query in (q, q + 1, q.transpose(1, 2).contiguous().transpose(1, 2), q.view(1, 2, 16, 128)[..., :64]):
         attend_and_check(query, k, v)

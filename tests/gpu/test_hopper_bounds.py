@@ -29,7 +29,7 @@ def variant_of(problem, target, **knobs):
 def run_at_both_edges(variant, operands, settings):
     """The result with every tensor at the start of a mapping, and then with every one at the end."""
     from tunekit.runtime.inputs.operands import describe
-    from tunekit.runtime.launch.planner import make_plan
+    from tunekit.runtime.launch.launcher import make_plan
     from tunekit.tuning.check.isolated import SIDES, isolated
 
     plan = make_plan(variant, describe(operands, settings).call, operands.q.device)

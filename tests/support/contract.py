@@ -9,7 +9,7 @@ from tunekit.problem import Problem
 from tunekit.runtime.fallback import fallback
 from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.launch.driver import target_of
-from tunekit.runtime.launch.planner import make_plan
+from tunekit.runtime.launch.launcher import make_plan
 from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs

@@ -11,8 +11,8 @@ from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.explanation import Explanation, by_pytorch
 from tunekit.runtime.inputs.operands import Description
 from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.launch.launcher import make_plan
 from tunekit.runtime.launch.plan import Plan
-from tunekit.runtime.launch.planner import make_plan
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import twins
 

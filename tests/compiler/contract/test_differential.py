@@ -11,7 +11,7 @@ from tunekit.kernels.build.binary import RejectedError
 from tunekit.kernels.family import Variant
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import describe
-from tunekit.runtime.launch.planner import make_plan
+from tunekit.runtime.launch.launcher import make_plan
 from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs

@@ -8,7 +8,8 @@ from typing import Any
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.kernels.launch import Argument, Pointer, Scalar, Step, TensorMap
-from tunekit.runtime.launch.tensor_maps import Prepared, encode, prepared
+from tunekit.runtime.launch.driver import as_pointer
+from tunekit.runtime.launch.raw_calls import call_again, driver_function, map_arguments
 
 _ALIGNMENT, _MAP_BYTES = 64, 128
 _put_address = struct.Struct("Q").pack_into
@@ -22,14 +23,16 @@ class Arguments:
         self._names = tensor_names
         self._image = bytearray()
         self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot of the address, offset
-        self._maps: list[tuple[int, int, int, int, Prepared]] = []  # the same, and the address's bits that count
+        self._maps: list[tuple[int, int, int, int, Any]] = []  # the same, and the address's bits that count
         self._places = [[self._append(argument) for argument in step.arguments] for step in steps]
 
     def _append(self, argument: Argument) -> int:
         place = len(self._image)
         if isinstance(argument, TensorMap):
             bits = -ALIGNMENT if argument.any_address else -1
-            self._maps.append((place, self._names.index(argument.tensor), argument.offset, bits, prepared(argument)))
+            self._maps.append(
+                (place, self._names.index(argument.tensor), argument.offset, bits, map_arguments(argument))
+            )
             self._image += bytes(_MAP_BYTES)
             return place
         pointers: Sequence[Pointer] = ()
@@ -47,24 +50,22 @@ class Arguments:
 
     def bind(self, addresses: Sequence[int], device: int) -> tuple[object, list[bytes]]:
         """The memory, which must outlive the launches, and for each step the addresses of its parameters there."""
-        size = len(self._image)
-        memory = _buffer_type(size + _ALIGNMENT)()
-        start = -ctypes.addressof(memory) % _ALIGNMENT
-        base = ctypes.addressof(memory) + start
-        struct.pack_into(f"{size}s", memory, start, self._image)
-        for place, slot, offset, bits, tensor_map in self._maps:
-            encode(base + place, (addresses[slot] + offset) & bits, tensor_map, device)
+        memory = bytearray(len(self._image) + _ALIGNMENT)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        start = -base % _ALIGNMENT
+        base += start
+        memory[start : start + len(self._image)] = self._image
+        for place, slot, offset, bits, (element, rank, others) in self._maps:
+            encode, address = driver_function("cuTensorMapEncodeTiled"), (addresses[slot] + offset) & bits
+            arguments = (as_pointer(base + place), element, rank, as_pointer(address)) + others  # noqa: RUF005 (faster)
+            if encode(*arguments):
+                call_again(encode, arguments, device, "encoding a tensor map")
         for place, slot, offset in self._pointers:
             if slot < len(addresses) and addresses[slot]:
                 _put_address(memory, start + place, addresses[slot] + offset)
-        return memory, [struct.pack(f"{len(places)}Q", *[base + place for place in places]) for places in self._places]
+        return memory, [struct.pack(f"{len(places)}Q", *map(base.__add__, places)) for places in self._places]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)  # spares each new length a search of the names for every pointer, a few microseconds
 def _slots(place: int, pointers: tuple[Pointer, ...], names: tuple[str, ...]) -> list[tuple[int, int, int]]:
     return [(place + 8 * i, names.index(name), offset) for i, (name, offset) in enumerate(pointers) if name in names]
-
-
-@lru_cache(maxsize=64)
-def _buffer_type(size: int) -> Any:
-    return ctypes.c_char * size

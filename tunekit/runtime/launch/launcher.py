@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from tunekit.kernels.family import Variant
 from tunekit.runtime.launch.arguments import Arguments
 from tunekit.runtime.launch.driver import as_pointer, index_of, load_kernel
 from tunekit.runtime.launch.plan import Plan
-from tunekit.runtime.launch.raw_launch import LaunchArguments, launch_again, launch_config, launch_function
+from tunekit.runtime.launch.raw_calls import LaunchArguments, call_again, driver_function, launch_config
 from tunekit.runtime.torch_private import current_device, current_stream, empty_on_current_gpu
 
 MAX_BOUND = 4096  # launches, over all plans, whose arguments are kept: about 10 MB
@@ -31,7 +30,16 @@ _bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
 _loading, _binding = threading.Lock(), threading.Lock()
 _STAY = contextlib.nullcontext()
-_gpu = cache(partial(torch.device, "cuda"))
+
+
+def make_plan(variant: Variant, call: Call, device: torch.device, binary: Binary | None = None) -> Plan:
+    """Without `binary`, one already loaded is used, or else it is built. The CPU means Triton's interpreter."""
+    if device.type != "cpu":
+        return DevicePlan(variant, call, device, binary)
+
+    from tunekit.runtime.launch.interpreter import InterpreterPlan  # serving a bundle imports no Triton
+
+    return InterpreterPlan(variant, call, device)
 
 
 def _load(variant: Variant, index: int, binary: Binary | None) -> tuple[Binary, dict[str, Any]]:
@@ -48,7 +56,7 @@ def _load(variant: Variant, index: int, binary: Binary | None) -> tuple[Binary, 
 class DevicePlan(Plan):
     def __init__(self, variant: Variant, call: Call, device: torch.device, binary: Binary | None) -> None:
         self._index = index_of(device)
-        super().__init__(variant, call, _gpu(self._index))
+        super().__init__(variant, call, device)
         binary, self._functions = _load(variant, self._index, binary)
         launch = variant.family.launch(variant, binary, call)
         check_layout(binary, launch)
@@ -56,7 +64,7 @@ class DevicePlan(Plan):
         self._arguments = Arguments(launch.steps, self.tensor_names)
         self._allocations = [(result.padded_shape, result.strides, result.dtype) for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
-        self._launch_kernel = launch_function()
+        self._launch_kernel = driver_function("cuLaunchKernelEx", may_wait=True)
 
     def __call__(self, q: Any, k: Any, v: Any, *others: Any) -> Any:
         if current_device() != self._index:
@@ -72,7 +80,7 @@ class DevicePlan(Plan):
         key = (self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr())
         for arguments, _ in _bound.get(key) or self._bind(key):
             if self._launch_kernel(*arguments):
-                launch_again(arguments, self._index, self.variant)
+                call_again(self._launch_kernel, arguments, self._index, f"launching {self.variant}")
         return out
 
     def into(
@@ -90,7 +98,7 @@ class DevicePlan(Plan):
         key = (self, current_stream(self._index), *addresses)
         for arguments, _ in _bound.get(key) or self._bind(key):
             if self._launch_kernel(*arguments):
-                launch_again(arguments, self._index, self.variant)
+                call_again(self._launch_kernel, arguments, self._index, f"launching {self.variant}")
 
     def _bind(self, key: tuple[Any, ...]) -> _Bound:
         """`key` is this plan, the stream, then the addresses in the order of `tensor_names`."""

@@ -1,7 +1,4 @@
-"""Every use of torch's private names lies in this package.
-
-Those that only save time have a public path, which is taken on a torch that lacks them.
-"""
+"""Every use of torch's private names lies in this package."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,21 +13,12 @@ from tunekit.runtime.torch_private.sdpa_operator import sdpa as sdpa
 Guard = Callable[..., bool]
 
 _core: Any = torch._C
-_guards: Any = getattr(getattr(_core, "_dynamo", None), "guards", None)
-
-
-def _public_current_stream(index: int) -> int:
-    return torch.cuda.current_stream(index).cuda_stream
-
-
-def _public_empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-
+_guards: Any = _core._dynamo.guards
 
 # What torch's own generated code calls: each is a microsecond or more cheaper than its public form.
-current_device: Callable[[], int] = getattr(_core, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Callable[[int], int] = getattr(_core, "_cuda_getCurrentRawStream", _public_current_stream)
-empty_on_current_gpu: Callable[..., Tensor] = getattr(_guards, "_empty_strided_cuda", _public_empty_on_current_gpu)
+current_device: Any = getattr(_core, "_cuda_getDevice", None)  # a build for the CPU has neither of these two
+current_stream: Any = getattr(_core, "_cuda_getCurrentRawStream", None)
+empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
 
 
 def in_forward_ad() -> bool:
@@ -82,9 +70,6 @@ def tensor_guard(*tensors: Tensor, resizable: int = 0) -> Guard:
 
     The first `resizable` tensors, each (batch, heads, rows, dim), may have any rows, and any strides but the last.
     """
-    if not hasattr(_guards, "TensorGuards"):
-        then = _described(tensors)
-        return lambda *others: _described(others) == then
     sizes: list[list[int | None]] | None = None
     strides: list[list[int | None]] | None = None
     if resizable:
@@ -94,12 +79,3 @@ def tensor_guard(*tensors: Tensor, resizable: int = 0) -> Guard:
             strides[place][:3] = None, None, None
     check: Guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
-
-
-def _described(tensors: tuple[Any, ...]) -> list[object]:
-    modes = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"), in_jit_trace())
-    description: list[object] = [*modes, in_function_transform(), in_dispatch_mode(), *map(type, tensors)]
-    for x in tensors:
-        if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested:
-            description += [x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_neg(), has_no_memory(x)]
-    return description
