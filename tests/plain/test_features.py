@@ -14,6 +14,7 @@ from tunekit.kernels.tensors import INPUTS, Operands
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.runtime.attention import split_arguments
+from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.plan import result_layouts
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "my_family"
@@ -55,7 +56,7 @@ def test_each_public_argument_reaches_the_field_of_its_name(function, monkeypatc
     arguments |= {"max_seqlen_q": 1, "max_seqlen_k": 2} if "max_seqlen_q" in arguments else {}
     tensors, settings = function(**arguments)
     given = Operands(*tensors)
-    assert (given, settings) == split_arguments((), arguments)
+    assert (given, Settings(*settings)) == split_arguments((), arguments)
     assert given.sinks == "sinks" and set(given._fields) == set(INPUTS)
 
 

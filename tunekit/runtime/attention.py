@@ -1,4 +1,8 @@
-"""The home of `attention`, `attention_varlen`, `attention_paged` and `explain`."""
+"""The home of `attention`, `attention_varlen`, `attention_paged` and `explain`.
+
+The first three pass on the first fields of `Operands` and `Settings` in plain tuples. Making the named ones would add a
+fifth to the host time of a repeated call.
+"""
 
 import inspect
 from typing import Any
@@ -9,11 +13,12 @@ from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.dispatch import explanation_of, serve, serve_into
+from tunekit.runtime.dispatch import explanation_of, serve, serve_anew, serve_into
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key
 from tunekit.runtime.policy import TableSource
+from tunekit.runtime.routes import known
 
 
 def attention(
@@ -56,15 +61,20 @@ def attention(
     """
     if window_size is not None:
         window_size = as_key(window_size)
-    # The fields of `Settings` and `Operands` in plain tuples: making those two would add a fifth to a repeated call.
     settings = (
-        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic,
-        None, (), False, False,
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic
     )  # fmt: skip
-    tensors: tuple[Any, ...] = (query, key, value)
     if not attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None:
-        tensors += (attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks)
-    return traced_or_served(tensors, settings) if is_dynamo_compiling() else serve(tensors, settings)
+        tensors = query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks
+        return traced_or_served(tensors, settings)
+    if is_dynamo_compiling():
+        return traced_or_served((query, key, value), settings)
+    # `serve`, spelt out for the commonest call: at these sizes each Python function call shows.
+    if route := known((query, key, value), settings):
+        _, tally, run = route
+        tally.calls += 1
+        return run(query, key, value)
+    return serve_anew((query, key, value), settings)
 
 
 def attention_varlen(
@@ -96,11 +106,11 @@ def attention_varlen(
     `cu_seqlens_*` are the batch + 1 rising int32 offsets at which the sequences start and the last one ends. The host
     never reads them, so no sequence may be longer than `max_seqlen_*`. The log-sum-exp is (heads, total).
     """
-    given = Operands(q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, None, sinks)  # type: ignore[arg-type]
+    given = q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, None, sinks
     window_size, longest = as_key(window_size), as_key((max_seqlen_q, max_seqlen_k))
-    settings = Settings(
+    settings = (
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table, deterministic
-    )
+    )  # fmt: skip
     return traced_or_served(given, settings)
 
 
@@ -137,11 +147,11 @@ def attention_paged(
     The host reads no tensor. The log-sum-exp is (batch, heads, length), or (heads, total).
     """
     rows, longest = _paged_rows(q, page_table, cu_seqlens_q, max_seqlen_q)
-    given = Operands(
-        rows, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table  # type: ignore[arg-type]
+    given = (
+        rows, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table
     )  # fmt: skip
     window_size, longest = as_key(window_size), as_key(longest)
-    settings = Settings(0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table)
+    settings = 0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table
     if out is not None:
         _check_out(out, q, v_cache)
     in_place = out is not None and out.is_contiguous() and not is_dynamo_compiling()

@@ -22,18 +22,26 @@ from tunekit.runtime.planning import plan_for, plan_for_training
 from tunekit.runtime.policy import OBSERVERS, Policy, chooser_for, current_policy, keep_route
 from tunekit.runtime.routes import Route, Run, Tensors, known
 
+Fields = tuple[Any, ...]  # those of `Settings`; last ones at their defaults may be left out
 
-def serve(tensors: Tensors, settings: tuple[Any, ...]) -> Any:
-    """Any eager call, on the fields of `Operands` and of `Settings`: a repeated call is spared making those two."""
+
+def serve(tensors: Tensors, settings: Fields) -> Any:
+    """Any eager call."""
     route = known(tensors, settings)
     if route is None:
-        route, tensors = _first_route(tensors, settings)
+        return serve_anew(tensors, settings)
     _, tally, run = route
     tally.calls += 1
     return run(*tensors)
 
 
-def serve_into(out: Tensor, given: Operands, settings: Settings) -> Result:
+def serve_anew(tensors: Tensors, settings: Fields) -> Any:
+    (_, tally, run), operands = _first_route(tensors, settings)
+    tally.calls += 1
+    return run(*operands)
+
+
+def serve_into(out: Tensor, given: Tensors, settings: Fields) -> Result:
     """`serve`, with the output written to a tensor that has its shape and dtype."""
     (_, tally, run), operands = route_of(given, settings)
     tally.calls += 1
@@ -46,7 +54,7 @@ def serve_into(out: Tensor, given: Operands, settings: Settings) -> Result:
     return out.copy_(result) if isinstance(result, Tensor) else (out.copy_(result[0]), result[1])
 
 
-def route_of(given: Operands, settings: Settings) -> tuple[Route, Tensors]:
+def route_of(given: Tensors, settings: Fields) -> tuple[Route, Tensors]:
     """What serves the call, and the operands to give it. The caller counts the call, and runs it."""
     route = known(given, settings)
     return (route, given) if route else _first_route(given, settings)
@@ -67,18 +75,19 @@ def in_pytorch(settings: Settings, *tensors: Any) -> Result:
     return restored(fallback(operands, settings), axes)
 
 
-def _first_route(tensors: Tensors, fields: tuple[Any, ...]) -> tuple[Route, Tensors]:
+def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
     policy, settings = current_policy(), Settings(*fields)
     if not OBSERVERS and (description := new_lengths.description_of(tensors, settings)):
         explanation, plan = plan_for(chooser_for(policy, settings.table), description, tensors[0].device)
         if plan is not None:
-            return keep_route(policy, tensors, settings, tally_of(explanation), plan.__call__), tensors
+            return keep_route(policy, tensors, fields, tally_of(explanation), plan.__call__), tensors
 
     given, settings = accepted(Operands(*tensors), settings)
     if reason := why_only_pytorch_can(given):
         return (routes.never, tally_of(by_pytorch(reason)), partial(in_pytorch, settings)), given
     given = at_aligned_addresses(given)
-    if route := known(given, settings):  # autocast, or a copy, has made it a known call
+    signature = settings[: len(fields)]
+    if route := known(given, signature):  # autocast, or a copy, has made it a known call
         return route, given
     for observer in OBSERVERS:
         observer(*normalised(given, settings)[:2])
@@ -86,7 +95,7 @@ def _first_route(tensors: Tensors, fields: tuple[Any, ...]) -> tuple[Route, Tens
     tally = tally_of(explanation)
     if not tally.by_kernel and needs_gradients(given):
         run = partial(_counting_the_backward_pass, run, tally)
-    return keep_route(policy, given, settings, tally, run), given
+    return keep_route(policy, given, signature, tally, run), given
 
 
 def _decide(given: Operands, as_given: Settings, policy: Policy) -> tuple[Explanation, Run]:

@@ -1,7 +1,7 @@
 """Which table serves this process's calls, and whether it may compile."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -66,13 +66,13 @@ def current_policy() -> Policy:
 
 
 def keep_route(
-    policy: Policy, tensors: routes.Tensors, settings: Settings, tally: Tally, run: routes.Run
+    policy: Policy, tensors: routes.Tensors, signature: Hashable, tally: Tally, run: routes.Run
 ) -> routes.Route:
     """For calls like this one, unless the table has changed since it was decided under `policy`."""
     route = routes.guard(tensors), tally, run
     with routes.LOCK:
         if policy is _policy and not OBSERVERS:
-            routes.remember(tensors, settings, route)
+            routes.remember(tensors, signature, route)
     return route
 
 

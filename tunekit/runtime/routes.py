@@ -14,8 +14,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.explanation import Tally
-from tunekit.runtime.inputs.settings import autocast_dtype
-from tunekit.runtime.torch_private import Guard, in_forward_ad, tensor_guard
+from tunekit.runtime.torch_private import Guard, in_any_autocast, in_forward_ad, tensor_guard
 
 MAX_KEYS = 1024
 MAX_LAYOUTS = 8  # routes under one key: the same settings and element counts, with other shapes, strides or dtypes
@@ -56,16 +55,15 @@ def remember(tensors: Tensors, signature: Hashable, route: Route) -> None:
 
 
 def for_guard(tensors: Tensors) -> tuple[Sequence[Tensor], tuple[int, ...] | None]:
-    """Those that are present, and the places of any after Q, K and V."""
-    present, places = [*tensors[:3]], []
-    for place in range(3, len(tensors)):
-        if tensors[place] is not None:
-            present.append(tensors[place])
+    """Those that are present, and their places, which are None for Q, K and V alone."""
+    present, places = [], []
+    for place, tensor in enumerate(tensors):
+        if tensor is not None:
+            if tensor.is_nested:
+                raise TypeError("a guard that reads a nested tensor's strides ends the process")
+            present.append(tensor)
             places.append(place)
-    for tensor in present:
-        if tensor.is_nested:
-            raise TypeError("a guard that reads a nested tensor's strides ends the process")
-    return present, tuple(places) or None
+    return present, None if places == [0, 1, 2] else tuple(places)
 
 
 def guard(given: Tensors, resizable: int = 0) -> Guard:
@@ -79,11 +77,10 @@ def guard(given: Tensors, resizable: int = 0) -> Guard:
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
 
-    device_type = "cuda" if given[0].is_cuda else given[0].device.type  # a device's type is slow to read
     if any(map(_requires_grad, tensors)):
         alike = _while_unchanged(alike, torch.is_grad_enabled)
-    if autocast_dtype(device_type):
-        alike = _while_unchanged(alike, torch.get_autocast_dtype, device_type)
+    if in_any_autocast():
+        alike = _while_unchanged(alike, torch.get_autocast_dtype, "cuda" if given[0].is_cuda else "cpu")
     return alike
 
 

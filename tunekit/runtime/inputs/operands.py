@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tunekit.flags import MASK_AXES, NO_AXES, Requests
-from tunekit.kernels.call import ALIGNMENT, Call, Strides, ceil_div, mask_strides_of, window_side
+from tunekit.kernels.call import ALIGNMENT, Call, Strides, ceil_div, dense_strides, mask_strides_of, window_side
 from tunekit.kernels.tensors import GRADIENTS
 from tunekit.kernels.tensors import Operands as Operands
 from tunekit.problem import Problem, resized
@@ -179,9 +179,9 @@ def _dense_like(tensor: Tensor, columns: int) -> Strides:
     shape = tensor.shape
     if len(shape) == 3:
         return 0, columns, shape[1] * columns
-    strides = _strides(tensor)
-    if strides[0] >= strides[1] >= strides[2]:
-        return shape[1] * shape[2] * columns, shape[2] * columns, columns
+    by_batch, by_head, by_row = strides = _strides(tensor)
+    if by_batch == 0 or by_head <= by_batch >= by_row:  # the usual layouts, with no sorting
+        return dense_strides(shape[1], shape[2], columns, rows_outside=0 < by_head < by_row, packed=False)
     outermost_first = iter(sorted([axis for axis in range(3) if strides[axis] > 0], key=lambda axis: -strides[axis]))
     order = [next(outermost_first) if strides[axis] > 0 else axis for axis in range(3)]
     dense, step = [0, 0, 0], columns

@@ -30,9 +30,8 @@ class Arguments:
         place = len(self._image)
         if isinstance(argument, TensorMap):
             bits = -ALIGNMENT if argument.any_address else -1
-            self._maps.append(
-                (place, self._names.index(argument.tensor), argument.offset, bits, map_arguments(argument))
-            )
+            slot = self._names.index(argument.tensor)
+            self._maps.append((place, slot, argument.offset, bits, map_arguments(argument)))
             self._image += bytes(_MAP_BYTES)
             return place
         pointers: Sequence[Pointer] = ()

@@ -19,6 +19,7 @@ _guards: Any = _core._dynamo.guards
 current_device: Any = getattr(_core, "_cuda_getDevice", None)  # a build for the CPU has neither of these two
 current_stream: Any = getattr(_core, "_cuda_getCurrentRawStream", None)
 empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
+in_any_autocast: Callable[[], bool] = _core._is_any_autocast_enabled
 
 
 def in_forward_ad() -> bool:
