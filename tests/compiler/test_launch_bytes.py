@@ -5,10 +5,10 @@ import struct
 
 import pytest
 from cuda.bindings import driver as cuda
-from tunekit.runtime.launch.raw_launch import launch_config
 
 from tunekit.kernels.launch import Pointer, Scalar, Step, Struct
 from tunekit.runtime.launch.arguments import Arguments
+from tunekit.runtime.launch.raw_calls import launch_config
 
 
 def read_parameters(parameter_list, *formats):

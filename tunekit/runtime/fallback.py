@@ -146,9 +146,8 @@ def guard_gradient(out: Tensor) -> Tensor:
 def _laid_out(strides: tuple[int, ...], d_out: Tensor | None) -> Tensor | None:
     if d_out is None:
         return None
-    return with_strides(
-        readable(d_out) if is_ordinary(d_out) else d_out.clone(), strides
-    )  # a traced one has no address
+    aligned = readable(d_out) if is_ordinary(d_out) else d_out.clone()  # a traced one has no address to look at
+    return with_strides(aligned, strides)
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
