@@ -12,10 +12,10 @@ from tunekit.runtime import routes
 from tunekit.runtime.explanation import Tally
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, check_table
-from tunekit.runtime.inputs.settings import TableSource as TableSource
 from tunekit.select.choice import Chooser
 from tunekit.table import Table, serving_table
 
+TableSource = str | os.PathLike[str] | Table
 # ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
 KERNEL_DEVICES = set() if torch.version.hip else {"cuda"}
 # Each is told of every forward call, on normalised operands. While there is one, no route is kept.

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.inputs.settings import Settings, TableSource
+from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.policy import TableSource
 from tunekit.table import Table
 
 _TYPES: dict[object, str] = {
     float: "float",
     float | None: "float?",
-    Any: "float?",  # the scale
     bool: "bool",
     bool | None: "bool?",
     str: "str",
     str | None: "str?",
     tuple[int, int] | None: "SymInt[]?",
     tuple[float, ...]: "Scalar[]",
-    TableSource | None: "str?",
 }
+_TYPES_BY_NAME = {"scale": "float?", "table": "str?"}
 
 
 def schema(results: int) -> str:
     tensors = [f"Tensor{'?' if name in Operands._field_defaults else ''} {name}" for name in Operands._fields]
-    settings = [f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
+    settings = [f"{_TYPES_BY_NAME.get(name) or _TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
     return f"({', '.join(tensors + settings)}) -> ({', '.join(['Tensor'] * results)})"
 
 
@@ -42,5 +42,5 @@ def table_name(table: TableSource | None) -> str | None:
     return None if table is None else table.handle if isinstance(table, Table) else str(table)
 
 
-def table_named(name: Any) -> TableSource | None:
+def table_named(name: str | None) -> Table | str | None:
     return Table.by_handle.get(name or "", name)

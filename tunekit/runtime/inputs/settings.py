@@ -15,7 +15,6 @@ from tunekit.table import Table
 
 HALF = (torch.float16, torch.bfloat16)
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
-TableSource = str | os.PathLike[str] | Table
 Result = Tensor | tuple[Tensor, Tensor]
 _NAMES = tuple(INPUTS)
 _SCALES = ("q_scale", "k_scale", "v_scale")  # each may be given as a number
@@ -23,7 +22,7 @@ _AUTOCAST = ("q", "k", "v", "mask")
 
 
 class Settings(NamedTuple):
-    """The arguments that are not tensors. `attention` spells out this order in its cache key."""
+    """The arguments that are not tensors. The public functions spell out this order."""
 
     dropout_p: float = 0.0
     is_causal: bool = False
@@ -34,7 +33,7 @@ class Settings(NamedTuple):
     align: str = "top_left"
     return_lse: bool = False
     max_seqlens: tuple[int, int] | None = None  # a paged call's second is 0 until it is normalised
-    table: TableSource | None = None
+    table: Any = None  # a `TableSource`
     deterministic: bool | None = None
     score_mod: str | None = None  # a digest
     numbers: tuple[float, ...] = ()  # as in `Call`
