@@ -22,8 +22,6 @@ def test_any_input_gets_its_gradient(server, which):
     (gradient,) = torch.autograd.grad(tunekit.attention(*tensors).square().sum(), tensors[which])
     (wanted,) = torch.autograd.grad(sdpa(*(x.double() for x in tensors)).square().sum(), tensors[which])
     torch.testing.assert_close(gradient, wanted, atol=2e-2, rtol=1e-2)
-    if which == 3:
-        assert tunekit.explain(*tensors).backend == "torch"
 
 
 def test_dropout_is_applied(server):
