@@ -1,0 +1,55 @@
+"""Knobs that won sweeps on Hopper. They join a portfolio whatever the earlier entries show, if a family takes them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tunekit.kernels.family import Config
+from tunekit.problem import Problem
+
+
+class Favourite(NamedTuple):
+    suits: Callable[[Problem], bool]  # it joins the portfolio of a spec that has such a problem
+    knobs: Config
+
+
+def _decodes(problem: Problem) -> bool:
+    return problem.seq == 1
+
+
+def _has_bias(problem: Problem) -> bool:
+    return problem.spec.additive and problem.mask_axes == "hqk" and problem.dim <= 128
+
+
+def _has_narrow_bias(problem: Problem) -> bool:
+    return _has_bias(problem) and problem.dim <= 64
+
+
+def _trains_narrow_heads(problem: Problem) -> bool:
+    return problem.backward and problem.dim <= 64
+
+
+def _trains_wide_heads(problem: Problem) -> bool:
+    return problem.backward and problem.dim == 128
+
+
+_DECODE_TILE: Config = {
+    "block_m": 64,
+    "block_n": 64,
+    "v_splits": 1,
+    "pack_heads": True,
+    "split_keys": 1,
+    "l2_hints": True,
+}
+FAVOURITES = (
+    Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 1, "stages": 4}),
+    Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 2, "stages": 2}),
+    # A large bias is bound by the latency of its loads, and a tiny one by its tiles' set-up.
+    Favourite(_has_bias, {"block_m": 192, "block_n": 64, "stages": 2, "q_stages": 1, "bias_stages": 3}),
+    Favourite(_has_bias, {"block_m": 128, "block_n": 64, "stages": 3, "q_stages": 1, "bias_stages": 4}),
+    Favourite(_has_narrow_bias, {"block_m": 128, "block_n": 128, "stages": 2, "q_stages": 1, "bias_stages": 3}),
+    Favourite(_has_narrow_bias, {"block_m": 64, "block_n": 64, "blocks_per_sm": 2, "bias_stages": 2}),
+    Favourite(_trains_narrow_heads, {"block_m": 64, "block_n": 192, "dq_sum": "ordered"}),
+    Favourite(_has_bias, {"block_m": 64, "block_n": 128, "dq_sum": "ordered"}),
+    Favourite(_has_narrow_bias, {"block_m": 64, "block_n": 64, "dq_sum": "ordered"}),
+    Favourite(_trains_wide_heads, {"dq_sum": "unordered"}),  # for few heads
+)
