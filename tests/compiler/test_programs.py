@@ -41,8 +41,9 @@ WAYS = [(name, "inductor") for name in BY_INDUCTOR]
 WAYS += [(name, way) for way in ("aot_eager", "eager", "autocast") for name in PROGRAMS]
 CASES = [(name, way, purpose) for name, way in WAYS for purpose in ("training", "inference")]
 ONCE_BROKEN = [("encoder", "eager", "inference"), ("wan", "aot_eager", "inference")]
-# A CPU has no fused back end for DeepSeek's narrow V, so its graphs there hold the formula.
-QUICK = [case for case in CASES if case[1] != "inductor" and case[:2] != ("deepseek", "aot_eager")]
+# A CPU has no fused back end for a narrow V or a learned bias, so these graphs hold the formula there.
+UNFUSED = [(name, "aot_eager") for name in ("deepseek", "beit", "swin")]
+QUICK = [case for case in CASES if case[1] != "inductor" and case[:2] not in UNFUSED]
 SAMPLE = ONCE_BROKEN + random.Random(0).sample([case for case in QUICK if case not in ONCE_BROKEN], 12)
 
 

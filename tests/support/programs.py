@@ -89,14 +89,13 @@ def _see_any_size(model, batch):
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": WIDTH, "depth": 2, "num_heads": HEADS}
 _SWIN = {"img_size": 32, "embed_dim": WIDTH, "depths": (2,), "num_heads": (HEADS,), "window_size": 4}
 _PVT = {"depths": (1, 1), "embed_dims": (32, WIDTH), "num_heads": (1, HEADS), "sr_ratios": (2, 1), "mlp_ratios": (1, 1)}
-_LEARNED_BIAS = {"served": ("inference",)}
 TIMM = {
     "vit": Program(partial(_timm, "vit_tiny_patch16_224", **_VIT, dynamic_img_size=True), _see_any_size),
     "eva": Program(partial(_timm, "eva02_tiny_patch14_224", **_VIT), _see),
     "cait": Program(partial(_timm, "cait_xxs24_224", **_VIT), _see),
     "pvt": Program(partial(_timm, "pvt_v2_b0", **_PVT), _see_any_size),
-    "beit": Program(partial(_timm, "beit_base_patch16_224", **_VIT), _see, **_LEARNED_BIAS),
-    "swin": Program(partial(_timm, "swin_tiny_patch4_window7_224", **_SWIN), _see, **_LEARNED_BIAS),
+    "beit": Program(partial(_timm, "beit_base_patch16_224", **_VIT), _see),
+    "swin": Program(partial(_timm, "swin_tiny_patch4_window7_224", **_SWIN), _see),
 }
 
 
