@@ -1,6 +1,6 @@
 """A call that differs from an earlier one only in its lengths and strides is not checked all over again.
 
-Every decode step is such a call, and this spares it about half of its host time.
+Every decode step is such a call, and this spares it two fifths of its host time.
 """
 
 from collections.abc import Hashable

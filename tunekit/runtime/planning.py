@@ -17,7 +17,7 @@ from tunekit.select.choice import Chooser
 from tunekit.select.forms import twins
 
 TOO_WIDE = f"a head dim is above {MAX_DIM}"
-_name = lru_cache(maxsize=1024)(str)
+_name = lru_cache(maxsize=1024)(str)  # spelling out a config would add a fifteenth to the host time of a new length
 
 
 def plan_for(

@@ -37,6 +37,7 @@ def test_columns_beyond_the_head_are_not_read(kernel, knobs):
 
 
 @LOADS
+@pytest.mark.needs("family")
 def test_offsets_beyond_32_bits(kernel, knobs):
     operands, settings = kernel.inputs(seq=129)
     dense, _ = kernel.check(operands, settings, **knobs)

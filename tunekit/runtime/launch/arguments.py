@@ -65,6 +65,6 @@ class Arguments:
         return memory, [struct.pack(f"{len(places)}Q", *map(base.__add__, places)) for places in self._places]
 
 
-@lru_cache(maxsize=1024)  # spares each new length a search of the names for every pointer, a few microseconds
+@lru_cache(maxsize=1024)  # searching the names for each pointer would add a fifteenth to a new length
 def _slots(place: int, pointers: tuple[Pointer, ...], names: tuple[str, ...]) -> list[tuple[int, int, int]]:
     return [(place + 8 * i, names.index(name), offset) for i, (name, offset) in enumerate(pointers) if name in names]

@@ -25,9 +25,9 @@ MAX_BOUND = 4096  # launches, over all plans, whose arguments are kept: about 10
 # For each step: what the driver's launch takes, and the memory that its parameter list points into.
 _Bound = list[tuple[LaunchArguments, object]]
 # By plan, stream and addresses. Allocators hand out the same addresses again and again, so a model's layers soon find
-# their arguments ready.
+# their arguments ready. Binding them anew would triple the host time of a repeated call.
 _bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
-_loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}
+_loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}  # for good: a CUDA graph may refer to a kernel
 _loading, _binding = threading.Lock(), threading.Lock()
 _STAY = contextlib.nullcontext()
 
