@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tunekit
+from tests.support.checks import assert_right
 from tests.support.serving import assert_attention, attend_and_check
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.tuning.check.check import assert_right
 
 
 @pytest.mark.parametrize("additive", [False, True])

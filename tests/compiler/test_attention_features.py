@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tunekit
+from tests.support.checks import assert_right
 from tests.support.serving import attend_and_check
 from tunekit.problem import Problem
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.inputs import make_inputs
 
 

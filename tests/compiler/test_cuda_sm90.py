@@ -102,9 +102,9 @@ def test_a_damaged_cached_binary_is_named_and_not_used(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("flags", PROBLEMS, ids=str)
 def test_any_valid_config_is_right(flags, seed):
+    from tests.support.checks import assert_right
     from tunekit.runtime.inputs.operands import describe
     from tunekit.runtime.launch.launcher import make_plan
-    from tunekit.tuning.check.check import assert_right
     from tunekit.tuning.check.inputs import make_inputs
 
     problem = Problem.of(**{"batch": 7, "heads": 12, "kv_heads": 2, "seq": 601} | flags)

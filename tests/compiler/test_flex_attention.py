@@ -8,13 +8,13 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, create_mask
 
 import tunekit
+from tests.support.checks import assert_right
 from tests.support.serving import servers, serving
 from tunekit.runtime.flex import entry, mask_plans
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.shapes import read_shapes
 from tunekit.table import Table
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.reference import Functions
 
 pytestmark = [

@@ -7,13 +7,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.support.checks import assert_right
 from tests.support.planted import plant
 from tunekit.cli import main
 from tunekit.cli import verify as command
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.problem import Problem
 from tunekit.table import Choice, Entry, dumps
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.tensor_file import describe_file, read_inputs
 from tunekit.tuning.check.verify import from_spaces
 from tunekit.tuning.search.settings import SearchSettings

@@ -28,9 +28,9 @@ def variant_of(problem, target, **knobs):
 
 def run_at_both_edges(variant, operands, settings):
     """The result with every tensor at the start of a mapping, and then with every one at the end."""
+    from tests.support.checks import SIDES, isolated
     from tunekit.runtime.inputs.operands import describe
     from tunekit.runtime.launch.launcher import make_plan
-    from tunekit.tuning.check.isolated import SIDES, isolated
 
     plan = make_plan(variant, describe(operands, settings).call, operands.q.device)
     blanks = plan(*operands)
@@ -49,7 +49,7 @@ def inputs_of(problem):
 
 
 def check_at_both_edges(variant, operands, settings):
-    from tunekit.tuning.check.check import assert_right
+    from tests.support.checks import assert_right
 
     for results in run_at_both_edges(variant, operands, settings):
         assert_right(results, operands, settings)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.attention.flex_attention
 from torch.nn.attention import SDPBackend
 
+from tests.support.checks import assert_right
 from tunekit.cli import main
 from tunekit.problem import Problem
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import reference
 from tunekit.tuning.measure import bench, peers

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tunekit
+from tests.support.checks import assert_right
 from tests.support.serving import Server, assert_attention, attend_and_check
 from tunekit.runtime import fallback
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
@@ -17,7 +18,6 @@ from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.select.forms import reach
 from tunekit.table import Table
-from tunekit.tuning.check.check import assert_right
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

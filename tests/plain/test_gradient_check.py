@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
+from tests.support.checks import assert_right
 from tunekit.problem import Problem
 from tunekit.tuning.check import check
 from tunekit.tuning.check import reference as reference_module
-from tunekit.tuning.check.check import assert_right, expect
+from tunekit.tuning.check.check import expect
 from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.gradients import gradients
 from tunekit.tuning.check.inputs import make_inputs

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from tunekit.tuning.check.isolated import POISON, SIDES, Isolated, isolated
+from tests.support.checks import SIDES, isolated
+from tunekit.tuning.check.isolated import POISON, Isolated
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -31,9 +32,9 @@ def test_the_rest_of_the_mapping_is_poisoned_and_alignment_is_kept(device):
 
 _STRAY_READS = """
 import ctypes, os, torch
-from tunekit.tuning.check.isolated import isolated
+from tunekit.tuning.check.isolated import Isolated
 for side, offset in (("start", 0), ("start", -1), ("end", 7), ("end", 8)):
-    tensor = isolated(torch.zeros(2), side)
+    tensor = Isolated((2,), (1,), torch.float32, torch.device("cpu"), side).tensor
     if not os.fork():
         ctypes.string_at(tensor.data_ptr() + offset, 1)
         os._exit(0)

@@ -4,11 +4,12 @@ import math
 import pytest
 import torch
 
+from tests.support.checks import assert_right
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import Operands, describe, out_dtype
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check import reference as reference_module
-from tunekit.tuning.check.check import assert_right, sample_rows
+from tunekit.tuning.check.check import sample_rows
 from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import Formula, reference

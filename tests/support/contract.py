@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.checks import SIDES, assert_right
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BACKWARD, FORWARD, built_in
 from tunekit.problem import Problem
@@ -10,10 +11,8 @@ from tunekit.runtime.fallback import fallback
 from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.launcher import make_plan
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs
-from tunekit.tuning.check.isolated import SIDES
 
 FALLBACKS = ("fallback", "fallback_backward")
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import tunekit
+from tests.support.checks import assert_right
 from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in, specialised
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.table import Entry, Table
-from tunekit.tuning.check.check import assert_right
 
 
 def entry_for(problem, target, family="triton", knobs=(), **fields):

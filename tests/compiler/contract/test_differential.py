@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.support.checks import SIDES, assert_right
 from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE, FALLBACKS, Fallback, Kernel
 from tunekit import TunekitError
 from tunekit.kernels.build.binary import RejectedError
@@ -12,10 +13,8 @@ from tunekit.kernels.family import Variant
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.launcher import make_plan
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs
-from tunekit.tuning.check.isolated import SIDES
 from tunekit.tuning.check.variations import VARIATIONS
 from tunekit.tuning.search.settings import SearchSettings
 

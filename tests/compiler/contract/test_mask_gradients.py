@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from tests.support.checks import assert_right
 from tests.support.contract import BACKWARD_EVERYWHERE, BACKWARD_ON_A_GPU, named
-from tunekit.tuning.check.check import assert_right
 from tunekit.tuning.check.inputs import with_saved_results
 
 everywhere = pytest.mark.parametrize("kernel", BACKWARD_EVERYWHERE, indirect=True)

@@ -4,9 +4,9 @@ import math
 import pytest
 import torch
 
+from tests.support.checks import assert_right
 from tests.support.contract import gpu_only, named
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
-from tunekit.tuning.check.check import assert_right
 
 KINDS = [torch.bool, torch.float16, torch.float32]
 

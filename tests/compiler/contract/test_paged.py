@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from tests.support.checks import assert_right
 from tests.support.contract import gpu_only, named
-from tunekit.tuning.check.check import assert_right
 
 pytestmark = pytest.mark.needs("page")
 GROUPED = {"heads": 2, "kv_heads": 1}

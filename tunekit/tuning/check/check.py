@@ -174,26 +174,6 @@ def expect(
     return ExpectedGradients(formula, groups)
 
 
-def assert_right(
-    result: Tensor | Sequence[Tensor | None], operands: Operands, settings: Settings, functions: Functions | None = None
-) -> None:
-    """Raise AssertionError, naming the worst element, unless every row is right.
-
-    `result` is an output or (output, LSE); if the operands hold `d_out`, the gradients, of which any may be None.
-    """
-    results = [result] if isinstance(result, Tensor) else result
-    formula, rows = Formula(operands, settings), operands.q.shape[:-1]
-    forms = [((*rows, operands.v.shape[-1]), formula.dtype), (rows[::-1] if formula.packed else rows, torch.float32)]
-    if operands.d_out is not None:
-        forms = [(tensor.shape, tensor.dtype) for tensor in differentiated(formula)]
-    expected = expect(operands, settings, functions=functions)
-    for wanted, got, (shape, dtype) in zip(expected.wanted, results, forms, strict=False):
-        if got is not None and (got.shape, got.dtype) != (shape, dtype):
-            raise AssertionError(f"{wanted.name} is {tuple(got.shape)} {got.dtype}, not {tuple(shape)} {dtype}")
-    if fault := expected.judge(*(None if got is None else got.detach() for got in results)).fault:
-        raise AssertionError(fault)
-
-
 def sample_rows(formula: Formula, scores: int, seed: int) -> Rows | None:
     """Rows whose reference costs about this many scores, or None if that pays for every row.
 

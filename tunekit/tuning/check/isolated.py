@@ -18,7 +18,6 @@ from tunekit.kernels.call import ceil_div
 from tunekit.runtime.launch.driver import DriverError, checked, context_of, index_of
 
 Side = Literal["start", "end"]
-SIDES: tuple[Side, ...] = ("start", "end")
 POISON = 0xFF  # all ones is NaN in fp16, bf16, fp32 and e4m3
 
 _GAP_BYTES = 2**28  # unmapped addresses on each side: a tensor map's base may lie many rows before its tensor
@@ -43,12 +42,6 @@ class Isolated:
         start = 0 if side == "start" else (len(self.bytes) - span) // alignment * alignment
         self.tensor = self.bytes[start : start + span].view(dtype).as_strided(shape, strides)
         self.slack = (self.bytes[:start], self.bytes[start + span :])
-
-
-def isolated(tensor: Tensor, side: Side, alignment: int = 1) -> Tensor:
-    """A copy with the same strides, at that side of a mapping. The gaps between its rows hold poison."""
-    copy = Isolated(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, side, alignment).tensor
-    return copy_into(copy, tensor)
 
 
 def copy_into(target: Tensor, source: Tensor) -> Tensor:
