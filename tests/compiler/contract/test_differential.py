@@ -13,11 +13,16 @@ from tunekit.kernels.family import Variant
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import describe
 from tunekit.runtime.launch.launcher import make_plan
+from tunekit.tuning.check import variations as changes
 from tunekit.tuning.check.harness import Inputs, Outputs
 from tunekit.tuning.check.inputs import make_inputs
-from tunekit.tuning.check.variations import VARIATIONS
 from tunekit.tuning.search.settings import SearchSettings
 
+VARIATIONS = [
+    name
+    for name, member in vars(changes).items()
+    if getattr(member, "__module__", None) == changes.__name__ and not name.startswith("_")
+]
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", "8")))
 KERNELS = [where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE) if where.values[0][0] not in FALLBACKS]
 BY_PYTORCH = [where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE) if where not in KERNELS]

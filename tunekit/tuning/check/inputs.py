@@ -13,10 +13,10 @@ from tunekit.kernels.call import ceil_div
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import DTYPES, Operands
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.tuning.check import variations as changes
 from tunekit.tuning.check.captured import with_captured
 from tunekit.tuning.check.masks import draw_mask
 from tunekit.tuning.check.reference import reference
-from tunekit.tuning.check.variations import VARIATIONS
 
 # 8-bit values are the drawn ones times this, which spreads four standard deviations over the type's range.
 _QUANTISE = {"int8": 32.0, "e4m3": 64.0}
@@ -57,7 +57,7 @@ def make_inputs(
     if p.score_mod:
         operands, settings = with_captured(operands, settings, p.score_mod)
     for name in variations:
-        operands, settings = VARIATIONS[name](operands, settings)
+        operands, settings = getattr(changes, name)(operands, settings)
     if p.backward and with_forward_pass:
         operands = with_saved_results(operands, settings)
     return operands, settings

@@ -1,6 +1,7 @@
 """Changes to drawn inputs that the same binary must serve, and that no `Problem` can name.
 
-Each leaves alone a call that lacks what it changes, so any of them can be applied to any call.
+A variation is the function of its name. Each leaves alone a call that lacks what it changes, so any of them can be
+applied to any call. They stand in an order in which they combine.
 """
 
 import math
@@ -16,31 +17,21 @@ from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check.isolated import copy_into
 
 Inputs = tuple[Operands, Settings]
-VARIATIONS: dict[str, Callable[[Operands, Settings], Inputs]] = {}  # in an order in which they combine
 _SPARE_ROWS = 7
 
 
-def _variation(function: Callable[[Operands, Settings], Inputs]) -> Callable[[Operands, Settings], Inputs]:
-    VARIATIONS[function.__name__] = function
-    return function
-
-
-@_variation
 def larger_scale(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings._replace(scale=1.7 * settings.scale)
 
 
-@_variation
 def negative_scale(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings._replace(scale=-settings.scale)
 
 
-@_variation
 def zero_scale(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings._replace(scale=0.0)
 
 
-@_variation
 def patchy_mask(operands: Operands, settings: Settings) -> Inputs:
     """Squares that are wholly hidden, wholly visible or noise; one lone hidden score; and a row that sees nothing."""
     if (mask := operands.mask) is None:
@@ -60,7 +51,6 @@ def patchy_mask(operands: Operands, settings: Settings) -> Inputs:
     return operands._replace(mask=bias.to(mask)), settings
 
 
-@_variation
 def slopes_by_entry(operands: Operands, settings: Settings) -> Inputs:
     if operands.alibi_slopes is None or operands.q.dim() == 3:
         return operands, settings
@@ -68,7 +58,6 @@ def slopes_by_entry(operands: Operands, settings: Settings) -> Inputs:
     return operands._replace(alibi_slopes=factors[:, None] * operands.alibi_slopes), settings
 
 
-@_variation
 def low_scores(operands: Operands, settings: Settings) -> Inputs:
     """Near -120, so that exp(0 - LSE) overflows for a zero-filled key beyond the end."""
     if operands.k.itemsize > 1 and settings.scale:
@@ -76,7 +65,6 @@ def low_scores(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings
 
 
-@_variation
 def huge_scores(operands: Operands, settings: Settings) -> Inputs:
     """In the billions. Q and K are small whole numbers and nothing is added, so rounding changes no ranking."""
     generator = torch.Generator().manual_seed(0)
@@ -90,7 +78,6 @@ def huge_scores(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings._replace(scale=1.1e9 / unit)
 
 
-@_variation
 def fewer_operands(operands: Operands, settings: Settings) -> Inputs:
     """A padded batch with no `q_lengths`; no scale for Q; and one scale for all heads of K and of V."""
     if operands.q.dim() == 4 and operands.kv_lengths is not None:
@@ -101,14 +88,12 @@ def fewer_operands(operands: Operands, settings: Settings) -> Inputs:
     return operands._replace(q_scale=None, k_scale=k_scale, v_scale=v_scale), settings
 
 
-@_variation
 def no_key_lengths(operands: Operands, settings: Settings) -> Inputs:
     if operands.q.dim() == 4 and operands.q_lengths is not None:
         operands = _without_padding(operands, "k", "v")._replace(kv_lengths=None)
     return operands, settings
 
 
-@_variation
 def spare_rows(operands: Operands, settings: Settings) -> Inputs:
     """Packed tensors go on beyond their last sequence, with NaN."""
     if operands.q_lengths is None:
@@ -121,7 +106,6 @@ def spare_rows(operands: Operands, settings: Settings) -> Inputs:
     return _changed(operands, lambda x: longer(x) if x.dim() == 3 else x, "q", "k", "v", "d_out"), settings
 
 
-@_variation
 def freed_pages(operands: Operands, settings: Settings) -> Inputs:
     """The pages that lie wholly before every query's window hold NaN."""
     table, keys = operands.page_table, operands.kv_lengths
@@ -134,7 +118,6 @@ def freed_pages(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings
 
 
-@_variation
 def lse_gradient(operands: Operands, settings: Settings) -> Inputs:
     if operands.d_out is None:
         return operands, settings
@@ -143,18 +126,15 @@ def lse_gradient(operands: Operands, settings: Settings) -> Inputs:
     return operands._replace(d_lse=d_lse.to(operands.q.device)), settings
 
 
-@_variation
 def fp32_mask(operands: Operands, settings: Settings) -> Inputs:
     """The one change that calls for another binary."""
     return _changed(operands, lambda mask: mask.float() * 1.001 if mask.is_floating_point() else mask, "mask"), settings
 
 
-@_variation
 def transposed_mask(operands: Operands, settings: Settings) -> Inputs:
     return _changed(operands, lambda mask: mask.mT.contiguous().mT, "mask"), settings
 
 
-@_variation
 def gaps(operands: Operands, settings: Settings) -> Inputs:
     """Slices of larger tensors, each with strides of its own. A mask's rows and a page table's lose their alignment."""
     for gap, name in enumerate(("q", "k", "v", "d_out"), 1):
@@ -162,7 +142,6 @@ def gaps(operands: Operands, settings: Settings) -> Inputs:
     return _changed(operands, lambda tensor: _spaced(tensor, 3), "mask", "page_table"), settings
 
 
-@_variation
 def broadcast(operands: Operands, settings: Settings) -> Inputs:
     """Strides of 0: V over its heads and, where no lengths differ, K over the batch and dO over its rows.
 
@@ -180,7 +159,6 @@ def broadcast(operands: Operands, settings: Settings) -> Inputs:
     return operands, settings
 
 
-@_variation
 def planned_mask(operands: Operands, settings: Settings) -> Inputs:
     """The mask's plan is made beforehand, as for all the layers of a model."""
     if operands.mask is None:
