@@ -4,6 +4,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from csv import writer
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def bench_random(count: int, seed: int, serving: Serving, csv: Path | None, wors
     """Returns whether every call ran and was right. The files are whole after each call."""
     rows: list[Row] = []
     start = time.monotonic()
-    with Survey(serving, count) as survey:
+    with closing(Survey(serving, count)) as survey:
         gpu, on_gpu = survey.target.gpu, survey.target != INTERPRETER
         _save(rows, gpu, csv, worst)
         if not on_gpu:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import BuildError
@@ -70,10 +70,7 @@ class Survey:
         self._owners: dict[Spec, Remote] = {}
         self._closed = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._closed = True
         for remote in self._remotes:
             remote.close()

@@ -21,21 +21,9 @@ from tunekit.tuning.measure.survey import Result, Serving
 _WIDEST_VARLEN_HEAD = 256
 
 
-def warm_peer(problem: Problem) -> None:
-    """SDPA takes longer to plan for a new shape than to be raced on it."""
-    with _freeing_memory():
-        _run_peer(problem)
-
-
-def _run_peer(problem: Problem) -> None:
-    operands, _ = make_inputs(problem, current_device(), padding=0, with_forward_pass=False)
-    peer = PEERS[_peer_of(problem)](problem, operands)
-    (peer.both_passes if problem.backward else peer.forward)(operands)()
-
-
 @contextlib.contextmanager
 def _freeing_memory() -> Iterator[None]:
-    """For the card's other workers."""
+    """For the card's other workers. As a decorator, it acts once the function's tensors are gone."""
     try:
         yield
     finally:
@@ -43,11 +31,19 @@ def _freeing_memory() -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
+@_freeing_memory()
+def warm_peer(problem: Problem) -> None:
+    """SDPA takes longer to plan for a new shape than to be raced on it."""
+    operands, _ = make_inputs(problem, current_device(), padding=0, with_forward_pass=False)
+    peer = PEERS[_peer_of(problem)](problem, operands)
+    (peer.both_passes if problem.backward else peer.forward)(operands)()
+
+
+@_freeing_memory()
 def race_briefly(problem: Problem, serving: Serving) -> Result:
     name = _peer_of(problem)
     stats(reset=True)
-    with _freeing_memory():
-        row = race(problem, [name], _table(serving), current_device(), effort=BRIEF)
+    row = race(problem, [name], _table(serving), current_device(), effort=BRIEF)
     counts = stats()
     served = Result(on_kernels=not counts["fallbacks"], served_by="; ".join([*counts["kernels"], *counts["fallbacks"]]))
     if row.ours.timing is None:
