@@ -99,10 +99,7 @@ def _map(size: int, index: int) -> int:
         described.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         described.location.id = index
     with context_of(index):
-        created = cuda.cuMemCreate(size, memory, 0)
-        if created[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError(f"GPU {index} has no room for {size:,} more bytes")
-        handle = checked(created, "allocating memory")
+        handle = checked(cuda.cuMemCreate(size, memory, 0), "allocating memory")
         try:
             reserved = checked(cuda.cuMemAddressReserve(size + 2 * _GAP_BYTES, 0, 0, 0), "reserving addresses")
             address = int(reserved) + _GAP_BYTES
