@@ -60,7 +60,7 @@ def test_timed_inputs_exceed_the_l2():
 def test_the_varlen_peer_computes_the_problem():
     problem = Problem.of(batch=3, heads=4, kv_heads=2, seq=90, kv_seq=200, dim=64, causal=True, ragged="packed")
     operands, settings = make_inputs(problem, "cuda")
-    out = PEERS["varlen"](problem, operands)(*operands)
+    out = PEERS["varlen"](problem, operands).forward(operands)()
     torch.testing.assert_close(out.double(), reference(operands, settings).out, atol=5e-3, rtol=0)
 
 

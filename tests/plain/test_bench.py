@@ -41,7 +41,7 @@ def test_each_peer_computes_the_problem_that_it_races_on(name, flags, monkeypatc
     monkeypatch.setattr(peers, "sdpa_kernel", lambda _: torch.nn.attention.sdpa_kernel(SDPBackend.MATH))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
-    out = peers.PEERS[name](problem, operands)(*operands).reshape(operands.q.shape)
+    out = peers.PEERS[name](problem, operands).forward(operands)().reshape(operands.q.shape)
     torch.testing.assert_close(out.nan_to_num().double(), reference(operands, settings).out, atol=5e-3, rtol=0)
 
 
@@ -76,7 +76,8 @@ def test_sdpa_is_always_the_baseline_and_gets_a_mask_where_it_needs_one(flags, n
 def test_sdpa_computes_packed_and_paged_problems_on_tensors_of_its_own(flags):
     problem = Problem.of(heads=4, kv_heads=2, dim=16, **flags)
     operands, settings = make_inputs(problem, "cpu")
-    entries = [entry for call in peers.baseline(problem)(*operands) for entry in (call if problem.paged else [call])]
+    calls = peers.baseline(problem).forward(operands)()
+    entries = [entry for call in calls for entry in (call if problem.paged else [call])]
     queries = [queries for queries, _ in problem.lengths() if queries]
     out = torch.cat([entry[:, :count].transpose(0, 1) for entry, count in zip(entries, queries, strict=True)])
     torch.testing.assert_close(out.double(), reference(operands, settings).out, atol=5e-3, rtol=0)

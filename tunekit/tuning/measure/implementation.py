@@ -17,9 +17,6 @@ class Implementation(NamedTuple):
     arrange: Callable[[Operands], Sequence[Any]] = tuple
     learns_mask: bool = False  # the fourth argument, a mask, needs a gradient too
 
-    def __call__(self, *tensors: Any) -> Any:
-        return self.forward(Operands(*tensors))()
-
     def forward(self, operands: Operands) -> Callable[[], Any]:
         return partial(self.run, *self.arrange(operands))
 
