@@ -27,10 +27,17 @@ from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.bench import Row, Score, fault_of, race, race_contestants
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import compiled_flex
+from tunekit.tuning.measure.timing import GpuTimer, Timer, timer_on
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # With its own choice of tiles, flex_attention runs out of shared memory on this pattern.
 FLEX_OPTIONS = {"distance_table": {"num_stages": 2, "BLOCK_M": 128, "BLOCK_N": 64}}
+
+
+class EagerGpuTimer(GpuTimer):
+    """Makes the calls themselves, for those that do other work in a graph. They must outlast their time on the host."""
+
+    prepare_bound = Timer.prepare_bound
 
 
 def attn_mask(pattern: str, p: Problem) -> Tensor | None:
@@ -81,7 +88,8 @@ def race_functions(pattern: str, p: Problem) -> Row:
     tiles = FLEX_OPTIONS.get(pattern)
     kernel_options = tiles and {f"fwd_{name}": value for name, value in tiles.items()}
     peer = partial(compiled_flex, **arguments, kernel_options=kernel_options)
-    return race_contestants(p, operands, ours, {"flex": peer}, eager=True)._replace(served_by=served_by)
+    new_timer = EagerGpuTimer if DEVICE.type == "cuda" else timer_on
+    return race_contestants(p, operands, ours, {"flex": peer}, new_timer=new_timer)._replace(served_by=served_by)
 
 
 def race_row(shape: Shape) -> Row:

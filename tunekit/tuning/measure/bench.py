@@ -26,12 +26,13 @@ from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.effort import BENCH, Effort, estimate_us
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import PEERS, sdpa_flags
-from tunekit.tuning.measure.timing import Run, rotation, timer_on
+from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 from tunekit.tuning.workers.process import first_line
 
 _HOST_ROUNDS, _NEW_LENGTHS = 15, 15
 _SMALL_TENSORS = ("alibi_slopes", "q_scale", "k_scale", "v_scale", "sinks")
+NewTimer = Callable[[torch.device], Timer]
 
 
 class Score(NamedTuple):
@@ -100,17 +101,17 @@ def race_contestants(
     ours: Implementation,
     peers: Mapping[str, Callable[[], Implementation]],
     *,
-    eager: bool = False,
+    new_timer: NewTimer = timer_on,
     effort: Effort = BENCH,
 ) -> Row:
     """Each peer is made by its function. One that fails has its reason in place of a time."""
     inputs = rotation(problem, operands)
-    first, entered, refused = _enter(ours, inputs, eager), {}, {}
+    first, entered, refused = _enter(ours, inputs, new_timer), {}, {}
     for name, make in peers.items():
         with warnings.catch_warnings(record=True) as hints:
             warnings.simplefilter("always")
             try:
-                entered[name] = _enter(make(), inputs, eager)
+                entered[name] = _enter(make(), inputs, new_timer)
             except Exception as error:
                 refused[name] = Score(reason=_why(error, [str(hint.message) for hint in hints]))
     runs, peaks = zip(first, *entered.values(), strict=True)
@@ -208,7 +209,7 @@ def fault_of(
     return fault or (None if all(result.isfinite().all() for result in (out, *gradients)) else "a result is not finite")
 
 
-def _enter(contestant: Implementation, inputs: Sequence[Operands], eager: bool) -> tuple[Run, int | None]:
+def _enter(contestant: Implementation, inputs: Sequence[Operands], new_timer: NewTimer) -> tuple[Run, int | None]:
     """Its run and its peak memory. Each gets a timer of its own, so that a failed capture spoils no other."""
     bind = contestant.forward if inputs[0].d_out is None else contestant.both_passes
     device, call, peak = inputs[0].q.device, bind(inputs[0]), None
@@ -218,7 +219,7 @@ def _enter(contestant: Implementation, inputs: Sequence[Operands], eager: bool) 
         before = torch.cuda.memory_allocated(device)
         call()
         peak = torch.cuda.max_memory_allocated(device) - before
-    return timer_on(device, eager=eager).prepare_bound(bind, inputs), peak
+    return new_timer(device).prepare_bound(bind, inputs), peak
 
 
 def _why(error: Exception, hints: Sequence[str]) -> str:

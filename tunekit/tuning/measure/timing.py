@@ -149,12 +149,6 @@ class GpuTimer(Timer):
         return marks
 
 
-class EagerGpuTimer(GpuTimer):
-    """Makes the calls themselves, for those that do other work in a graph. They must outlast their time on the host."""
-
-    prepare_bound = Timer.prepare_bound
-
-
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
     """The garbage collector may come upon an old graph, and destroying one breaks a capture that is under way."""
@@ -167,8 +161,6 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def timer_on(device: torch.device, *, eager: bool = False) -> Timer:
+def timer_on(device: torch.device) -> Timer:
     """The device must be the current one."""
-    if device.type != "cuda":
-        return Timer()
-    return EagerGpuTimer(device) if eager else GpuTimer(device)
+    return GpuTimer(device) if device.type == "cuda" else Timer()
