@@ -29,11 +29,8 @@ def loaded_version() -> tuple[int, int]:
     return major, minor
 
 
-def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
-    flags = [*options(variant.family, variant.target.arch), "--ptxas-options=-v"]
-    if loaded_version() >= _FIRST_WITH_CACHE:
-        flags.append("--no-cache")  # a hit in NVRTC's own cache returns an empty log, which would hide spills
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{variant.family.name}.cu".encode(), 0, [], [])
+def cubin_and_log(source: str, name: str, flags: list[str]) -> tuple[bytes, str]:
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         raw_log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -42,15 +39,22 @@ def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
         if "Insufficient registers" in log or "Register allocation failed" in log:
             raise RejectedError("ptxas needs more registers than a thread has")
         if failed == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY or (failed and "Memory allocation failure" in log):
-            raise MemoryError(f"NVRTC ran out of host memory while building {variant}")  # no fault of the config
+            raise MemoryError(f"NVRTC ran out of host memory while building {name}")  # no fault of the config
         if failed:
             cause = next((line for line in log.splitlines() if re.search("error|fatal", line)), failed.name)
             raise BuildError(f"{cause}\n{log}")
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
+        return cubin, log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
+
+def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
+    flags = [*options(variant.family, variant.target.arch), "--ptxas-options=-v"]
+    if loaded_version() >= _FIRST_WITH_CACHE:
+        flags.append("--no-cache")  # a hit in NVRTC's own cache returns an empty log, which would hide spills
+    cubin, log = cubin_and_log(source, variant.family.name, flags)
     spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
     flaw = None
     if "serialized" in log:

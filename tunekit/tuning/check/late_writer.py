@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver as cuda
-from cuda.bindings import nvrtc
 from torch import Tensor
 
+from tunekit.kernels.build.nvrtc import cubin_and_log
 from tunekit.runtime.launch.driver import checked, index_of, load_kernel, target_at
 from tunekit.tuning.check.isolated import span_of
 
@@ -56,15 +56,5 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 @cache
 def _kernel(index: int) -> Any:
-    return load_kernel(compile_writer(target_at(index).arch), "write_late", index)
-
-
-def compile_writer(arch: str) -> bytes:
-    program = checked(nvrtc.nvrtcCreateProgram(_SOURCE.encode(), b"write_late.cu", 0, [], []), "starting NVRTC")
-    try:
-        checked(nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={arch}".encode()]), "compiling write_late")
-        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    cubin, _ = cubin_and_log(_SOURCE, "write_late", [f"-arch={target_at(index).arch}"])
+    return load_kernel(cubin, "write_late", index)
