@@ -67,7 +67,7 @@ class _Packing:
         if tensor.requires_grad:  # a stray row's gradient of 0 is multiplied by this
             is_spoilt = (self.places == self.rows.numel()) & ~self.all_valid
             tensor = tensor * torch.where(is_spoilt, math.nan, 1.0).to(tensor.dtype)[:, None, None]
-        return _gathered(tensor, self.rows).transpose(1, 2)
+        return gather(tensor, self.rows).transpose(1, 2)
 
     def packed(self, result: Tensor, stray: float) -> Tensor:
         rows = result.transpose(1, 2).flatten(0, 1)
@@ -87,12 +87,12 @@ def _from_pages(operands: Operands, settings: Settings, queries: Tensor) -> tupl
     has_its_pages = (keys <= key.shape[0]) & ~(in_use & is_missing).any(1)
 
     pages = table.clamp(0, pool - 1) if pool else table[:, :0]
-    k, v = (_gathered(x, pages).flatten(1, 2).to(operands.q.dtype) for x in (operands.k, operands.v))
+    k, v = (gather(x, pages).flatten(1, 2).to(operands.q.dtype) for x in (operands.k, operands.v))
     if settings.window_left is not None and pool:
         k, v = (x.masked_fill(~in_use[:, :, None, None], 0) for x in (k, v))
     return k.transpose(1, 2), v.transpose(1, 2), has_its_pages
 
 
-def _gathered(tensor: Tensor, indices: Tensor) -> Tensor:
+def gather(tensor: Tensor, indices: Tensor | tuple[Tensor, ...]) -> Tensor:
     """PyTorch does not index float8 tensors on every device."""
     return tensor.view(torch.uint8)[indices].view(tensor.dtype) if tensor.element_size() == 1 else tensor[indices]

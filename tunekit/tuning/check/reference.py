@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tunekit.runtime.inputs.operands import Operands, out_dtype
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.unpacking import gather
 from tunekit.tuning.check.captured import function_of
 from tunekit.tuning.check.dropout import kept
-from tunekit.tuning.check.rows import Rows, Sequences, gather
+from tunekit.tuning.check.rows import Rows, Sequences
 
 # The most elements in a temporary, unless one head's K or V alone is larger.
 CHUNK = {"cpu": 2**21, "cuda": 2**24}

@@ -93,8 +93,3 @@ class Sequences:
             return index
         entry = max(int((starts <= index[0]).sum()) - 1, 0)
         return entry, index[1], index[0] - int(starts[entry])
-
-
-def gather(tensor: Tensor, index: Index) -> Tensor:
-    """PyTorch does not index float8 tensors on every device."""
-    return tensor.view(torch.uint8)[index].view(tensor.dtype) if tensor.itemsize == 1 else tensor[index]

@@ -19,8 +19,8 @@ from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import sdpa
+from tunekit.runtime.unpacking import gather
 from tunekit.tuning.check.captured import function_of, with_captured
-from tunekit.tuning.check.rows import gather
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
 
@@ -108,7 +108,7 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Implementat
         for group, q, table in zip(p.groups, queries, tables, strict=True):
             if group.queries and group.keys:
                 used = table[:, : ceil_div(group.keys, operands.k.shape[1])]
-                k, v = (gather(pool, (used,)).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])
+                k, v = (gather(pool, used).to(q.dtype).flatten(1, 2)[:, : group.keys] for pool in operands[1:3])
                 if operands.k_scale is not None and operands.v_scale is not None:
                     k, v = k * operands.k_scale[:, None].to(q.dtype), v * operands.v_scale[:, None].to(q.dtype)
                 calls.append([x.transpose(1, 2).contiguous() for x in (q.unflatten(0, (group.entries, -1)), k, v)])
