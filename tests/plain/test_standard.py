@@ -7,7 +7,6 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from tunekit.tuning.search.favourites import FAVOURITES
 
 import tunekit
 from tests.support.results import run
@@ -15,6 +14,7 @@ from tests.support.search import GPU, SimulatedWorker, simulate
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
 from tunekit.table import load_table
+from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 from tunekit.tuning.workers.card import Card
