@@ -78,13 +78,13 @@ def test_the_full_check_finds_what_the_gate_cannot(worker, family):
 
 def test_the_workers_of_a_card_check_a_variant_in_full_once_and_then_on_each_timed_call(worker, family):
     candidates = [planted(family, fault, block_m=32) for fault in ("none", "wrong_off_tile")]
-    race, _ = worker.check_and_race(causal(64), candidates, BRIEF)
+    race = worker.check_and_race(causal(64), candidates, BRIEF)
     assert [(each.status, bool(each.timing)) for each in race.outcomes] == [("ok", True), ("wrong", False)]
     assert len(race.outcomes[0].findings) == 3 and race.outcomes[0].binary_findings
 
     other = Worker("cpu" if worker.target.arch == "cpu" else 0, beside=worker)
     with contextlib.closing(other._remote):
-        ((outcome,), baseline, _), _ = other.check_and_race(causal(70), candidates[:1], BRIEF)
+        (outcome,), baseline, _ = other.check_and_race(causal(70), candidates[:1], BRIEF)
     assert (len(outcome.findings), outcome.binary_findings) == (1, ())
     assert outcome.timing.time_us > 0 and baseline.time_us > 0
 

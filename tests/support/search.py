@@ -75,7 +75,7 @@ class SimulatedWorker(nullcontext):
 
     def check_and_race(self, problem, candidates, effort):
         self.before_trial(problem)
-        return self.final(problem, candidates), {"races": 1.0}
+        return self.final(problem, candidates)
 
     def check(self, problem, candidates):
         self.checked += candidates

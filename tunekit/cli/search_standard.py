@@ -96,7 +96,6 @@ def _show_results(tasks: Sequence[Task], folder: Path, seconds: float) -> None:
     raced = [final for task, final in done if not task.unchanged]
     binaries = {each.source_hash for final in raced for each in final.ranking if each.family != TORCH}
     print(f"{count(len(raced), 'problem')} raced {count(len(binaries), 'binary', 'binaries')} in {seconds:.0f} s.")
-    _show_time_spent(raced)
     if failed := sum(len(task.trials) for task in tasks):
         print(f"{count(failed, 'variant')} failed, as listed above. No entry holds them.")
     if left := sum(not task.final and not task.error for task in tasks):
@@ -113,12 +112,3 @@ def _gains(finals: Sequence[Final]) -> list[str]:
             speedups.append(final.baseline.time_us / best_us)
     spread = [ratio(statistics.geometric_mean(speedups)), ratio(min(speedups))] if speedups else ["-", "-"]
     return [*spread, str(sum(final.winner is final.baseline for final in finals))]
-
-
-def _show_time_spent(finals: Sequence[Final]) -> None:
-    spent = Counter[str]()
-    for final in finals:
-        spent.update(final.telemetry.get("seconds", {}))
-    if total := spent.total():
-        print("The workers' time went to:")
-        print_columns(["", "s", "share"], [[step, f"{s:,.0f}", f"{s / total:.0%}"] for step, s in spent.most_common()])

@@ -37,14 +37,14 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
         if raced.issuperset(map(variant, kernels)):
             return emit(Unchanged(last))
 
-    race, seconds = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else _QUICK)
+    race = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else _QUICK)
     failures = [outcome for outcome in race.outcomes if outcome.status != "ok"]
     for outcome in failures:
         emit(trial_of(outcome, worker, problem, labels))
     if len(failures) == len(kernels):
         raise AllFailedError(f"all {len(kernels)} variants failed; the first: {failures[0].reason}")
     final = final_of(worker, problem, labels, race, Roles(incumbent))
-    return emit(replace(final, all_checked=True, telemetry={"seconds": seconds}))
+    return emit(replace(final, all_checked=True))
 
 
 def _incumbent(assignment: Assignment, worker: Worker) -> Candidate | None:

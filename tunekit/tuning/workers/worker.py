@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 import warnings
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -27,17 +26,6 @@ from tunekit.tuning.workers.remote import Remote
 _TIMEOUT_S = 30
 _MOST_IN_A_RACE = 16
 _RACE_US = 100_000  # long kernels meet in smaller groups, so that their outcomes still come every second or so
-
-
-class _Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self._since = time.monotonic()
-
-    def stop(self, step: str) -> None:
-        """Count the time since the last stop towards this step."""
-        since, self._since = self._since, time.monotonic()
-        self.seconds[step] = round(self.seconds.get(step, 0) + self._since - since, 3)
 
 
 class Worker:
@@ -118,38 +106,29 @@ class Worker:
             warnings.warn(final.conditions.warning, stacklevel=2)
         return final
 
-    def check_and_race(
-        self, problem: Problem, candidates: Sequence[Candidate], effort: Effort
-    ) -> tuple[Race, dict[str, float]]:
-        """As `final`, for configs that race on many problems. Also returns the seconds that each step took.
+    def check_and_race(self, problem: Problem, candidates: Sequence[Candidate], effort: Effort) -> Race:
+        """As `final`, for configs that race on many problems.
 
         One that is new to the card gets the full check. The others are checked on the very call that is timed.
         """
-        spec, watch = problem.spec, _Stopwatch()
+        spec = problem.spec
         orders = [self._order(spec, candidate) for candidate in candidates]
         entrants = [order.collect(reject_flawed=False) for order in orders]
-        watch.stop("waiting for the compilers")
         self._prepare("make_room")  # which also waits for a process that is starting
-        watch.stop("starting, and freeing memory")
+
         new = [each for each in entrants if (spec, each.outcome.candidate) not in self._card.passed]
         known = [each for each in entrants if each not in new]
         new = self._check_binaries(spec, self._examine(new, problem_cases(problem), thorough=True))
-        watch.stop("full checks")
         known = self._examine(known, gate_cases(problem)[:1], thorough=False)
+
         with self._card.shared():
             self._prepare("draw_timed_inputs", problem)
-        watch.stop("quick checks")
         # Too long to hold up the others' races. Its one call on the card may spoil a round, which their medians ignore.
         self._warm_baseline(problem)
-        watch.stop("SDPA's plans")
         with self._card.shared():
             self._prepare("capture", problem, [each.built for each in (*new, *known) if each.built])
-        watch.stop("capturing graphs")
         with self._card.alone():
-            watch.stop("waiting to race")
-            race = self._race(problem, [*new, *known], effort, with_baseline=True)
-        watch.stop("races")
-        return race, watch.seconds
+            return self._race(problem, [*new, *known], effort, with_baseline=True)
 
     def _prepare(self, function: str, *arguments: object) -> None:
         """Do a part of a race ahead. If that fails, the race tries again in a new process, and finds the cause."""
