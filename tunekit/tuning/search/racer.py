@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.cache import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.tuning.measure.effort import BRIEF, FINAL
-from tunekit.tuning.search.final import SDPA, Roles, candidate_of, final_of, trial_of, versions
+from tunekit.tuning.search.final import SDPA, Referee, candidate_of, versions
 from tunekit.tuning.search.tuner import AllFailedError, Assignment, Event, Unchanged
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
@@ -20,7 +19,7 @@ _CAREFUL, _QUICK = FINAL._replace(telemetry=False), BRIEF._replace(least_rounds=
 
 def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event], None]) -> None:
     """The events are a trial for each variant that failed, and then the final."""
-    problem, labels, last = assignment.problem, assignment.labels, assignment.last_final
+    problem, last = assignment.problem, assignment.last_final
 
     def variant(candidate: Candidate) -> tuple[object, ...]:
         family = built_in(candidate.family)
@@ -37,14 +36,14 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
         if raced.issuperset(map(variant, kernels)):
             return emit(Unchanged(last))
 
+    referee = Referee(worker, problem, assignment.labels, incumbent)
     race = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else _QUICK)
     failures = [outcome for outcome in race.outcomes if outcome.status != "ok"]
     for outcome in failures:
-        emit(trial_of(outcome, worker, problem, labels))
+        emit(referee.trial_of(outcome))
     if len(failures) == len(kernels):
         raise AllFailedError(f"all {len(kernels)} variants failed; the first: {failures[0].reason}")
-    final = final_of(worker, problem, labels, race, Roles(incumbent))
-    return emit(replace(final, all_checked=True))
+    return emit(referee.final_of(race, all_checked=True))
 
 
 def _incumbent(assignment: Assignment, worker: Worker) -> Candidate | None:

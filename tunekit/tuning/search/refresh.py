@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.table import Entry
-from tunekit.tuning.search.final import SDPA, Roles, candidate_of, hold_final, trial_of
+from tunekit.tuning.search.final import SDPA, Referee, candidate_of
 from tunekit.tuning.store.records import Contestant, Final, Trial
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
@@ -43,9 +43,9 @@ def precompile(entry: Entry, worker: Worker, families: Mapping[str, str]) -> Non
 def review(entry: Entry, worker: Worker, families: Mapping[str, str]) -> Review:
     leaders = _leaders(entry, worker, families)
     incumbent = leaders[0] if isinstance(leaders[0], Candidate) else None
-    labels = {"name": entry.name} if entry.name else {}
+    referee = Referee(worker, entry.problem, {"name": entry.name} if entry.name else {}, incumbent)
     runnable = [each for each in leaders if isinstance(each, Candidate)]
-    final, failed = hold_final(worker, entry.problem, labels, runnable, Roles(incumbent), check_all=True)
+    final, failed = referee.hold_final(runnable, check_all=True)
 
     faults = [] if incumbent else [f"the winner is no longer valid: {leaders[0]}"]
     for outcome in failed:
@@ -53,7 +53,7 @@ def review(entry: Entry, worker: Worker, families: Mapping[str, str]) -> Review:
         faults.append(f"{who} failed ({outcome.status}): {outcome.reason}")
     if incumbent == SDPA and not final.baseline:
         faults.append("SDPA no longer computes this problem")
-    return Review(entry, final, [trial_of(each, worker, entry.problem, labels) for each in failed], faults)
+    return Review(entry, final, [referee.trial_of(each) for each in failed], faults)
 
 
 def _leaders(entry: Entry, worker: Worker, families: Mapping[str, str]) -> list[Candidate | TunekitError]:

@@ -15,7 +15,7 @@ from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import Problem
 from tunekit.select.variants import best_of_each_kind
 from tunekit.table import Entry
-from tunekit.tuning.search.final import Roles, candidate_of, hold_final, trial_of, versions
+from tunekit.tuning.search.final import Referee, candidate_of, versions
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.surrogate import Reuse
 from tunekit.tuning.store.records import Final, Trial
@@ -104,13 +104,14 @@ class Tuner:
         self.assignment, earlier = assignment, len(self._trials)
         emit(Started(self._total, list(self._trials.values()), self._outdated))
         self._learn_from(assignment, self._batch_size // 3)
+        referee = Referee(self._worker, assignment.problem, assignment.labels)
 
         def done() -> bool:
             return stopped() and any(trial.status == "ok" for trial in self._trials.values())
 
         while not done() and (batch := self._next_batch()):
             for outcome in self._worker.measure(assignment.problem, batch):
-                emit(trial := trial_of(outcome, self._worker, assignment.problem, assignment.labels))
+                emit(trial := referee.trial_of(outcome))
                 self._trials[outcome.candidate] = trial
                 if not self._settings.exhaustive:
                     self._tell(outcome.candidate, trial.time_us)
@@ -121,7 +122,7 @@ class Tuner:
         if len(self._trials) == earlier and assignment.last_final and self._stands(assignment.last_final):
             emit(Unchanged(assignment.last_final))
         else:
-            self._decide(emit)
+            self._decide(referee, emit)
 
     @property
     def _left(self) -> int:
@@ -187,20 +188,18 @@ class Tuner:
         best = self._trials[leaders[0]]
         return final.at > best.at and any(each.variant == best.variant for each in final.ranking)
 
-    def _decide(self, emit: Callable[[Event], None]) -> None:
-        assignment, worker, incumbent = self.assignment, self._worker, self._incumbent()
+    def _decide(self, referee: Referee, emit: Callable[[Event], None]) -> None:
+        incumbent = self._incumbent()
         source, grid = next(iter(self._grids.items()))
         default = Candidate(source, grid.default or {})
         outside = self._settings.narrowed and grid.point(default.config) is None and default != incumbent
-        roles = Roles(incumbent, default, compared_only=[default] if outside else [])
+        referee = replace(referee, incumbent=incumbent, default=default, compared_only=[default] if outside else [])
         after_failure = False
         while leaders := self._leaders():
-            final, failures = hold_final(
-                worker, assignment.problem, assignment.labels, leaders, roles, check_all=after_failure
-            )
+            final, failures = referee.hold_final(leaders, check_all=after_failure)
             after_failure = True
             for outcome in failures:
-                emit(trial := trial_of(outcome, worker, assignment.problem, assignment.labels))
+                emit(trial := referee.trial_of(outcome))
                 if outcome.candidate in self._trials:
                     self._trials[outcome.candidate] = trial
             if any(self._trials[leader].status == "ok" for leader in leaders):
