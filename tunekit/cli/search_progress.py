@@ -55,11 +55,11 @@ class Progress(Observer):
         if any(task.shape.problem.seq * task.shape.problem.kv_seq > _SLOW_TO_INTERPRET for task in tasks):
             say("A long sequence takes it minutes a trial; --seq 1024 takes seconds.")
 
-    def started(self, task: Task) -> None:
-        if task.resumed:
-            say(f"Resuming {task.shape}: {task.resumed} of {count(task.total, 'trial')} are done.")
-        if task.outdated:
-            say(f"{task.shape}: ignoring {count(task.outdated, 'earlier trial')} of another template or compiler.")
+    def started(self, task: Task, outdated: int) -> None:
+        if task.trials:
+            say(f"Resuming {task.shape}: {len(task.trials)} of {count(task.total, 'trial')} are done.")
+        if outdated:
+            say(f"{task.shape}: ignoring {count(outdated, 'earlier trial')} of another template or compiler.")
         if task not in self._rows:
             self._rows[task] = self._bar.add_task(str(task.shape)[:60], total=task.total, note="")
         self.measured(task)

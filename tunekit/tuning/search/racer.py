@@ -9,7 +9,7 @@ from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.tuning.measure.effort import BRIEF, FINAL
 from tunekit.tuning.search.final import SDPA, Referee, candidate_of, versions
-from tunekit.tuning.search.tuner import AllFailedError, Assignment, Event, Unchanged
+from tunekit.tuning.search.tuner import AllFailedError, Assignment, Event
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
@@ -34,7 +34,7 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
     if last and last.all_checked and last.versions == versions(worker):
         raced = {each.variant for each in last.ranking}
         if raced.issuperset(map(variant, kernels)):
-            return emit(Unchanged(last))
+            return emit(last)
 
     referee = Referee(worker, problem, assignment.labels, incumbent)
     race = worker.check_and_race(problem, kernels, _CAREFUL if assignment.is_benchmark else _QUICK)

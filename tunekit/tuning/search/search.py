@@ -19,7 +19,7 @@ from tunekit.problem import Problem, Spec
 from tunekit.select.forms import passes
 from tunekit.shapes import Shape, as_interpreted
 from tunekit.tuning.measure.effort import estimate_us
-from tunekit.tuning.search.tuner import Assignment, Event, Started, Unchanged
+from tunekit.tuning.search.tuner import Assignment, Event, Started
 from tunekit.tuning.store.records import Final, Trial
 from tunekit.tuning.store.results import ResultsFolder
 from tunekit.tuning.workers.outcomes import Candidate
@@ -42,8 +42,6 @@ class Task:
     target: Target
     total: int  # trials
     trials: list[Trial] = field(default_factory=list)
-    resumed: int = 0  # how many of them came from an earlier run
-    outdated: int = 0
     final: Final | None = None
     unchanged: bool = False  # the final is an earlier run's
     cut_short: bool = False  # by Ctrl-C or the time limit
@@ -57,7 +55,7 @@ class Observer:
 
     def waiting(self) -> None: ...
     def planned(self, tasks: Sequence[Task]) -> None: ...
-    def started(self, task: Task) -> None: ...
+    def started(self, task: Task, outdated: int) -> None: ...
     def measured(self, task: Task) -> None: ...
     def finished(self, task: Task) -> None: ...
     def interrupted(self) -> None: ...
@@ -173,11 +171,10 @@ class Search:
             if self._aborted:
                 raise self._aborted
             if isinstance(event, Started):
-                task.total, task.trials, task.outdated = event
-                task.resumed = len(task.trials)
-                return self._observer.started(task)
-            if isinstance(event, Unchanged):
-                task.final, task.unchanged = event.final, True
+                task.total, task.trials, outdated = event
+                return self._observer.started(task, outdated)
+            if isinstance(event, Final) and event == self._results.last_final(event.problem, event.gpu):
+                task.final, task.unchanged = event, True
                 return
             try:
                 self._results.add(event)

@@ -59,13 +59,7 @@ class Started(NamedTuple):
     outdated: int  # earlier trials of another template or compiler
 
 
-class Unchanged(NamedTuple):
-    """Nothing has changed since this earlier final, so it stands."""
-
-    final: Final
-
-
-Event = Started | Trial | Final | Unchanged
+Event = Started | Trial | Final  # where nothing has changed, the final is the assignment's `last_final`
 
 
 class Tuner:
@@ -120,7 +114,7 @@ class Tuner:
             if stopped():
                 break
         if len(self._trials) == earlier and assignment.last_final and self._stands(assignment.last_final):
-            emit(Unchanged(assignment.last_final))
+            emit(assignment.last_final)
         else:
             self._decide(referee, emit)
 
