@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from tunekit.table.gpus import model
 from tunekit.tuning.search.tuner import Assignment
 from tunekit.tuning.store.derive import update_table
 from tunekit.tuning.store.log import LogWriter, read_logs
-from tunekit.tuning.store.records import Final, Record, Trial, current
+from tunekit.tuning.store.records import Final, History, Record, Trial, current
 from tunekit.tuning.workers.outcomes import Candidate
 
 _TABLE_SECONDS = 10  # the log is the record, so the table may lag behind it while a search runs
@@ -30,37 +31,28 @@ _RELATED_PROBLEMS = 16  # of its spec, from whose trials it learns
 _RELATED_TRIALS = 128  # of those problems together
 
 
-class ResultsFolder:
+class ResultsFolder(contextlib.AbstractContextManager["ResultsFolder"]):
     """Not safe for threads. Leaving it brings best.json up to date."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._log = LogWriter(folder)
-        self._trials: dict[tuple[str, Spec], dict[Problem, list[Trial]]] = defaultdict(dict)
-        self._finals: dict[tuple[str, Problem], Final] = {}
+        history = read_logs(folder) if os.path.isdir(folder) else History()
+        has_table = history.finals or os.path.exists(folder / TABLE_FILE)
+        self.table = update_table(folder) if has_table else Table()  # a killed run may have left it behind its log
+        self.shipped = load_table("shipped")
+        layered = Table([*self.table, *self.shipped])
+        self._at_start = Ranking(layered)
+
         # By architecture, then by GPU model and problem: the best kernels, best first.
         self._leaders: dict[str, dict[tuple[str, Problem], list[Candidate]]] = defaultdict(dict)
-        self._at_start = Ranking(Table())  # of this folder's entries on top of the shipped ones
-        self.table, self.shipped = Table(), Table()
-        self._behind, self._updated, self._update_seconds = False, time.monotonic(), 0.0
-
-    def __enter__(self) -> "ResultsFolder":
-        try:
-            history = read_logs(self.folder)
-            if history.finals or (self.folder / TABLE_FILE).exists():
-                self.table = update_table(self.folder)  # a killed run may have left it behind its log
-            self.shipped = load_table("shipped")
-            layered = Table([*self.table, *self.shipped])
-            self._at_start = Ranking(layered)
-            for entry in layered:
-                self._note_leaders(entry)
-        except BaseException:
-            self._log.__exit__()
-            raise
+        for entry in layered:
+            self._note_leaders(entry)
+        self._trials: dict[tuple[str, Spec], dict[Problem, list[Trial]]] = defaultdict(dict)
         for trial in history.trials:
             self._note_trial(trial)
         self._finals = {(final.gpu, final.problem): final for final in history.finals}
-        return self
+        self._behind, self._updated, self._update_seconds = False, time.monotonic(), 0.0
+        self._log = LogWriter(folder)
 
     def __exit__(self, *_: object) -> None:
         self._log.__exit__()
