@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.errors import TunekitError
 from tunekit.shapes import Shape, expand, read_shapes
+from tunekit.tuning.search.search import Observer, Search, Task
+from tunekit.tuning.search.settings import SearchSettings
+from tunekit.tuning.search.standard_search import StandardSearch, is_standard, refuse_with_standard, select_standard
 from tunekit.tuning.store.log import read_logs
 from tunekit.tuning.store.records import current
+from tunekit.tuning.store.results import ResultsFolder
+from tunekit.tuning.store.selection import one_problem
+from tunekit.tuning.workers.pool import Devices, LocalPool, Pool
 
 if TYPE_CHECKING:
     import optuna
     import pandas as pd
-
-    from tunekit.tuning.search.search import Observer, Task
-    from tunekit.tuning.search.settings import SearchSettings
-    from tunekit.tuning.workers.pool import Devices, Pool
 
 StrPath = str | os.PathLike[str]
 
@@ -37,7 +39,7 @@ def search(
     seed: int = 0,
     sampler: "str | optuna.samplers.BaseSampler | None" = None,
     results: StrPath = "results",
-    devices: "Devices" = None,
+    devices: Devices = None,
     scheduler: str | None = None,
     score_mod: Callable[..., Any] | str | None = None,
     block_mask: Any = None,
@@ -51,9 +53,6 @@ def search(
     A problem that cannot be tuned draws a warning; if none can, the error is raised.
     """
     from tunekit.reports.frames import trials_frame
-    from tunekit.tuning.search.search import Observer
-    from tunekit.tuning.search.settings import SearchSettings
-    from tunekit.tuning.search.standard_search import is_standard, refuse_with_standard, select_standard
 
     if score_mod is not None or block_mask is not None:
         from tunekit.tuning.check.captured import flags_of
@@ -94,7 +93,6 @@ def load_study(
     trials, and must leave one problem on one GPU. Where several match, flags that are left out have their defaults.
     """
     from tunekit.tuning.search.parameters import study_from_log
-    from tunekit.tuning.store.selection import one_problem
 
     trials = current(read_logs(Path(results).expanduser()).trials)
     return study_from_log(one_problem(trials, gpu, family, problem, str(results)))
@@ -102,20 +100,15 @@ def load_study(
 
 def run_search(
     shapes: Sequence[Shape],
-    settings: "SearchSettings",
+    settings: SearchSettings,
     results: Path,
-    observer: "Observer",
+    observer: Observer,
     time_limit: float | None = None,
-    devices: "Devices" = None,
+    devices: Devices = None,
     scheduler: str | None = None,
     standard: bool = False,
-) -> "list[Task]":
+) -> list[Task]:
     """The search behind both the function and the command."""
-    from tunekit.tuning.search.search import Search
-    from tunekit.tuning.search.standard_search import StandardSearch
-    from tunekit.tuning.store.results import ResultsFolder
-    from tunekit.tuning.workers.pool import LocalPool
-
     if time_limit is not None and not time_limit > 0:
         raise TunekitError(f"the time limit must be a positive number of seconds, not {time_limit}")
     if scheduler is not None and devices is not None:
