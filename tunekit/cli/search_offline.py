@@ -1,7 +1,10 @@
 """The two forms of `tunekit search` that measure nothing: --dry-run and --replay."""
 
 import itertools
-from collections.abc import Sequence
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tunekit.cli.options import ProblemFlags
@@ -11,10 +14,13 @@ from tunekit.reports.wording import count
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
 from tunekit.terminal import print_columns
+from tunekit.tuning.search.candidates import Candidates
 from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, Recording, read_recordings
 from tunekit.tuning.search.search import tuning_order
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.study import SAMPLERS
+
+_FIGURE = re.compile(r"(\b\d+(?:,\d+)*(?:\.\d+)?)")
 
 
 def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | None) -> None:
@@ -24,11 +30,38 @@ def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | 
     for shape in tuning_order(shapes, target):
         print(f"{shape} on {target.gpu or target.arch}")
         for candidates in settings.candidates(shape.problem, target).values():
-            census = candidates.summary()
-            about = "" if census.exact else "about "
-            print(f"  {candidates.family.name}: {about}{census.valid:,} of {census.total:,} configs are valid")
-            for reason, configs in census.reasons:
-                print(f"    {configs:>11,}  {reason}")
+            _show_census(candidates)
+
+
+def _show_census(candidates: Candidates) -> None:
+    counts, exact = candidates.census()
+
+    def stated(configs: int) -> int:
+        return configs if exact else int(float(f"{configs:.2g}"))
+
+    valid = stated(counts[None]) or int(not exact and candidates.any())  # a sample can miss a rare one
+    about = "" if exact else "about "
+    print(f"  {candidates.family.name}: {about}{valid:,} of {math.prod(candidates.shape):,} configs are valid")
+    for reason, configs in _grouped(counts).most_common():
+        print(f"    {stated(configs):>11,}  {reason}")
+
+
+def _grouped(counts: Counter[str | None]) -> Counter[str]:
+    """Reasons that differ only in their figures count as one, which gives their range."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for reason in filter(None, counts):
+        alike[_FIGURE.sub("", reason)].append(reason)
+    grouped: Counter[str] = Counter()
+    for reasons in alike.values():
+        parts = zip(*map(_FIGURE.split, reasons), strict=False)
+        wording = "".join(part[0] if len(set(part)) == 1 else _span(part) for part in parts)
+        grouped[wording] += sum(counts[reason] for reason in reasons)
+    return grouped
+
+
+def _span(figures: Iterable[str]) -> str:
+    least, *_, most = sorted(figures, key=lambda figure: float(figure.replace(",", "")))
+    return f"{least} to {most}"
 
 
 def show_replay(

@@ -3,10 +3,8 @@
 import itertools
 import math
 import random
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from tunekit.kernels.family import Config, Value
 from tunekit.kernels.target import Target
@@ -19,7 +17,6 @@ _STEPS_BETWEEN_SAMPLES = 8
 _STARTS = 32  # random points, from the closest of which a free point is looked for
 # A census looks at every box until it has seen this many, and then at a sample of this size for each further knob.
 _COUNTED_BOXES, _SAMPLED_BOXES = 100_000, 8_000
-_FIGURE = re.compile(r"(\b\d+(?:,\d+)*(?:\.\d+)?)")
 
 
 class Grid:
@@ -210,13 +207,6 @@ class _Probe(Mapping[str, Value]):
         return False
 
 
-class Census(NamedTuple):
-    total: int
-    valid: int
-    reasons: list[tuple[str, int]]  # the commonest first
-    exact: bool  # else all but the total are estimates, of two significant digits
-
-
 class Candidates(Grid):
     """The configs of a space that work on this problem and card, and that are not redundant there."""
 
@@ -248,26 +238,3 @@ class Candidates(Grid):
         if len(points) < count:
             points |= dict.fromkeys(itertools.islice(self.points(), count))
         return [self.config(point) for point in list(points)[:count]]
-
-    def summary(self) -> Census:
-        """The census. Reasons that differ only in their figures count as one, which gives their range."""
-        counts, exact = self.census()
-        alike: dict[str, list[str]] = defaultdict(list)
-        for reason in filter(None, counts):
-            alike[_FIGURE.sub("", reason)].append(reason)
-        grouped: Counter[str] = Counter()
-        for reasons in alike.values():
-            parts = zip(*map(_FIGURE.split, reasons), strict=False)
-            wording = "".join(part[0] if len(set(part)) == 1 else _span(part) for part in parts)
-            grouped[wording] += sum(counts[reason] for reason in reasons)
-
-        def stated(count: int) -> int:
-            return count if exact else int(float(f"{count:.2g}"))
-
-        valid = stated(counts[None]) or int(not exact and self.any())  # a sample can miss a rare one
-        return Census(math.prod(self.shape), valid, [(why, stated(n)) for why, n in grouped.most_common()], exact)
-
-
-def _span(figures: Iterable[str]) -> str:
-    least, *_, most = sorted(figures, key=lambda figure: float(figure.replace(",", "")))
-    return f"{least} to {most}"
