@@ -36,19 +36,19 @@ class Child:
         self._role = role
         self._connection, theirs = Pipe()
         self._output = open(os.memfd_create("output"), "rb", buffering=0)  # noqa: SIM115
-        arguments = (theirs.fileno(), os.getpid(), niceness)
+        program = f"from {__name__} import _serve; _serve({theirs.fileno()}, {os.getpid()}, {niceness})"
         started: Future[subprocess.Popen[bytes]] = Future()
 
         def keep() -> None:
             # Linux kills the child when the thread that started it ends, so that thread must last as long.
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, *map(str, arguments)],
+                    [sys.executable, "-P", "-c", program],
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,
                     stderr=self._output,
-                    pass_fds=arguments[:1],
+                    pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the parent alone
                 )
             except OSError as error:
@@ -130,8 +130,3 @@ def _serve(handle: int, parent: int, niceness: int) -> None:
             connection.send((None, error))
         except Exception as error:
             connection.send((None, ChildError(f"{type(error).__name__}: {first_line(error)}")))
-
-
-if __name__ == "__main__":
-    # Through the module's real name, which is the one that the parent knows its errors by.
-    importlib.import_module("tunekit.tuning.workers.process")._serve(*map(int, sys.argv[1:]))
