@@ -28,7 +28,7 @@ LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are r
 _requires_grad = attrgetter("requires_grad")
 
 
-def known(tensors: Tensors, signature: Hashable) -> Route | None:
+def known(tensors: Tensors, signature: object) -> Route | None:
     """`signature` holds what the guards do not check, such as the fields of `Settings`."""
     q, k, v = tensors[0], tensors[1], tensors[2]
     try:
@@ -45,7 +45,7 @@ def known(tensors: Tensors, signature: Hashable) -> Route | None:
     return None
 
 
-def remember(tensors: Tensors, signature: Hashable, route: Route) -> None:
+def remember(tensors: Tensors, signature: object, route: Route) -> None:
     """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
     key = (tensors[0].numel(), tensors[1].numel(), signature, for_guard(tensors)[1])
     with LOCK:
