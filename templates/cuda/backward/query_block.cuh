@@ -13,12 +13,17 @@ struct QueryBlock {
       return {batch, head, int(rest % p.query_blocks), Sequence::of(p, batch)};
     }
     auto first_of = [&](int batch) { return first_block(batch, Sequence::of(p, batch).q_start, BLOCK_M); };
+    // Sequences are in order, but for those that end at row 0: the unsound ones, and those of offsets padded with zeros.
+    auto is_in_order = [&](int batch) {
+      const Sequence sequence = Sequence::of(p, batch);
+      return sequence.q_start + sequence.queries > 0;
+    };
     int batch = 0;
     for (int end = p.batch; batch + 1 < end;) {
       const int middle = (batch + end) / 2;
-      int sound = middle;  // only sound sequences are in order
-      while (sound < end && !Sequence::is_sound(p, sound)) ++sound;
-      if (sound < end && first_of(sound) <= rest) batch = sound;
+      int next = middle;
+      while (next < end && !is_in_order(next)) ++next;
+      if (next < end && first_of(next) <= rest) batch = next;
       else end = middle;
     }
     return {batch, head, int(rest - first_of(batch)), Sequence::of(p, batch)};

@@ -51,3 +51,10 @@ def test_an_unsound_sequence_gives_nan_and_leaves_the_others_right(kernel, offse
     for result, expected in zip(results, whole, strict=True):
         assert result[first:end].isnan().all()
         assert torch.equal(result[:first], expected[:first]) and torch.equal(result[end:], expected[end:])
+
+
+def test_offsets_padded_with_many_zeros_leave_long_sequences_right(kernel):
+    operands, settings = kernel.inputs(batch=None, requests="2x260/260", heads=2, kv_heads=1, causal=True)
+    padded = kernel.run(with_offsets(kernel, operands, [0, 260, 520, 0, 0, 0]), settings)
+    for result, expected in zip(padded, kernel.run(operands, settings), strict=True):
+        torch.testing.assert_close(result, expected, atol=2e-3, rtol=2e-3)
