@@ -4,6 +4,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_WORKSPACE_ALIGNMENT = 256
+
 
 class Scalar(NamedTuple):
     code: str  # as in the `struct` module: "i" int32, "q" int64, "f" float
@@ -40,6 +42,10 @@ class Struct(NamedTuple):
         """For the `struct` module, with the padding that a C compiler adds."""
         return f"{len(self.pointers)}Q{self.codes}" + ("0q" if self.pointers or "q" in self.codes else "")
 
+    def redirected(self, tensor: str, pointer: Pointer) -> "Struct":
+        """For a tensor that is not handed in, but made in the workspace."""
+        return self._replace(pointers=tuple(pointer if each.tensor == tensor else each for each in self.pointers))
+
 
 Argument = Scalar | Pointer | TensorMap | Struct
 
@@ -60,6 +66,21 @@ class Launch(NamedTuple):
 
     steps: Sequence[Step]
     workspace_bytes: int = 0
+
+
+class Workspace:
+    """Lays out a launch's workspace."""
+
+    def __init__(self, taken: int = 0) -> None:
+        self.bytes = taken
+
+    def reserve(self, size: int) -> Pointer:
+        """Null for a size of 0."""
+        if not size:
+            return Pointer(None)
+        start = self.bytes + -self.bytes % _WORKSPACE_ALIGNMENT
+        self.bytes = start + size
+        return Pointer("workspace", start)
 
 
 def size_of(argument: Argument) -> int:

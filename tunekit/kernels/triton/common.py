@@ -8,11 +8,11 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.functions.program import ELEMENTS, program_of
 from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Pointer, Scalar
+from tunekit.kernels.launch import Pointer, Scalar, Workspace
 from tunekit.kernels.mask_plan import PlanLayout
 from tunekit.kernels.parameters import parameters
 from tunekit.kernels.target import Target
-from tunekit.kernels.triton.launch import TritonCall, Workspace
+from tunekit.kernels.triton.launch import TritonCall
 from tunekit.problem import Spec
 
 REGISTERS_PER_SM = 65536

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
-from tunekit.kernels.launch import Launch
+from tunekit.kernels.launch import Launch, Workspace
 from tunekit.kernels.target import Target
 from tunekit.kernels.triton import common
 from tunekit.kernels.triton.common import power_of_two, widens
-from tunekit.kernels.triton.launch import Workspace, triton_launch
+from tunekit.kernels.triton.launch import triton_launch
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 

@@ -4,29 +4,12 @@ import math
 from collections.abc import Sequence
 
 from tunekit.kernels.build.binary import Binary
-from tunekit.kernels.call import ceil_div
-from tunekit.kernels.launch import Launch, Pointer, Scalar, Step
+from tunekit.kernels.launch import Launch, Pointer, Scalar, Step, Workspace
 
 SCRATCH_POINTERS = 2  # follow a kernel's own parameters: one for descriptors made on the device, one for the profiler
-_ALIGNMENT = 256
 _INTERPRETED = {"threads": 1, "shared_bytes": 0, "scratch_bytes": 0}
 
 TritonCall = tuple[str, Sequence[int], Sequence[Scalar | Pointer]]
-
-
-class Workspace:
-    """Lays out a launch's workspace."""
-
-    def __init__(self, taken: int = 0) -> None:
-        self.bytes = taken
-
-    def reserve(self, size: int) -> Pointer:
-        """Null for a size of 0."""
-        if not size:
-            return Pointer(None)
-        start = ceil_div(self.bytes, _ALIGNMENT) * _ALIGNMENT
-        self.bytes = start + size
-        return Pointer("workspace", start)
 
 
 def triton_launch(binary: Binary, calls: Sequence[TritonCall], workspace_bytes: int = 0) -> Launch:

@@ -4,9 +4,8 @@ import math
 
 from tunekit.kernels.call import ALIGNMENT, Call, ceil_div
 from tunekit.kernels.family import Variant
-from tunekit.kernels.launch import Pointer
+from tunekit.kernels.launch import Pointer, Workspace
 from tunekit.kernels.triton.common import OwnFields, power_of_two
-from tunekit.kernels.triton.launch import Workspace
 from tunekit.problem import Spec
 
 FIELDS: OwnFields = {

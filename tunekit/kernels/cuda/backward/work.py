@@ -33,8 +33,8 @@ class BackwardWork(NamedTuple):
         return self.visit_batches * self.visit_heads * 4 * ceil_div(self.query_blocks, 4)
 
 
-class Workspace(NamedTuple):
-    """Where each part begins, after the ticket: the fields of `Params` that workspace.cuh reads."""
+class Offsets(NamedTuple):
+    """Where each part of the workspace begins, after the ticket: the fields of `Params` that workspace.cuh reads."""
 
     dq_counters_at: int
     kv_counters_at: int
@@ -97,7 +97,7 @@ def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWo
     return BackwardWork(call.group, *division, blocks, tiles, section, visit_batches, visit_heads)
 
 
-def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Workspace:
+def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Offsets:
     block_m, block_n, columns = int(config["block_m"]), int(config["block_n"]), piece(spec, config)
     batches = 1 if spec.ragged == "packed" else call.batch
     blocks = batches * call.heads * work.query_blocks
@@ -116,4 +116,4 @@ def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Wor
         4 * work.visit_columns * (work.key_tiles + 1) if spec.mask else 0,
         PlanLayout.of(spec, call).bytes if plans_mask(spec, call) else 0,
     )
-    return Workspace(*accumulate(ceil_div(size, UNIT) for size in sizes))
+    return Offsets(*accumulate(ceil_div(size, UNIT) for size in sizes))

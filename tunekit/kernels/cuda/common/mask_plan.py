@@ -2,16 +2,10 @@
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import Variant
-from tunekit.kernels.launch import Pointer, Step, Struct
+from tunekit.kernels.launch import Step, Struct
 from tunekit.kernels.mask_plan import PlanLayout
 
 PLAN_WARPS = 8
-
-
-def with_own_plan(params: Struct, offset: int) -> Struct:
-    """For a plan that is not handed in, but lies in the workspace."""
-    own = Pointer("workspace", offset)
-    return params._replace(pointers=tuple(own if each.tensor == "mask_plan" else each for each in params.pointers))
 
 
 def plan_step(variant: Variant, call: Call, params: Struct) -> Step:

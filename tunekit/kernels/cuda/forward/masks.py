@@ -1,15 +1,13 @@
 """The steps that come before a CUDA kernel with a mask: its plan, and each tile's list of blocks."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.common.mask_plan import plan_step, with_own_plan
+from tunekit.kernels.cuda.common.mask_plan import plan_step
 from tunekit.kernels.cuda.common.params import params
-from tunekit.kernels.cuda.forward import parts
 from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.family import Config, Knob, Variant
-from tunekit.kernels.launch import Launch, Pointer, Step, Struct
+from tunekit.kernels.launch import Pointer, Step, Struct, Workspace
 from tunekit.kernels.mask_plan import CELL, PlanLayout
 from tunekit.problem import Problem
 
@@ -20,20 +18,10 @@ PLAN_BIAS = Knob(
     absent="shared",
 )
 
-_ALIGNMENT = 256
 _LISTED_BYTES = 8  # sizeof(ListedBlock)
 _MOST_LIST_WARPS = 32
 # What a list's thread block plans itself in less time than a launch takes, in spans of one row. One of 16 costs 4.
 _MOST_SPANS_WITH_LIST, _CELL_COST = 128, 4
-
-
-class Planning(NamedTuple):
-    params: Struct
-    steps: Sequence[Step]
-    workspace_bytes: int  # with the partial results, which come first
-
-    def before(self, launch: Launch) -> Launch:
-        return Launch([*self.steps, *launch.steps], self.workspace_bytes)
 
 
 def is_listed(variant: Variant, call: Call) -> bool:
@@ -57,44 +45,39 @@ def redundancies(problem: Problem, config: Config) -> Iterator[str]:
         yield "a plan pays only where the mask hides something"
 
 
-def planning(variant: Variant, call: Call, work: Work, bias_has_map: bool = False) -> Planning:
-    """For a forward kernel: see forward/block_list.cuh."""
-    spec, used = variant.spec, parts.partial_bytes(variant, work)
-    plain = params(variant, call, work)
+def listing(
+    variant: Variant, call: Call, work: Work, workspace: Workspace, bias_has_map: bool
+) -> tuple[Struct, list[Step]]:
+    """The `Params` of a forward kernel with a mask, and the steps before it: see forward/block_list.cuh."""
+    spec, plain = variant.spec, params(variant, call, work)
 
     def with_lists(given: Struct, lists: Pointer, plan_with_lists: bool) -> Struct:
         return Struct((*given.pointers, lists), given.codes + "ii", (*given.values, plan_with_lists, bias_has_map))
 
     if not is_listed(variant, call):
-        return Planning(with_lists(plain, Pointer(None), False), [], used)
+        return with_lists(plain, Pointer(None), False), []
 
     block_m, blocks = int(variant.config["block_m"]), ceil_div(call.kv_seq, int(variant.config["block_n"]))
     by_batch, by_head, by_row, _ = call.mask_strides
     lists = call.batch if by_batch or spec.ragged else 1
     lists *= work.packs if by_head else 1
     lists *= work.row_tiles if by_row or spec.causal or spec.window else 1
-    lists_offset = _aligned(used)
-    used = lists_offset + _LISTED_BYTES * (1 + lists * (1 + blocks))
+    block_lists = workspace.reserve(_LISTED_BYTES * (1 + lists * (1 + blocks)))
 
     bands = 4 if block_m <= 64 else 8 if block_m <= 128 else 16
     warps = ceil_div(blocks * bands, 32)
     plan_with_lists = False
     if not call.mask_planned:
         plan = PlanLayout.of(spec, call)
-        plain = with_own_plan(plain, _aligned(used))
-        used = _aligned(used) + plan.bytes
+        plain = plain.redirected("mask_plan", workspace.reserve(plan.bytes))
         row_cells = min(plan.row_cells, ceil_div(block_m >> work.pack_shift, CELL))
         spans = plan.spans * row_cells * (work.pack_size if by_head else 1)
         plan_with_lists = spans * (_CELL_COST if by_row else 1) <= _MOST_SPANS_WITH_LIST
         warps = max(warps, spans if plan_with_lists else 0)
 
-    shared = with_lists(plain, Pointer("workspace", lists_offset), plan_with_lists)
+    shared = with_lists(plain, block_lists, plan_with_lists)
     threads, early = 32 * min(warps, _MOST_LIST_WARPS), variant.target.capability >= 90
     steps = [Step("list_blocks", (lists, 1, 1), threads, 0, [shared], early)]
     if not call.mask_planned and not plan_with_lists:
         steps.insert(0, plan_step(variant, call, shared))
-    return Planning(shared, steps, used)
-
-
-def _aligned(offset: int) -> int:
-    return ceil_div(offset, _ALIGNMENT) * _ALIGNMENT
+    return shared, steps

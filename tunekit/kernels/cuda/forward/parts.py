@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tunekit.kernels.call import ceil_div
+from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS
-from tunekit.kernels.cuda.common.params import declarations
+from tunekit.kernels.cuda.common.params import declarations, params
+from tunekit.kernels.cuda.forward import masks
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, Work
 from tunekit.kernels.family import Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Launch, Step
+from tunekit.kernels.launch import Launch, Step, Workspace
 from tunekit.problem import Problem, Spec
 
 MAX_DIM = 512
@@ -61,15 +62,20 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
 
 
 def partial_bytes(variant: Variant, work: Work) -> int:
-    """What the shares of split tiles take at the start of the workspace: see `partial_row`."""
+    """What one share of a split tile takes at the start of the workspace: see `partial_row`."""
     row_bytes: int = 4 * variant.constants["v_tile"] + 16
-    return work.split_tiles * work.shares * work.tile_rows * row_bytes
+    return work.tile_rows * row_bytes
 
 
-def with_merge(variant: Variant, attention: Step, work: Work) -> Launch:
-    """The launch of `attention`, whose last argument is the `Params`, and of the merge if any tile is split."""
-    if not work.split_tiles:
-        return Launch([attention])
-    grid = (work.split_tiles, ceil_div(work.tile_rows, MERGE_WARPS), 1)
-    merge = Step("merge", grid, 32 * MERGE_WARPS, 0, attention.arguments[-1:], early=variant.target.capability >= 90)
-    return Launch([attention, merge], partial_bytes(variant, work))
+def launch(variant: Variant, call: Call, work: Work, attention: Step, bias_has_map: bool = False) -> Launch:
+    """`attention` with the `Params` as its last argument, between the steps of any mask and the merge of any split."""
+    workspace = Workspace(work.split_tiles * work.shares * partial_bytes(variant, work))
+    if variant.spec.mask:
+        struct, steps = masks.listing(variant, call, work, workspace, bias_has_map)
+    else:
+        struct, steps = params(variant, call, work), []
+    steps.append(attention._replace(arguments=(*attention.arguments, struct)))
+    if work.split_tiles:
+        grid = (work.split_tiles, ceil_div(work.tile_rows, MERGE_WARPS), 1)
+        steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=variant.target.capability >= 90))
+    return Launch(steps, workspace.bytes)

@@ -7,7 +7,6 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, divide, strips_in_l2
 from tunekit.kernels.cuda.sm80.forward import budget
@@ -155,12 +154,9 @@ class CudaSm80(Family):
         work = divide(call, variant.config, target.sms * constants["blocks_per_sm"])
         if variant.spec.causal and constants["longest_first"]:
             work = work._replace(section=strips_in_l2(variant, call, work))
-        planning = masks.planning(variant, call, work) if variant.spec.mask else None
-        grid, arguments = (work.items, 1, 1), [planning.params if planning else params(variant, call, work)]
-        early = target.capability >= 90
-        step = Step("attention", grid, 32 * constants["warps"], constants["shared_bytes"], arguments, early=early)
-        launch = parts.with_merge(variant, step, work)
-        return planning.before(launch) if planning else launch
+        grid, early = (work.items, 1, 1), target.capability >= 90
+        attention = Step("attention", grid, 32 * constants["warps"], constants["shared_bytes"], (), early=early)
+        return parts.launch(variant, call, work, attention)
 
 
 FAMILY = CudaSm80()

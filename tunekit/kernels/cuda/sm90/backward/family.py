@@ -9,7 +9,7 @@ from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import (
     UNIT,
     BackwardWork,
-    Workspace,
+    Offsets,
     can_swamp,
     divide,
     piece,
@@ -17,7 +17,7 @@ from tunekit.kernels.cuda.backward.work import (
     summed_mask_cells,
     workspace,
 )
-from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step, with_own_plan
+from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step
 from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.sm90.aligned_bias import aligned_bias, suits_copy_engine
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
@@ -25,7 +25,7 @@ from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers,
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Launch, Step, Struct, TensorMap
+from tunekit.kernels.launch import Launch, Pointer, Step, Struct, TensorMap
 from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -34,7 +34,7 @@ from tunekit.problem import Problem, Spec
 MAX_DIM = 256
 _ROW_THREADS = 256  # of `prepare`
 _SWITCH = (False, True)
-_OWN_FIELDS = (*BackwardWork._fields, *Workspace._fields, "bias_has_map")
+_OWN_FIELDS = (*BackwardWork._fields, *Offsets._fields, "bias_has_map")
 
 
 class CudaSm90Backward(Family):
@@ -157,7 +157,7 @@ class CudaSm90Backward(Family):
         struct = params(variant, call, (*work, *space, suits_copy_engine(spec, call)))
         needs_plan = plans_mask(spec, call)
         if needs_plan:
-            struct = with_own_plan(struct, UNIT * space.mask_plan_at)
+            struct = struct.redirected("mask_plan", Pointer("workspace", UNIT * space.mask_plan_at))
 
         batches = 1 if spec.ragged == "packed" else call.batch
         query_blocks = (batches * call.heads * work.query_blocks, 1, 1)

@@ -5,7 +5,6 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
 from tunekit.kernels.cuda.sm90.aligned_bias import aligned_bias
@@ -133,18 +132,15 @@ class CudaSm90(Family):
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, divide(call, config, slots), slots)
-        planning = masks.planning(variant, call, work, bias_has_map(variant, call)) if variant.spec.mask else None
-        struct = planning.params if planning else params(variant, call, work)
         attention = Step(
             "attention",
             grid=(min(slots, work.items), 1, 1),
             threads=2 * int(config["block_m"]) + 128,
             shared_bytes=binary.shared_bytes,
-            arguments=(*tensor_maps(variant, call, work), struct),
+            arguments=tensor_maps(variant, call, work),
             early=bool(config["early_launch"]),
         )
-        launch = parts.with_merge(variant, attention, work)
-        return planning.before(launch) if planning else launch
+        return parts.launch(variant, call, work, attention, bias_has_map(variant, call))
 
 
 def _in_tile_order(variant: Variant, call: Call, work: Work, slots: int) -> Work:

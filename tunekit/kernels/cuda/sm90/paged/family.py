@@ -119,7 +119,7 @@ class CudaSm90Paged(Family):
         if config["split_keys"]:
             grid = (blocks, min(ceil_div(work.tile_rows, MERGE_WARPS), _MERGE_BLOCKS), 1)
             steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=True))
-            partial_bytes = work.tile_rows * (4 * constants["v_tile"] + 16)
+            partial_bytes = parts.partial_bytes(variant, work)
             split_tiles = blocks * (1 + division.split_waves)
             workspace_bytes = division.partials * partial_bytes + _COUNTER_BYTES + split_tiles * _SPLIT_TILE_BYTES
         return Launch(steps, workspace_bytes)
