@@ -7,7 +7,7 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
-from tunekit.kernels.cuda.sm90.aligned_bias import aligned_bias
+from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy
 from tunekit.kernels.cuda.sm90.forward import advice
 from tunekit.kernels.cuda.sm90.forward.layout import (
     REGISTERS,
@@ -127,8 +127,8 @@ class CudaSm90(Family):
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
-        if variant.constants["bias_stages"] and (copy := aligned_bias(variant.spec, call, variant.target)):
-            return copy.before(self.launch(variant, binary, call._replace(mask_strides=copy.strides)), call)
+        if variant.constants["bias_stages"] and (launch := launch_with_copy(variant, binary, call)):
+            return launch
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, divide(call, config, slots), slots)
