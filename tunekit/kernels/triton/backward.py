@@ -5,12 +5,11 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
+from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Pointer, Workspace
 from tunekit.kernels.target import Target
 from tunekit.kernels.triton import common, mask_gradient
 from tunekit.kernels.triton.common import power_of_two
-from tunekit.kernels.triton.launch import triton_launch
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -85,10 +84,7 @@ class TritonBackwardFamily(Family):
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
         default = self.default(problem, target)
         if not target.capability:
-            if any(config[name] != value for name, value in default.items() if not name.startswith("block_")):
-                yield "only the tile sizes matter in the interpreter"
-            if min(int(config["block_m"]), int(config["block_n"])) < 64:
-                yield "small tiles are slow in the interpreter"
+            yield from common.interpreter_redundancies(config, default)
             return
         if config["dq"] == "atomic" and any(config[name] != default[name] for name in default if name[:3] == "dq_"):
             yield "with atomic adds there is no dQ kernel to tune"
@@ -111,7 +107,7 @@ class TritonBackwardFamily(Family):
         kept, streamed, stages = _default_tile(problem, target) if target.capability else (128, 128, 2)
         wide = sum(_widths(problem.spec)) > 256
         few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) < target.sms
-        config: dict[str, Value] = {
+        return {
             "block_m": streamed,
             "block_n": kept,
             "warps": 8 if wide else 4,
@@ -125,7 +121,6 @@ class TritonBackwardFamily(Family):
             "split_queries": int(few_tiles and problem.seq >= 512),
             "order": "by_head",
         }
-        return config
 
     def at_other_sizes(self, config: Config) -> Config:
         return {**config, "fold_heads": _ALL_HEADS, "split_queries": 1}
@@ -178,8 +173,7 @@ class TritonBackwardFamily(Family):
         if spec.mask_gradient:
             more_programs, more_values = mask_gradient.divided(variant, call, workspace)
             programs, values = programs | more_programs, values | more_values
-        calls = common.kernel_calls(spec, call, programs, _own_fields(spec), values, workspace)
-        return triton_launch(binary, calls, workspace.bytes)
+        return common.launch(spec, binary, call, programs, _own_fields(spec), values, workspace)
 
 
 def _own_fields(spec: Spec) -> common.OwnFields:

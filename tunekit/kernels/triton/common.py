@@ -6,18 +6,18 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.family import Config
 from tunekit.kernels.functions.program import ELEMENTS, program_of
 from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Pointer, Scalar, Workspace
+from tunekit.kernels.launch import Launch, Pointer, Scalar, Workspace
 from tunekit.kernels.mask_plan import PlanLayout
 from tunekit.kernels.parameters import parameters
 from tunekit.kernels.target import Target
-from tunekit.kernels.triton.launch import TritonCall
+from tunekit.kernels.triton.launch import triton_launch
 from tunekit.problem import Spec
 
 REGISTERS_PER_SM = 65536
-# What a score of an additive mask takes in shared memory. A problem does not tell fp32 from 16 bits.
-MASK_BYTES = {None: 0, "bool": 0, "additive": 4, "additive_fp32": 4}
+_BIAS_BYTES = 4  # of a score in shared memory, at most
 _MAX_DIM = 512
 _PLAN_CELLS = 4
 _SPARE_ROWS = 32  # for each program that looks for them
@@ -38,11 +38,18 @@ def unsupported(spec: Spec, target: Target) -> Iterator[str]:
         yield f"dim and v_dim must be at most {_MAX_DIM}"
 
 
+def interpreter_redundancies(config: Config, default: Config) -> Iterator[str]:
+    if any(config[name] != value for name, value in default.items() if not name.startswith("block_")):
+        yield "only the tile sizes matter in the interpreter"
+    if min(int(config["block_m"]), int(config["block_n"])) < 64:
+        yield "small tiles are slow in the interpreter"
+
+
 def staged_bytes(spec: Spec) -> int:
     """What a score takes in each stage of shared memory: its bias, or what the score_mod loads for it."""
     steps = program_of(spec.score_mod) if spec.score_mod else ()
     loads = [step for step in steps if step.operation in ELEMENTS and {"query", "key"} <= step.arguments]
-    return MASK_BYTES[spec.mask] + sum(8 if step.kind == "long" else 4 for step in loads)
+    return _BIAS_BYTES * spec.additive + sum(8 if step.kind == "long" else 4 for step in loads)
 
 
 def widens(dtype: str | None, target: Target) -> bool:
@@ -106,14 +113,15 @@ def _with_plan(spec: Spec, own: OwnFields) -> OwnFields:
     return {**own, **_PLAN_FIELDS} if spec.mask else own
 
 
-def kernel_calls(
+def launch(
     spec: Spec,
+    binary: Binary,
     call: Call,
     programs: Mapping[str, int],
     own: OwnFields,
     values: Mapping[str, int | Pointer],
     workspace: Workspace,
-) -> list[TritonCall]:
+) -> Launch:
     """These kernels, each with its number of programs, between those that plan a mask and fill spare rows."""
     if spec.ragged == "packed":
         rows = max(call.q_rows, call.kv_rows) if spec.backward else call.q_rows
@@ -132,7 +140,7 @@ def kernel_calls(
     for name in _with_plan(spec, own):
         value = values[name]
         arguments.append(value if isinstance(value, Pointer) else Scalar("i", value))
-    return [(kernel, [count], arguments) for kernel, count in programs.items()]
+    return triton_launch(binary, [(kernel, [count], arguments) for kernel, count in programs.items()], workspace.bytes)
 
 
 def block_slots(target: Target, warps: int, binary: Binary) -> int:

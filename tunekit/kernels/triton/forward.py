@@ -10,7 +10,6 @@ from tunekit.kernels.launch import Launch, Workspace
 from tunekit.kernels.target import Target
 from tunekit.kernels.triton import common
 from tunekit.kernels.triton.common import power_of_two, widens
-from tunekit.kernels.triton.launch import triton_launch
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -85,11 +84,7 @@ class TritonFamily(Family):
         if group == 1 and config["pack_heads"]:
             yield "no query heads share a K/V head, so there is nothing to pack"
         if not target.capability:
-            default = self.default(problem, target)
-            if any(config[name] != value for name, value in default.items() if not name.startswith("block_")):
-                yield "only the tile sizes matter in the interpreter"
-            if min(int(config["block_m"]), int(config["block_n"])) < 64:
-                yield "small tiles are slow in the interpreter"
+            yield from common.interpreter_redundancies(config, self.default(problem, target))
             return
         tiles, pack = _Tiles.of(problem.spec, config), group if config["pack_heads"] else 1
         rows, count = problem.seq * pack, tiles.programs(problem, pack)
@@ -167,8 +162,7 @@ class TritonFamily(Family):
             rows = (1 if spec.ragged == "packed" else call.batch) * call.heads * call.q_rows
             programs["merge"] = ceil_div(rows, variant.constants["merge_rows"]) * tiles.parts
             workspace.reserve(rows * splits * (spec.v_dim + 4) * 4)
-        calls = common.kernel_calls(spec, call, programs, _OWN_FIELDS, {"splits": splits}, workspace)
-        return triton_launch(binary, calls, workspace.bytes)
+        return common.launch(spec, binary, call, programs, _OWN_FIELDS, {"splits": splits}, workspace)
 
 
 def _most_shared_bytes(spec: Spec, config: Config, target: Target) -> int:
