@@ -22,6 +22,7 @@ from tunekit.problem import Problem, Spec
 API_VERSION = 1
 Value = int | bool | str
 Config = Mapping[str, Value]
+SWITCH = (False, True)  # the values of a knob that is on or off
 
 
 class Knob(NamedTuple):

@@ -34,6 +34,8 @@ def is_listed(variant: Variant, call: Call) -> bool:
 
 
 def redundancies(problem: Problem, config: Config) -> Iterator[str]:
+    if config["bias_stages"] and not problem.spec.additive:
+        yield "there is no additive mask to stage"
     if config["plan_bias"] == "shared":
         return
     is_shared = not {"h", "q"} <= set(problem.mask_axes or "")

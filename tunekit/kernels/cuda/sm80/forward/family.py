@@ -10,14 +10,13 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, divide, strips_in_l2
 from tunekit.kernels.cuda.sm80.forward import budget
-from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
+from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Value, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import KB, Target
 from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
-_SWITCH = (False, True)
 _CAUSAL_KNOBS = ("stop_at_diagonal", "mask_edges_only", "longest_first")
 _TEMPLATE_KNOBS = ("warps", "stages", "share_kv", "prefetch", "async_copy", "q_in_registers", "k_fragments")
 _WIDEST_TILE = 256
@@ -45,14 +44,14 @@ class CudaSm80(Family):
         Knob("block_n", range(16, 257, 16), "keys in a block"),
         Knob("warps", range(1, 9), "warps that share a tile's rows"),
         Knob("stages", range(1, 5), "K/V buffers in shared memory"),
-        Knob("share_kv", _SWITCH, "K and V take turns in the same buffers, which halves their shared memory"),
-        Knob("prefetch", _SWITCH, "start loads as soon as a buffer is free, or only after the softmax"),
-        Knob("async_copy", _SWITCH, "copy with cp.async, or through registers"),
-        Knob("q_in_registers", _SWITCH, "keep Q in registers, or read it from shared memory for each block"),
+        Knob("share_kv", SWITCH, "K and V take turns in the same buffers, which halves their shared memory"),
+        Knob("prefetch", SWITCH, "start loads as soon as a buffer is free, or only after the softmax"),
+        Knob("async_copy", SWITCH, "copy with cp.async, or through registers"),
+        Knob("q_in_registers", SWITCH, "keep Q in registers, or read it from shared memory for each block"),
         Knob("k_fragments", ("two", "all"), "how many of a K block's 16 x 16 fragments are in registers at once"),
-        Knob("stop_at_diagonal", _SWITCH, "causal: skip the blocks beyond the diagonal"),
-        Knob("mask_edges_only", _SWITCH, "causal: mask only the blocks that the diagonal crosses"),
-        Knob("longest_first", _SWITCH, "causal: start the tiles with the most keys first"),
+        Knob("stop_at_diagonal", SWITCH, "causal: skip the blocks beyond the diagonal"),
+        Knob("mask_edges_only", SWITCH, "causal: mask only the blocks that the diagonal crosses"),
+        Knob("longest_first", SWITCH, "causal: start the tiles with the most keys first"),
         *parts.SHARED_KNOBS,
         Knob("bias_stages", range(2), "buffers for an additive mask; with none, each thread loads its own", absent=0),
         masks.PLAN_BIAS,
@@ -79,8 +78,6 @@ class CudaSm80(Family):
         spec = problem.spec
         yield from parts.redundancies(problem, config)
         yield from masks.redundancies(problem, config)
-        if config["bias_stages"] and not spec.additive:
-            yield "there is no additive mask to stage"
         for name in _CAUSAL_KNOBS:
             if not _matters(name, spec) and not config[name]:
                 yield f"{name} has no effect on this problem"

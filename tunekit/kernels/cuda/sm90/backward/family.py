@@ -23,7 +23,7 @@ from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy, suits_copy_
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
-from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
+from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Pointer, Step, Struct, TensorMap
 from tunekit.kernels.target import Target
@@ -33,7 +33,6 @@ from tunekit.problem import Problem, Spec
 
 MAX_DIM = 256
 _ROW_THREADS = 256  # of `prepare`
-_SWITCH = (False, True)
 _OWN_FIELDS = (*BackwardWork._fields, *Offsets._fields, "bias_has_map")
 
 
@@ -52,15 +51,15 @@ class CudaSm90Backward(Family):
         Knob("block_m", (64, 128), "queries of a block"),
         Knob("block_n", (64, 128, 192), "keys of a tile: 64 for each consumer warpgroup"),
         Knob("schedule", ("batched", "overlapped", "frugal", "two_passes"), "the order of a step's matmuls"),
-        Knob("pipelined", _SWITCH, "a step's dK runs on while dQ is handed over and the next step begins"),
-        Knob("ping_pong", _SWITCH, "warpgroups issue their matmuls in rotation"),
+        Knob("pipelined", SWITCH, "a step's dK runs on while dQ is handed over and the next step begins"),
+        Knob("ping_pong", SWITCH, "warpgroups issue their matmuls in rotation"),
         Knob("stages", range(1, 7), "buffers for Q, and as many for dO"),
         Knob("kv_stages", (1, 2), "buffers for K and V: with two, the next tile's arrive during this one"),
         Knob("ds_stages", (1, 2, 3), "buffers for dS"),
-        Knob("dq_lag", _SWITCH, "a block's dQ is computed one step late, so that no warpgroup waits for another"),
+        Knob("dq_lag", SWITCH, "a block's dQ is computed one step late, so that no warpgroup waits for another"),
         Knob("dq_columns", (64, 128, 256), "the most columns of dQ that a warpgroup computes at once"),
         Knob("dq_sum", ("ordered", "unordered"), "key tiles add to dQ in turn, or at will between two more passes"),
-        Knob("dq_staged", _SWITCH, "sums go through shared memory and the copy engine"),
+        Knob("dq_staged", SWITCH, "sums go through shared memory and the copy engine"),
         Knob("fold_heads", range(129), "query heads of a group that one block works through; 0 follows the call"),
         Knob("split_queries", range(9), "split too few key tiles' queries into this many waves; 0 follows the call"),
         Knob("stagger", range(257), "steps between the starts of a head's key tiles; 0 follows the call"),

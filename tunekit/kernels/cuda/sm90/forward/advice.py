@@ -74,8 +74,6 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
     p, rows, width = problem, _rows(problem), max(problem.dim, problem.v_dim)
     if config["rescale"] == "always" and config["overlap"] == "softmax":
         yield "with rescale=always, no branch parts the exponentials from the wait: this equals overlap=maximum"
-    if config["bias_stages"] and not p.spec.additive:
-        yield "there is no additive mask to stage"
     if not config["bias_stages"] and p.spec.additive and width <= 256:
         yield "a bias is loaded faster by the copy engine"
     if config["tile_order"] == "longest" and p.mask:

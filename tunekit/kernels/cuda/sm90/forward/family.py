@@ -19,14 +19,13 @@ from tunekit.kernels.cuda.sm90.forward.layout import (
     v_tile,
 )
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map, tensor_maps
-from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
+from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
-_SWITCH = (False, True)
 _COMPILED = (
     *("blocks_per_sm", "stages", "q_stages", "share_kv", "overlap", "ping_pong"),
     *("q_in_registers", "sum_in_matmul", "tma_store", "l2_hints"),
@@ -49,16 +48,16 @@ class CudaSm90(Family):
         Knob("block_n", range(16, 257, 16), "keys of a block"),
         Knob("blocks_per_sm", range(1, 5), "thread blocks that share an SM"),
         Knob("stages", range(1, 9), "buffers for K, and as many for V"),
-        Knob("share_kv", _SWITCH, "K and V take turns in one ring of `stages` buffers"),
+        Knob("share_kv", SWITCH, "K and V take turns in one ring of `stages` buffers"),
         Knob("q_stages", (1, 2), "buffers for Q: with two, the next tile's arrives during this one"),
         Knob("overlap", ("none", "maximum", "softmax"), "what runs under the previous block's second matmul"),
-        Knob("ping_pong", _SWITCH, "warpgroups issue their matmuls in rotation"),
-        Knob("q_in_registers", _SWITCH, "the first matmul reads Q from registers"),
-        Knob("sum_in_matmul", _SWITCH, "the rows' sums come from a column of ones beside V"),
-        Knob("tma_store", _SWITCH, "the output leaves through shared memory and the copy engine"),
-        Knob("l2_hints", _SWITCH, "data that is read once is evicted from L2 first"),
+        Knob("ping_pong", SWITCH, "warpgroups issue their matmuls in rotation"),
+        Knob("q_in_registers", SWITCH, "the first matmul reads Q from registers"),
+        Knob("sum_in_matmul", SWITCH, "the rows' sums come from a column of ones beside V"),
+        Knob("tma_store", SWITCH, "the output leaves through shared memory and the copy engine"),
+        Knob("l2_hints", SWITCH, "data that is read once is evicted from L2 first"),
         Knob("tile_order", ("heads", "longest", "paired"), "the order in which tiles are dealt"),
-        Knob("early_launch", _SWITCH, "set-up overlaps the end of the stream's previous kernel"),
+        Knob("early_launch", SWITCH, "set-up overlaps the end of the stream's previous kernel"),
         *parts.SHARED_KNOBS,
         Knob("bias_stages", range(5), "buffers for an additive mask; with none, each thread loads its own", absent=0),
         masks.PLAN_BIAS,
