@@ -56,9 +56,7 @@ class TritonBackwardFamily(Family):
         Knob("split_queries", range(17), "split the queries until each block slot has about this many tiles; 0 is off"),
         Knob("order", ("by_head", "longest_first"), "a head's tiles run together, or every head's longest tile first"),
     )
-
-    def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
-        return common.unsupported(spec, target)
+    unsupported = staticmethod(common.unsupported)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         if config["dq"] == "atomic" and spec.deterministic:

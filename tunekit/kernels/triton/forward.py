@@ -59,9 +59,7 @@ class TritonFamily(Family):
         Knob("split_keys", range(17), "split the keys until each block slot has about this many tiles; 0 is off"),
         Knob("v_splits", range(1, 9), "parts of the output's columns, each a tile of its own"),
     )
-
-    def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
-        return common.unsupported(spec, target)
+    unsupported = staticmethod(common.unsupported)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         tiles = _Tiles.of(spec, config)

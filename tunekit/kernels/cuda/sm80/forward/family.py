@@ -56,6 +56,7 @@ class CudaSm80(Family):
         Knob("bias_stages", range(2), "buffers for an additive mask; with none, each thread loads its own", absent=0),
         masks.PLAN_BIAS,
     )
+    kind_of_tile = staticmethod(estimate.kind_of_tile)
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.capability < 80:
@@ -129,9 +130,6 @@ class CudaSm80(Family):
         blocks_per_sm = budget.blocks_per_sm(load.problem.spec, config, load.target)
         work = divide(load.call, config, load.target.sms * blocks_per_sm)
         return estimate.tiling(load, config, work, blocks_per_sm, slab=int(config["block_m"]))
-
-    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
-        return estimate.kind_of_tile(config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         shared_bytes = budget.shared_bytes(spec, config, target)

@@ -27,7 +27,6 @@ from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Va
 from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Pointer, Step, Struct, TensorMap
 from tunekit.kernels.target import Target
-from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -64,6 +63,9 @@ class CudaSm90Backward(Family):
         Knob("split_queries", range(9), "split too few key tiles' queries into this many waves; 0 follows the call"),
         Knob("stagger", range(257), "steps between the starts of a head's key tiles; 0 follows the call"),
     )
+    redundancies = staticmethod(advice.redundancies)
+    adapted = staticmethod(advice.adapted)
+    tiling = staticmethod(estimate.tiling)
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.arch != "sm_90":
@@ -99,20 +101,11 @@ class CudaSm90Backward(Family):
         if not target.blocks_that_fit(shared_bytes(spec, config, target)):
             yield "the buffers do not fit in shared memory"
 
-    def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
-        return advice.redundancies(problem, config, target)
-
     def default(self, problem: Problem, target: Target) -> Config:
         choices = advice.preferred()
         if problem.mask == "additive":
             choices = iter(sorted(choices, key=lambda config: not stages_bias(problem.spec, config, target)))
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
-
-    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        return advice.adapted(spec, config, target)
-
-    def tiling(self, load: Load, config: Config) -> Tiling:
-        return estimate.tiling(load, config)
 
     def kind_of_tile(self, config: Config) -> tuple[object, ...]:
         return config.get("block_m"), config.get("block_n"), config.get("dq_sum")

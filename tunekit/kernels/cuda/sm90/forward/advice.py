@@ -55,7 +55,7 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
                 yield fixed | shape | buffers
 
 
-def adapted(spec: Spec, config: Config) -> Iterator[Config]:
+def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:
     """A config that was tuned without a bias or dropout, with room made for them: the smallest changes first."""
     base = {**config, "sum_in_matmul": config["sum_in_matmul"] and not spec.dropout}
     if spec.additive and not base["bias_stages"]:

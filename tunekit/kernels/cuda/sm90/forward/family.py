@@ -62,6 +62,8 @@ class CudaSm90(Family):
         Knob("bias_stages", range(5), "buffers for an additive mask; with none, each thread loads its own", absent=0),
         masks.PLAN_BIAS,
     )
+    kind_of_tile = staticmethod(estimate.kind_of_tile)
+    adapted = staticmethod(advice.adapted)
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.arch != "sm_90":
@@ -103,16 +105,10 @@ class CudaSm90(Family):
         choices = advice.preferred(problem, target)
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
-    def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
-        return advice.adapted(spec, config)
-
     def tiling(self, load: Load, config: Config) -> Tiling:
         blocks_per_sm = int(config["blocks_per_sm"])
         work = divide(load.call, config, load.target.sms * blocks_per_sm)
         return estimate.tiling(load, config, work, blocks_per_sm, slab=64)
-
-    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
-        return estimate.kind_of_tile(config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]

@@ -19,7 +19,6 @@ from tunekit.kernels.cuda.sm90.paged.work import Division, division_of, whole_ti
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
-from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
@@ -49,6 +48,8 @@ class CudaSm90Paged(Family):
             absent="auto",
         ),
     )
+    tiling = staticmethod(estimate.tiling)
+    kind_of_tile = staticmethod(CONTIGUOUS.kind_of_tile)
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
         if target.arch != "sm_90":
@@ -76,12 +77,6 @@ class CudaSm90Paged(Family):
     def default(self, problem: Problem, target: Target) -> Config:
         choices = advice.preferred(problem)
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
-
-    def tiling(self, load: Load, config: Config) -> Tiling:
-        return estimate.tiling(load, config)
-
-    def kind_of_tile(self, config: Config) -> tuple[object, ...]:
-        return CONTIGUOUS.kind_of_tile(config)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         given = registers(spec, config)
