@@ -14,9 +14,8 @@ class Rule(NamedTuple):
     """{0}, {1} and {2} are the operands, and {result} is the value."""
 
     value: str
-    partials: tuple[
-        str, ...
-    ] = ()  # for each operand, its derivative {d} times the partial one; none for a step function
+    # For each operand, its derivative {d} times the partial one; none for a step function.
+    partials: tuple[str, ...] = ()
 
 
 _SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}

@@ -17,15 +17,13 @@ _RECORD_BYTES = 3 * 24 + 4 * 36 + 8 * 28 + _LINKS * 12  # handovers, tiles, step
 def live_registers(spec: Spec, config: Config) -> int:
     """A lower bound on a consumer's registers: dK and dV, and the more of a step's scores and a piece of dQ."""
     scores = int(config["block_m"]) // 2
+    gradients, step = (spec.dim + spec.v_dim) // 2, 2 * scores
     if config["schedule"] == "two_passes":
-        gradients, step = max(spec.dim, spec.v_dim) // 2, 2 * scores
-    elif config["schedule"] != "frugal":
-        gradients, step = (spec.dim + spec.v_dim) // 2, 2 * scores + scores // 2 * (config["schedule"] == "overlapped")
-    else:
-        gradients, step = (
-            (spec.dim + spec.v_dim) // 2,
-            scores + scores // 2 * (2 if spec.softcap or spec.dropout or spec.score_mod else 1),
-        )
+        gradients = max(spec.dim, spec.v_dim) // 2
+    elif config["schedule"] == "overlapped":
+        step += scores // 2
+    elif config["schedule"] == "frugal" and not (spec.softcap or spec.dropout or spec.score_mod):
+        step -= scores // 2
     return gradients + max(step, piece(spec, config) // 2) + _ADDRESS_REGISTERS
 
 
