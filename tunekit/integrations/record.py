@@ -17,7 +17,7 @@ from tunekit.errors import TunekitError
 from tunekit.integrations.patch import Patch
 from tunekit.problem import Problem
 from tunekit.runtime import policy, routes
-from tunekit.runtime.eligibility import needs_gradients, why_no_gradients, why_only_pytorch_can
+from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_no_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
@@ -92,16 +92,17 @@ class Recorder:
         p = describe(_as_fp16(operands) if too_wide else operands, settings).problem
         if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) == 0 or settings.dropout_p == 1:
             return
+        mask = operands.mask
         problems = [simplified(padded(p))]
         if trains:
-            mask_shape = None if operands.mask is None else operands.mask.shape
+            mask_shape = None if mask is None else mask.shape
             problems.append(backward_of(problems[0], bool(settings.deterministic), learns_mask(operands), mask_shape))
         with self._lock:
             self.too_wide += too_wide
             for problem in problems:
                 self.calls[problem] += 1
-                if operands.mask is not None and self.calls[problem] <= MASKS_READ and _is_readable(operands.mask):
-                    self._hidden_shares[problem].append(_hidden_share(operands.mask))
+                if mask is not None and self.calls[problem] <= MASKS_READ and may_read_on_host(mask.device):
+                    self._hidden_shares[problem].append(_hidden_share(mask))
 
 
 def _as_fp16(operands: Operands) -> Operands:
@@ -111,10 +112,6 @@ def _as_fp16(operands: Operands) -> Operands:
     if operands.mask is not None and operands.mask.is_floating_point():
         operands = operands._replace(mask=narrowed(operands.mask))
     return operands._replace(q=narrowed(operands.q), k=narrowed(operands.k), v=narrowed(operands.v))
-
-
-def _is_readable(mask: Tensor) -> bool:
-    return not mask.is_meta and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _hidden_share(mask: Tensor) -> float:

@@ -29,6 +29,14 @@ def why_only_pytorch_can(given: Operands) -> str | None:
     return None
 
 
+def may_read_on_host(device: torch.device | str) -> bool:
+    """A tensor that is being traced or captured cannot be read, and may hold anything."""
+    if torch.compiler.is_compiling() or in_function_transform():
+        return False
+    kind = torch.device(device).type
+    return kind != "meta" and not (kind == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
 def why_pytorch(operands: Operands, settings: Settings) -> str | None:
     """For normalised operands."""
     q, k, v = operands[:3]

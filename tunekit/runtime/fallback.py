@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
+from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.layout import has_aligned_strides, is_ordinary, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
@@ -186,10 +186,10 @@ def where_huge(values: Tensor) -> Tensor:
 
 
 def may_be_nonzero(tensor: Tensor) -> bool:
-    """It waits for the GPU. A tensor that is being traced or captured cannot be read, and may hold anything."""
-    if torch.compiler.is_compiling() or tensor.is_meta or why_only_pytorch_can(Operands(tensor, tensor, tensor)):
+    """It waits for the GPU."""
+    if not may_read_on_host(tensor.device) or why_only_pytorch_can(Operands(tensor, tensor, tensor)):
         return True
-    return (tensor.is_cuda and torch.cuda.is_current_stream_capturing()) or bool(tensor.any())
+    return bool(tensor.any())
 
 
 def readable(tensor: Tensor) -> Tensor:

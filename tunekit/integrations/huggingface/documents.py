@@ -10,14 +10,8 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.integrations.huggingface.masks import (
-    Arguments,
-    LazyMask,
-    as_packed,
-    as_tensor,
-    full_mask,
-    may_read_on_host,
-)
+from tunekit.integrations.huggingface.masks import Arguments, LazyMask, as_packed, as_tensor, full_mask
+from tunekit.runtime.eligibility import may_read_on_host
 
 _PACKABLE = {"is_causal", "window_size", "offsets", "longest"}
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tunekit.runtime import torch_private
+from tunekit.runtime.eligibility import may_read_on_host
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 
 # Those of `attention`, with "mask_plan" beside a full mask; or `attention_varlen`'s pairs "offsets" and "longest".
@@ -244,13 +245,6 @@ def _all_real(real: Tensor, in_use: Tensor | int) -> bool:
     if isinstance(in_use, Tensor) or in_use < real.shape[1]:
         real = real | (torch.arange(real.shape[1], device=real.device) >= in_use)
     return bool(real.all())
-
-
-def may_read_on_host(device: Any) -> bool:
-    if torch.compiler.is_compiling() or torch_private.in_function_transform():
-        return False
-    kind = torch.device(device).type
-    return kind != "meta" and not (kind == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def as_packed(arguments: Arguments, documents: Tensor) -> Arguments | None:
