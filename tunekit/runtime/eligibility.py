@@ -8,7 +8,7 @@ from tunekit.runtime.inputs.layout import is_ordinary, is_readable_in_place
 from tunekit.runtime.inputs.operands import Operands, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
-from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform, in_jit_trace
+from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform
 
 DIFFERENTIABLE = (*GRADIENTS, "mask", "sinks")  # the last by PyTorch, from the kernels' LSE
 
@@ -21,7 +21,7 @@ def why_only_pytorch_can(given: Operands) -> str | None:
     """Why the call means more than its tensors' memory, so that only PyTorch's operators can carry it out."""
     if in_function_transform() or in_forward_ad():
         return "a function transform or forward-mode AD is active"
-    if in_dispatch_mode() or in_jit_trace():
+    if in_dispatch_mode() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return "a tracer or dispatch mode is active"
     for tensor in given:
         if tensor is not None and not is_ordinary(tensor):

@@ -79,7 +79,7 @@ def make_mask(**request: Any) -> Tensor | None:
     masks = sys.modules["transformers.masking_utils"]  # torch.compile cannot trace an import from a lazy package
     if _needs_boolean_mask(type(request.get("config")).__name__):
         return masks.sdpa_mask(**request)  # type: ignore[no-any-return]
-    if not torch.compiler.is_compiling() and torch_private.in_jit_trace():
+    if not torch.compiler.is_compiling() and torch.jit.is_tracing():  # type: ignore[attr-defined]
         return masks.eager_mask(**request)  # type: ignore[no-any-return]
     rule = _rule_of(request.get("mask_function", masks.causal_mask_function), request, masks)
     arguments = None if rule is None else _arguments(rule, request)

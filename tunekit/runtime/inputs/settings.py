@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +75,8 @@ def accepted(given: Operands, settings: Settings) -> tuple[Operands, Settings]:
             raise TunekitError(f"{name} must be a tensor, not {type(required).__name__}")
     settings, device = _plain(settings), given.q.device
     if is_causal_bias(given.mask):
-        settings = settings._replace(is_causal=True, align=_alignment(given.mask))
+        align = "bottom_right" if given.mask.variant.name == "LOWER_RIGHT" else "top_left"  # type: ignore[union-attr]
+        settings = settings._replace(is_causal=True, align=align)
         given = given._replace(mask=None)
 
     autocast = autocast_dtype(device.type)
@@ -134,11 +134,6 @@ def check_table(table: object) -> None:
 def is_causal_bias(mask: object) -> bool:
     """Whether it is a `torch.nn.attention.bias.CausalBias`, a mask that holds no data."""
     return mask is not None and type(mask).__name__ == "CausalBias"
-
-
-def _alignment(bias: Any) -> str:
-    variants = sys.modules["torch.nn.attention.bias"].CausalVariant
-    return "bottom_right" if bias.variant == variants.LOWER_RIGHT else "top_left"
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

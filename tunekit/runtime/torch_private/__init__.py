@@ -35,10 +35,6 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def in_jit_trace() -> bool:
-    return torch._C._is_tracing()
-
-
 def has_no_memory(tensor: Tensor) -> bool:
     """Whether it is one of autograd's lazy zeros, or stands for a batch of gradients."""
     return tensor._is_zerotensor() or not _core._has_storage(tensor)
