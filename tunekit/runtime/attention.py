@@ -17,8 +17,8 @@ from tunekit.runtime.dispatch import explanation_of, serve, serve_anew, serve_in
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key
-from tunekit.runtime.policy import TableSource
 from tunekit.runtime.routes import known
+from tunekit.table.files import TableSource
 
 
 def attention(

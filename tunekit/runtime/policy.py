@@ -14,8 +14,8 @@ from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, check_table
 from tunekit.select.choice import Chooser
 from tunekit.table import Table, serving_table
+from tunekit.table.files import TableSource
 
-TableSource = str | os.PathLike[str] | Table
 # ROCm calls its GPUs "cuda" too. Tests add "cpu", which Triton's interpreter then serves.
 KERNEL_DEVICES = set() if torch.version.hip else {"cuda"}
 # Each is told of every forward call, on normalised operands. While there is one, no route is kept.
@@ -52,7 +52,8 @@ def use_table(
         from tunekit.kernels.user_family import resolve_family
 
         own = tuple(resolve_family(os.fspath(path)) for path in families)
-    loaded = _loaded(table, shipped)
+    check_table(table)
+    loaded = serving_table(table, shipped=shipped)
     policy = Policy(loaded, compile, own, shipped)
     chooser_for(policy, None)  # a damaged bundle is refused now, and the table in use stays
     with routes.LOCK:
@@ -79,10 +80,5 @@ def keep_route(
 @lru_cache(maxsize=32)
 def chooser_for(policy: Policy, table: TableSource | None) -> Chooser:
     """For a call's `table` argument. A path is read once, and again after `use_table`."""
-    loaded = _loaded(policy.table if table is None else table, policy.shipped)
+    loaded = serving_table(policy.table if table is None else table, shipped=policy.shipped)
     return Chooser(loaded, compile=policy.compile, families=policy.families, ahead=True)
-
-
-def _loaded(table: TableSource | None, shipped: bool) -> Table:
-    check_table(table)
-    return serving_table(table, shipped=shipped)

@@ -5,8 +5,8 @@ from typing import Any
 
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.runtime.policy import TableSource
 from tunekit.table import Table
+from tunekit.table.files import TableSource
 
 _TYPES: dict[object, str] = {
     float: "float",

@@ -28,8 +28,6 @@ def warmup(
     where = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
     if where.type not in KERNEL_DEVICES:
         return [by_pytorch(f"the tensors are on {where.type}")] * len(problems or ())
-    if where.type == "cuda" and where.index is None:
-        where = torch.device("cuda", torch.cuda.current_device())
     chooser = chooser_for(current_policy(), None)
     if problems is None:
         target = target_of(where)

@@ -24,6 +24,4 @@ def migrated(family: str, config: Mapping[str, Value], spec: Spec) -> tuple[str,
 
 def without_foreign_knobs(family: str, knobs: Mapping[str, Value]) -> Mapping[str, Value]:
     foreign = _FOREIGN_KNOBS.get(family, ())
-    if knobs.keys().isdisjoint(foreign):
-        return knobs
     return {name: value for name, value in knobs.items() if name not in foreign}
