@@ -41,6 +41,7 @@ class Blocks(NamedTuple):
 
 def make_mask_plan(blocks: Blocks, *, may_synchronise: bool) -> Tensor:
     """Finding the undecided tiles takes one synchronisation. Without it, every tile is evaluated."""
+    blocks = blocks._replace(tensors=[tensor.contiguous() for tensor in blocks.tensors])
     layout = blocks.layout
     states = _block_states(blocks)
     full, undecided = _tile_states(blocks, states)

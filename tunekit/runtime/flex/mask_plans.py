@@ -34,7 +34,7 @@ def mask_plan_of(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor,
     """A stand-in for the dense mask, of which kernels read only the strides, and the plan."""
     owner = blocks.lists[1]
     if owner.is_cuda and torch.cuda.is_current_stream_capturing():  # each replay must see the values of its time
-        return _stand_in(blocks), make_mask_plan(_contiguous(blocks), may_synchronise=False)
+        return _stand_in(blocks), make_mask_plan(blocks, may_synchronise=False)
 
     stream = torch.cuda.current_stream(owner.device) if owner.is_cuda else None
     key = (blocks.text, tuple(blocks.numbers), tuple(blocks.block_size), tuple(blocks.shape), len(blocks.lists), stream)
@@ -42,7 +42,7 @@ def mask_plan_of(blocks: Blocks, *, counts_writes: bool = True) -> tuple[Tensor,
     kept: _Kept | None = _kept.get(owner)
     if kept is None or kept.key != key or not _are_unchanged(sources, kept.witnesses, counts_writes):
         with torch.inference_mode(False), torch.no_grad():  # so that a later backward pass can save the plan
-            result = _stand_in(blocks), make_mask_plan(_contiguous(blocks), may_synchronise=True)
+            result = _stand_in(blocks), make_mask_plan(blocks, may_synchronise=True)
         kept = _kept[owner] = _Kept(key, [_witness(tensor, counts_writes) for tensor in sources], result)
     return kept.result
 
@@ -74,10 +74,6 @@ def _(*fields: Any) -> tuple[Tensor, Tensor]:
 
 def _stand_in(blocks: Blocks) -> Tensor:
     return torch.empty_strided(blocks.shape, (1, 1, 1, 1), dtype=torch.bool, device=blocks.lists[0].device)
-
-
-def _contiguous(blocks: Blocks) -> Blocks:
-    return blocks._replace(tensors=[tensor.contiguous() for tensor in blocks.tensors])
 
 
 def _witness(tensor: Tensor, counts_writes: bool) -> _Witness:

@@ -21,7 +21,7 @@ from tunekit.runtime.flex.trace import (
     kind_of_dtype,
 )
 
-_OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sqrt", "erf")
+_OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "sqrt", "erf")
 
 
 def trace_score_mod(function: Callable[..., Any], device: torch.device | None) -> Traced:
@@ -103,10 +103,6 @@ def _new_full(t: Trace, like: Value, size: Any, number: Any, dtype: Any = None, 
     return _full(t, like, number, dtype)
 
 
-def _sigmoid(t: Trace, x: Any) -> Value:
-    return t.apply("sigmoid", x, least="float")
-
-
 def _softplus(t: Trace, x: Any) -> Value:
     return _where(t, t.apply("gt", x, 20), x, t.apply("log", t.apply("add", t.apply("exp", x, least="float"), 1)))
 
@@ -132,8 +128,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda t, x: _div(t, 1, t.apply("sqrt", x, least="float")),
     "log1p": lambda t, x: t.apply("log", t.apply("add", x, 1.0)),
     "sign": lambda t, x: t.cast(t.apply("sub", t.apply("gt", x, 0), t.apply("lt", x, 0), least="int"), x.kind),
-    "sigmoid": _sigmoid,
-    "silu": lambda t, x, inplace=False: t.apply("mul", x, _sigmoid(t, x)),
+    "silu": lambda t, x, inplace=False: t.apply("mul", x, t.apply("sigmoid", x, least="float")),
     "softplus": _softplus,
     "relu": lambda t, x, inplace=False: _where(t, t.apply("le", x, 0), 0, x),
     "where": _where,
