@@ -9,6 +9,7 @@ from tunekit.problem import Problem
 Strides = tuple[int, int, int]  # batch, head, row; in elements. Columns are contiguous.
 MaskStrides = tuple[int, int, int, int]  # batch, head, row, key
 UNBOUNDED = 2**30  # a window side that hides nothing; lengths stay below it, so position + side fits an int32
+MAX_DIM = 512  # the widest head that any built-in kernel takes
 ALIGNMENT = 16  # bytes: of the address and of every stride of Q, K, V, the output and their gradients
 
 

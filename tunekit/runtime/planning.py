@@ -5,8 +5,7 @@ from functools import lru_cache
 import torch
 
 from tunekit.kernels.build.binary import BuildError
-from tunekit.kernels.call import Call
-from tunekit.kernels.cuda.forward.parts import MAX_DIM
+from tunekit.kernels.call import MAX_DIM, Call
 from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.explanation import Explanation, by_pytorch
 from tunekit.runtime.inputs.operands import Description

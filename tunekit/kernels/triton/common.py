@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from tunekit.kernels.build.binary import Binary
-from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.call import MAX_DIM, Call, ceil_div
 from tunekit.kernels.family import Config
 from tunekit.kernels.functions.program import ELEMENTS, program_of
 from tunekit.kernels.functions.source import score_constants
@@ -18,7 +18,6 @@ from tunekit.problem import Spec
 
 REGISTERS_PER_SM = 65536
 _BIAS_BYTES = 4  # of a score in shared memory, at most
-_MAX_DIM = 512
 _PLAN_CELLS = 4
 _SPARE_ROWS = 32  # for each program that looks for them
 _TYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8", "e4m3": "float8e4nv"}
@@ -34,8 +33,8 @@ def unsupported(spec: Spec, target: Target) -> Iterator[str]:
         yield f"triton needs sm_80 or later, not {target.arch}"
     if spec.dim % (16 // spec.k_bytes) or spec.v_dim % (16 // spec.v_bytes):
         yield "dim and v_dim must be multiples of 8, and an 8-bit dim of 16"
-    if max(spec.dim, spec.v_dim) > _MAX_DIM:
-        yield f"dim and v_dim must be at most {_MAX_DIM}"
+    if max(spec.dim, spec.v_dim) > MAX_DIM:
+        yield f"dim and v_dim must be at most {MAX_DIM}"
 
 
 def interpreter_redundancies(config: Config, default: Config) -> Iterator[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as torch_flex
 
-from tunekit.kernels.cuda.forward.parts import MAX_DIM
+from tunekit.kernels.call import MAX_DIM
 from tunekit.kernels.functions.program import parse, register
 from tunekit.kernels.tensors import CAPTURED
 from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_of

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.call import MAX_DIM, Call, ceil_div
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS
 from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.forward import masks
@@ -13,7 +13,6 @@ from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Step, Workspace
 from tunekit.problem import Problem, Spec
 
-MAX_DIM = 512
 MERGE_WARPS = 4
 
 SHARED_KNOBS = (
