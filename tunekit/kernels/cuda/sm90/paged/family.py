@@ -15,7 +15,7 @@ from tunekit.kernels.cuda.sm90.forward.layout import live_registers, v_tile
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import packs_map
 from tunekit.kernels.cuda.sm90.paged import advice, estimate
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
-from tunekit.kernels.cuda.sm90.paged.work import Division, division_of, whole_tiles
+from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, whole_tiles
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
@@ -83,7 +83,7 @@ class CudaSm90Paged(Family):
         assert given
         return {
             **CONTIGUOUS.constants(spec, as_contiguous(config), target),
-            "params": declarations(self, spec.score_mod, Work._fields + Division._fields),
+            "params": declarations(self, spec.score_mod, Work._fields + PagedWork._fields),
             "shared_bytes": shared_bytes(spec, config, target),
             "narrow_stages": narrow_stages(spec, config, target),
             "edge_maps": any(size > ROW and size % ROW > 0 for size in row_bytes(spec, config)),

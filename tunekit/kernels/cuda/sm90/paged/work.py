@@ -15,7 +15,7 @@ _LARGEST_SECTION = 8  # heads of K and V
 _MOST_COPIED_BYTES = 2**36  # of a pool that cp.async reaches, with offsets of 32 bits
 
 
-class Division(NamedTuple):
+class PagedWork(NamedTuple):
     """The fields of `Params` that requests.cuh and loader.cuh read."""
 
     uses_tma: int
@@ -51,7 +51,7 @@ def whole_tiles(call: Call, config: Config, slots: int) -> Work:
     return work._replace(section=strips_per_kv_head * _largest_divisor(call.kv_heads, _LARGEST_SECTION))
 
 
-def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int) -> Division:
+def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int) -> PagedWork:
     block_n, strips = int(config["block_n"]), work.packs * int(config["v_splits"])
     tma = uses_tma(call.page_size, config) or _pool_elements(call) * spec.k_bytes >= _MOST_COPIED_BYTES
     run_rows = math.gcd(call.page_size, block_n) if tma else 1
@@ -62,7 +62,7 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int)
     split_waves = int(config["split_keys"]) if work.row_tiles > 1 else 0
     cost_shift = max(0, longest_line.bit_length() - 30)
     may_stay_whole = config["split_keys"] == 1 and work.row_tiles == 1
-    return Division(
+    return PagedWork(
         uses_tma=tma,
         run_rows=run_rows,
         block_runs=block_n // run_rows,
