@@ -17,7 +17,7 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import UNBOUNDED, Call
 from tunekit.kernels.launch import TensorMap
 from tunekit.kernels.target import for_arch
-from tunekit.kernels.tensors import TENSORS
+from tunekit.kernels.tensors import INPUTS, RESULTS
 
 HOPPER, AMPERE = for_arch("sm_90"), for_arch("sm_80")
 SPLIT = {"split_keys": 2, "pack_heads": True}
@@ -35,6 +35,7 @@ VARIANTS = {
     "ampere": variant_of("cuda_sm80", AMPERE, {"causal": True, "ragged": "padded", "v_dim": 320}, **SPLIT),
     "portable": variant_of("cuda_sm80", HOPPER, {"ragged": "packed", **EVERYTHING}, split_keys=1),
 }
+TENSORS = (*RESULTS["forward"], *RESULTS["backward"], "workspace", *INPUTS)
 ADDRESSES = {name: (slot + 1) << 40 for slot, name in enumerate(TENSORS)}
 STREAM = 0xABC0
 

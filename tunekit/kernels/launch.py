@@ -13,7 +13,7 @@ class Scalar(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    tensor: str | None  # one of tensors.TENSORS, or None for a null pointer
+    tensor: str | None  # an input or result of tensors.py, "workspace", or None for a null pointer
     offset: int = 0  # bytes
 
 

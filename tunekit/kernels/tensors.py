@@ -94,4 +94,3 @@ RESULTS: dict[str, dict[str, Declared]] = {
 # The gradients that every backward kernel gives, by their operand. Each is shaped as that, by `Call.NAME_strides`.
 GRADIENTS = {each.gradient_of: name for name, each in RESULTS["backward"].items() if not each.features}
 WORKSPACE = Declared("float32", "uninitialised, 256-byte aligned and the call's own")
-TENSORS = (*RESULTS["forward"], *RESULTS["backward"], "workspace", *INPUTS)
