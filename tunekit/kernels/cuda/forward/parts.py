@@ -1,6 +1,6 @@
 """The knobs, rules, constants and merge of the parts in templates/cuda/forward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tunekit.kernels.call import MAX_DIM, Call, ceil_div
@@ -10,7 +10,7 @@ from tunekit.kernels.cuda.forward import masks
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, Work
 from tunekit.kernels.family import Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Launch, Step, Workspace
+from tunekit.kernels.launch import Launch, Step, TensorMap, Workspace
 from tunekit.problem import Problem, Spec
 
 MERGE_WARPS = 4
@@ -66,14 +66,17 @@ def partial_bytes(variant: Variant, work: Work) -> int:
     return work.tile_rows * row_bytes
 
 
-def launch(variant: Variant, call: Call, work: Work, attention: Step, bias_has_map: bool = False) -> Launch:
-    """`attention` with the `Params` as its last argument, between the steps of any mask and the merge of any split."""
+def launch(
+    variant: Variant, call: Call, work: Work, blocks: int, threads: int, early: bool, maps: Sequence[TensorMap] = ()
+) -> Launch:
+    """The main kernel, between the steps of any mask and the merge of any split tiles."""
     workspace = Workspace(work.split_tiles * work.shares * partial_bytes(variant, work))
     if variant.spec.mask:
+        bias_has_map = any(each.tensor == "mask" for each in maps)
         struct, steps = masks.listing(variant, call, work, workspace, bias_has_map)
     else:
         struct, steps = params(variant, call, work), []
-    steps.append(attention._replace(arguments=(*attention.arguments, struct)))
+    steps.append(Step("attention", (blocks, 1, 1), threads, variant.constants["shared_bytes"], (*maps, struct), early))
     if work.split_tiles:
         grid = (work.split_tiles, ceil_div(work.tile_rows, MERGE_WARPS), 1)
         steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=variant.target.capability >= 90))

@@ -11,7 +11,7 @@ from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, divide, strips_in_l2
 from tunekit.kernels.cuda.sm80.forward import budget
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Value, Variant
-from tunekit.kernels.launch import Launch, Step
+from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import KB, Target
 from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -149,9 +149,8 @@ class CudaSm80(Family):
         work = divide(call, variant.config, target.sms * constants["blocks_per_sm"])
         if variant.spec.causal and constants["longest_first"]:
             work = work._replace(section=strips_in_l2(variant, call, work))
-        grid, early = (work.items, 1, 1), target.capability >= 90
-        attention = Step("attention", grid, 32 * constants["warps"], constants["shared_bytes"], (), early=early)
-        return parts.launch(variant, call, work, attention)
+        threads = 32 * constants["warps"]
+        return parts.launch(variant, call, work, work.items, threads, early=target.capability >= 90)
 
 
 FAMILY = CudaSm80()

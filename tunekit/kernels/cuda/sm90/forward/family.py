@@ -18,9 +18,9 @@ from tunekit.kernels.cuda.sm90.forward.layout import (
     shared_bytes,
     v_tile,
 )
-from tunekit.kernels.cuda.sm90.forward.tensor_maps import bias_has_map, tensor_maps
+from tunekit.kernels.cuda.sm90.forward.tensor_maps import tensor_maps
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
-from tunekit.kernels.launch import Launch, Step
+from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load, Tiling
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -127,15 +127,9 @@ class CudaSm90(Family):
         config = variant.config
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, divide(call, config, slots), slots)
-        attention = Step(
-            "attention",
-            grid=(min(slots, work.items), 1, 1),
-            threads=2 * int(config["block_m"]) + 128,
-            shared_bytes=binary.shared_bytes,
-            arguments=tensor_maps(variant, call, work),
-            early=bool(config["early_launch"]),
-        )
-        return parts.launch(variant, call, work, attention, bias_has_map(variant, call))
+        blocks, threads = min(slots, work.items), 2 * int(config["block_m"]) + 128
+        maps = tensor_maps(variant, call, work)
+        return parts.launch(variant, call, work, blocks, threads, bool(config["early_launch"]), maps)
 
 
 def _in_tile_order(variant: Variant, call: Call, work: Work, slots: int) -> Work:

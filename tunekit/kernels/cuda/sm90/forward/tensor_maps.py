@@ -55,15 +55,10 @@ def tensor_maps(variant: Variant, call: Call, work: Work) -> list[TensorMap]:
     maps = inputs(min(qk, ROW), min(v, ROW))
     maps.append(packs_map("out", 2, (batches, call.q_rows, spec.v_dim), call.out_strides, (16, ROW), work, packed))
     if constants["bias_stages"]:
-        maps.append(_bias_map(variant, call, work) if bias_has_map(variant, call) else maps[0])
+        maps.append(_bias_map(variant, call, work) if suits_copy_engine(spec, call) else maps[0])
     if constants["edge_maps"]:
         maps += inputs(qk % ROW or ROW, v % ROW or ROW)
     return maps
-
-
-def bias_has_map(variant: Variant, call: Call) -> bool:
-    """Whether the variant stages a bias, and these strides let it."""
-    return variant.constants["bias_stages"] > 0 and suits_copy_engine(variant.spec, call)
 
 
 def _bias_map(variant: Variant, call: Call, work: Work) -> TensorMap:
