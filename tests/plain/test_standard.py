@@ -17,6 +17,7 @@ from tunekit.table import load_table
 from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
+from tunekit.tuning.search.standard_search import select_standard
 from tunekit.tuning.workers.card import Card
 
 SEARCH = ["search", "--shapes", "standard", "--dim", "112", "--backward"]
@@ -44,6 +45,11 @@ def test_the_benchmarks_rows_come_early_and_the_rest_cover_odd_heads_in_both_pas
         assert {each.heads // each.kv_heads for each in own} >= {1, 3, 7, 12, 71}
     assert any(each.paged and each.kv_seq > 100 * each.groups[0].keys for each in problems)
     assert {each.spec for each in problems[: len(problems) * 9 // 10]} == {each.spec for each in problems}
+
+
+def test_a_flag_selects_the_same_problems_however_it_is_spelt():
+    plain = select_standard({"window_left": [None], "mask_axes": ["bk"]})
+    assert select_standard({"window_left": [-1], "mask_axes": ["kb"]}) == plain
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])

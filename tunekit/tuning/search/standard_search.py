@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunekit.errors import TunekitError, unknown
-from tunekit.problem import FIELDS, Spec
+from tunekit.problem import FIELDS, FLAGS, Spec
 from tunekit.shapes import Shape
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Search, Task
@@ -27,7 +27,8 @@ def select_standard(flags: Mapping[str, Sequence[object]]) -> list[Shape]:
         raise unknown("problem flag", strangers[0], FIELDS)
     shapes = list(standard_shapes())
     for name, values in flags.items():
-        shapes = [shape for shape in shapes if getattr(shape.problem, name) in values]
+        wanted = [value if value is None else FLAGS[name].checked(name, value) for value in values]
+        shapes = [shape for shape in shapes if getattr(shape.problem, name) in wanted]
     if not shapes:
         raise TunekitError("no standard problem has these flags")
     return shapes
