@@ -9,6 +9,7 @@ import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ MAX_DAMAGED_BYTES = 16 * 2**20
 _LEAST_LINE_BYTES = 512
 
 
-class LogWriter:
+class LogWriter(AbstractContextManager["LogWriter"]):
     """Appends to a file of its own, so it needs no lock. A record is with the operating system once written."""
 
     def __init__(self, folder: Path) -> None:
@@ -46,9 +47,6 @@ class LogWriter:
                 rest = rest[self._file.write(rest) :]
         except OSError as error:
             raise TunekitError(f"cannot write {self.path}: {error.strerror}; the trials so far are kept") from error
-
-    def __enter__(self) -> "LogWriter":
-        return self
 
     def __exit__(self, *_: object) -> None:
         empty = os.fstat(self._file.fileno()).st_size == 0

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
-from typing import Self
 
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.cache import compiler_version
@@ -28,7 +27,7 @@ _MOST_IN_A_RACE = 16
 _RACE_US = 100_000  # long kernels meet in smaller groups, so that their outcomes still come every second or so
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """One device's worker process and its compilers. For one thread at a time; close it, or use it in a `with`.
 
     `device` is a GPU's ordinal, "cpu" for Triton's interpreter, or None for the first GPU if there is one.
@@ -50,9 +49,6 @@ class Worker:
         self._problem: Problem | None = None
         self._gated: dict[Candidate, Outcome] = {}  # those that have passed the gate on that problem
         self._planned_by_sdpa: Problem | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
