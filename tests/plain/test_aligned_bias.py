@@ -1,9 +1,13 @@
 """Which biases the Hopper kernels copy into aligned rows."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tunekit.kernels.call import Call
-from tunekit.kernels.cuda.sm90.aligned_bias import aligned_bias
+from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy
+from tunekit.kernels.family import Variant
+from tunekit.kernels.launch import Launch
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 
@@ -12,7 +16,15 @@ def copy_of(seq, mask_axes="hqk", **flags):
     problem = Problem.of(
         batch=8, heads=12, seq=seq, dim=64, dtype="bf16", mask="additive", mask_axes=mask_axes, **flags
     )
-    return aligned_bias(problem.spec, Call.typical(problem), for_arch("sm_90"))
+    strides_given = []
+
+    def launch_nothing(variant, binary, call):
+        strides_given.append(call.mask_strides)
+        return Launch([])
+
+    variant = Variant(SimpleNamespace(launch=launch_nothing), problem.spec, {}, for_arch("sm_90"))
+    launch = launch_with_copy(variant, None, Call.typical(problem))
+    return None if launch is None else SimpleNamespace(strides=strides_given[0], bytes=launch.workspace_bytes)
 
 
 def test_a_copy_holds_a_shared_bias_once_in_rows_of_whole_cache_lines():
