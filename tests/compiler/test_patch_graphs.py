@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from torch.utils.checkpoint import CheckpointError, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tunekit
 from tests.support.serving import servers, serving
@@ -116,7 +116,7 @@ def checkpointed_dropout(server, patched_pass, how):
     return float(out.detach().double().square().sum()), float((v.grad.double() * v.detach()).sum())
 
 
-@pytest.mark.parametrize("how", ["reentrant", "compiled"])
+@pytest.mark.parametrize("how", ["reentrant", "compared", "compiled"])
 @pytest.mark.parametrize("patched_pass", ["forward", "backward"])
 def test_a_checkpoint_drops_the_same_weights_again_when_a_patch_has_begun_or_ended(server, patched_pass, how):
     loss, from_gradient = checkpointed_dropout(server, patched_pass, how)
@@ -125,9 +125,13 @@ def test_a_checkpoint_drops_the_same_weights_again_when_a_patch_has_begun_or_end
     assert kernel_calls() == (3 if fused and patched_pass == "forward" else 0)
 
 
-def test_a_checkpoint_that_compares_its_two_runs_refuses_to_outlast_the_patch(server):
-    with pytest.raises(CheckpointError):
-        checkpointed_dropout(server, "forward", "compared")
+def test_a_checkpoint_of_frozen_attention_drops_the_same_weights_after_the_patch_has_ended(server):
+    """Such a call saves nothing, so comparing the saved tensors of both runs does not tell who served it."""
+    tensors, gain = server.qkv(1, 2, 16, 64), torch.ones((), device=server.device, requires_grad=True)
+    with tunekit.patch_sdpa():
+        out = checkpoint(lambda gain: attend(*tensors, 0.5).float() * gain, gain, use_reentrant=False)
+    out.backward(out.detach())
+    torch.testing.assert_close(gain.grad, out.square().sum())
 
 
 def test_a_checkpoint_drops_the_same_weights_again_after_any_number_of_other_calls(server, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
-from tunekit.runtime.torch_private.sdpa_operator import in_backward_pass
+from tunekit.runtime.torch_private.sdpa_operator import in_backward_pass, saving_is_hooked
 
 MAX_DRAWS = 2**12  # calls with dropout between a forward pass and its backward pass: layers times microbatches
 
@@ -45,8 +45,8 @@ def serves_dropout(device: torch.device, wanted: bool) -> bool:
         if len(_draws) > MAX_DRAWS:
             _draws.popitem(last=False)
             knows_all_draws = False
-        # With gradients on, only the checkpointing that compares the saved tensors of both runs can replay it.
-        dropout_may_be_replayed |= wanted and not torch.is_grad_enabled()
+        may_be_checkpointed = not torch.is_grad_enabled() or saving_is_hooked()  # with and without `use_reentrant`
+        dropout_may_be_replayed |= wanted and may_be_checkpointed
     return wanted
 
 

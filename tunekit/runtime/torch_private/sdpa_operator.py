@@ -106,3 +106,8 @@ def backend_for(*args: Any, **kwargs: Any) -> SDPBackend | None:
 
 def in_backward_pass() -> bool:
     return bool(_core._current_graph_task_id() != -1)
+
+
+def saving_is_hooked() -> bool:
+    """Whether `saved_tensors_hooks` are in force in this thread."""
+    return _core._autograd._top_saved_tensors_default_hooks(True) is not None
