@@ -51,6 +51,8 @@ def save(ctx: Any, operands: Operands, settings: Settings, out: Tensor, lse: Ten
 
 def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str, Tensor]:
     """By their names, of the operands that `save` has kept."""
+    if d_out is None and d_lse is None:
+        return {}
     saved = Operands(*ctx.saved_tensors)
     assert saved.saved_out is not None
     saved = saved._replace(d_out=torch.zeros_like(saved.saved_out) if d_out is None else d_out, d_lse=d_lse)

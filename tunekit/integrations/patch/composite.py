@@ -10,9 +10,10 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
 from tunekit.errors import TunekitError
-from tunekit.integrations.patch import state
+from tunekit.integrations.patch import saving, state
 from tunekit.runtime import routes
 from tunekit.runtime.dispatch import count_backward_pass, route_of
+from tunekit.runtime.eligibility import needs_gradients
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands
@@ -78,6 +79,8 @@ def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[
         return _by_sdpa(UNCLEAR, args, kwargs)  # which says why no back end fits
     else:
         tally.calls += 1
+        if needs_gradients(given):
+            run = _saving_like_sdpa(run, backend, given.mask, settings)
         out = run(*operands)
         strides = _strides_of_sdpa(backend, given.q, out)
         if out.stride() != strides:
@@ -86,6 +89,14 @@ def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[
         if routes.known(given, settings) is route:  # not while recording, nor after a change of table
             routes.remember(args[:4], signature, (matches, tally, run))
     return out
+
+
+def _saving_like_sdpa(run: routes.Run, backend: SDPBackend, mask: Tensor | None, settings: Settings) -> routes.Run:
+    if backend == SDPBackend.MATH:
+        return partial(saving.like_the_math_backend, settings)
+    if mask is not None and mask.dtype == torch.bool:
+        return partial(saving.with_a_copy_of_the_mask, settings)
+    return run
 
 
 def _run_and_lay_out(run: Callable[..., Tensor], strides: Strides, *tensors: Tensor) -> Tensor:

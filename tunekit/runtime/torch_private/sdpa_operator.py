@@ -16,6 +16,8 @@ _core: Any = torch._C
 _ANY_KEYS = _core.DispatchKeySet(_core.DispatchKey.CPU)  # the kernels that are replaced ignore their keys
 _recent_kernels: deque[object] = deque(maxlen=1024)  # another thread may be about to enter one that is removed
 
+math_backend = torch.ops.aten._scaled_dot_product_attention_math  # it takes no boolean mask, and gives the weights too
+
 COMPOSITE = "CompositeImplicitAutograd"
 UNPATCHED = ContextVar("unpatched", default=False)  # while it is set, a patch passes this thread's calls on
 
