@@ -191,6 +191,15 @@ def test_a_token_with_no_page_is_written_nowhere(server, pages, written):
     assert not written or (torch.equal(v_cache[2, 0], v[1, 0]) and torch.equal(out[1, 0, :1], v[1, 0]))
 
 
+@pytest.mark.parametrize("rows", [None, (0, 1)])
+def test_a_request_whose_new_token_finds_the_cache_full_gets_nan(server, rows):
+    q, *caches, k, v = server.tensors((2, 1, HEADS, DIM), *[(2, 8, KV_HEADS, DIM)] * 2, *[(2, 1, KV_HEADS, DIM)] * 2)
+    places = {"cache_seqlens": ints(server, 8, 7), "cache_batch_idx": rows and ints(server, *rows)}
+    out = flash_attn_with_kvcache(q, *caches, k, v, **places)
+    assert out[0].isnan().all()
+    close(out[1], formula(q[1], caches[0][1], caches[1][1])[0])
+
+
 def test_an_8_bit_cache_with_descales(server):
     q, *caches, k, v = server.tensors((2, 1, HEADS, DIM), *[(2, 8, KV_HEADS, DIM)] * 2, *[(2, 1, KV_HEADS, DIM)] * 2)
     k_cache, v_cache, k, v = (x.to(torch.float8_e4m3fn) for x in (*caches, k, v))

@@ -1,5 +1,6 @@
 """flash-attn's three main functions. Causality and windows align bottom right, and K and V may have fewer heads."""
 
+import math
 from typing import Any
 
 import torch
@@ -170,6 +171,9 @@ def flash_attn_with_kvcache(
         ends = ends + new_tokens
     if in_order:
         result = _token_major_attention(q, k_cache[:batch], v_cache[:batch], kv_lengths=ends, **options)
+        if new_tokens:  # `attention` clamps its lengths, which would hide that a token has found no room
+            output = result[0] if options["return_lse"] else result
+            output.masked_fill_((ends > capacity).view(-1, 1, 1, 1), math.nan)
         return _flash_result(result, out)
 
     assert table is not None
