@@ -19,6 +19,7 @@ __all__ = [
     "load_results",
     "load_study",
     "load_table",
+    "patch",
     "patch_sdpa",
     "record",
     "register_transformers",
@@ -37,7 +38,7 @@ _HOMES = {
     "runtime.warmup": ("warmup",),
     "runtime.policy": ("use_table",),
     "integrations.huggingface.backend": ("register_transformers",),
-    "integrations.patch": ("patch_sdpa",),
+    "integrations.patch": ("patch", "patch_sdpa"),
     "integrations.record": ("record",),
     "table": ("Entry", "Table", "load_table"),
 }
@@ -45,7 +46,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from tunekit.api import load_results, load_study, search
     from tunekit.integrations.huggingface.backend import register_transformers
-    from tunekit.integrations.patch import patch_sdpa
+    from tunekit.integrations.patch import patch, patch_sdpa
     from tunekit.integrations.record import record
     from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
     from tunekit.runtime.explanation import stats

@@ -13,7 +13,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tunekit
-from tests.support.programs import PROGRAMS, Batch, built
+from tests.support.programs import PROGRAMS, Batch, built, packed_program
 from tests.support.serving import serving
 from tunekit.integrations.patch import composite
 
@@ -89,8 +89,8 @@ def distance(found, exact):
     return float((found - exact).norm() / exact.norm())
 
 
-def compare(device, name, way, purpose):
-    program, steps, training = PROGRAMS[name], STEPS[way], purpose == "training"
+def compare(device, program, way, purpose):
+    steps, training = STEPS[way], purpose == "training"
     half = torch.bfloat16 if device == "cuda" else torch.float16
     model = built(program).to(device).train(training)
     with sdpa_kernel(SDPBackend.MATH):
@@ -102,7 +102,7 @@ def compare(device, name, way, purpose):
         torch.compiler.reset()
         entry = "forward_features" if hasattr(model, "forward_features") else "forward"
         setattr(model, entry, torch.compile(getattr(model, entry), backend=way))
-    with tunekit.patch_sdpa():  # first, so that the graphs are traced under it
+    with tunekit.patch():  # first, so that the graphs are traced under it
         patched = run(program, model, steps, training, autocast)
     counts = tunekit.stats(reset=True)
     if not all(isinstance(outcome, Outcome) for outcome in patched):
@@ -136,17 +136,31 @@ def hopper(monkeypatch):
 
 @pytest.mark.parametrize(("name", "way", "purpose"), SAMPLE)
 def test_a_sample_on_the_cpu(interpreter, name, way, purpose):
-    compare("cpu", name, way, purpose)
+    compare("cpu", PROGRAMS[name], way, purpose)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "way", "purpose"), CASES)
 def test_all_on_the_gpu(hopper, name, way, purpose):
-    compare("cuda", name, way, purpose)
+    compare("cuda", PROGRAMS[name], way, purpose)
+
+
+@pytest.mark.parametrize("interface", ["varlen_attn", "flash-attn"])
+@pytest.mark.parametrize(("way", "purpose"), [("autocast", "inference"), ("aot_eager", "training")])
+def test_other_interfaces_on_the_cpu(interpreter, on_the_cpu, flash_attn, interface, way, purpose):
+    compare("cpu", packed_program(interface, flash_attn), way, purpose)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interface", ["varlen_attn", "flash-attn"])
+@pytest.mark.parametrize("way", STEPS)
+@pytest.mark.parametrize("purpose", ["training", "inference"])
+def test_other_interfaces_on_the_gpu(hopper, flash_attn, interface, way, purpose):
+    compare("cuda", packed_program(interface, flash_attn), way, purpose)
 
 
 def test_a_scale_that_is_slightly_wrong_is_noticed(interpreter, monkeypatch):
     route_of = composite.route_of
     monkeypatch.setattr(composite, "route_of", lambda given, settings: route_of(given, settings._replace(scale=0.18)))
     with pytest.raises(AssertionError, match="the values differ"):
-        compare("cpu", "multihead", "autocast", "inference")
+        compare("cpu", PROGRAMS["multihead"], "autocast", "inference")

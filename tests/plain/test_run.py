@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.flash import write_flash_attn
 from tests.support.results import entry, table_file
 from tunekit import api
 from tunekit.cli import main
@@ -74,6 +75,31 @@ def test_a_module_runs_with_its_own_flags(tmp_path, capfd):
     assert main(["run", "-m", "package", "--tune", "-m", "x"]) == 0
     out, err = capfd.readouterr()
     assert out == "package ['--tune', '-m', 'x']\n" and "kernels served 0 of 4" in err
+
+
+THREE_INTERFACES = """
+from torch.nn.attention.varlen import varlen_attn
+from flash_attn import flash_attn_func
+from tests.support import flash
+
+torch.library.impl("aten::_flash_attention_forward", "cpu", flash.forward)
+offsets, rows = torch.tensor([0, 1], dtype=torch.int32), x[0, :1, :2]
+varlen_attn(rows, rows, rows, offsets, offsets, 1, 1)
+for _ in range(2):
+    flash_attn_func(rows[None], rows[None], rows[None])
+"""
+
+
+def test_the_calls_of_each_interface_are_counted(tmp_path, capfd):
+    write_flash_attn(tmp_path / "site")
+    (tmp_path / "s.py").write_text(ATTENDING + THREE_INTERFACES)
+    assert main(["run", "s.py"]) == 0
+    assert capfd.readouterr().err.splitlines()[-5:-1] == [
+        "tunekit: kernels served 0 of 7 attention calls (0%)",
+        "tunekit:   flash-attn: 0 of 2",
+        "tunekit:   varlen_attn: 0 of 1",
+        "tunekit:   SDPA and tunekit's own functions: 0 of 4",
+    ]
 
 
 FOR_FLASH_ATTN = """

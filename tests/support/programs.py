@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
 
 WIDTH, HEADS, DIM = 64, 2, 32
 
@@ -204,6 +206,32 @@ TRANSFORMERS = {
 T5 = Program(partial(_transformers, "t5", d_kv=DIM, d_ff=WIDTH, num_decoder_layers=1), _read_and_write)
 
 PROGRAMS = TORCH | TIMM | DIFFUSERS | TRANSFORMERS
+
+
+class PackedLayer(nn.Module):
+    """Causal attention on a batch's rows, end to end. In fp32, which neither library takes, it is by SDPA."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.qkv, self.out = attend, nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        size, length, _ = x.shape
+        qkv = self.qkv(x).view(size, length, 3, HEADS, DIM)
+        if qkv.dtype == torch.float32:
+            out = scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True).transpose(1, 2)
+        else:
+            offsets = torch.arange(size + 1, dtype=torch.int32, device=x.device) * length
+            out = self.attend(*qkv.flatten(0, 1).unbind(1), offsets, offsets, length, length)
+        return self.out(out.reshape(x.shape))
+
+
+def packed_program(interface, flash_attn):
+    attend = {
+        "varlen_attn": lambda *args: varlen_attn(*args, window_size=(-1, 0)),
+        "flash-attn": lambda *args: flash_attn.flash_attn_varlen_func(*args, causal=True)[0],
+    }[interface]
+    return Program(partial(PackedLayer, attend), lambda model, batch: model(batch.text()))
 
 
 def built(program):

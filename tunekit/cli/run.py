@@ -41,7 +41,7 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="Where --tune keeps its results. Default: `tuned` in the cache.")
     ] = None,
 ) -> int:
-    """Run an unmodified Python script with SDPA patched, and say which of its attention calls kernels served."""
+    """Run an unmodified Python script under `tunekit.patch()`, and say which of its attention calls kernels served."""
     if not module:
         _check_script(script)
     results = (results or cache_dir() / "tuned").expanduser()

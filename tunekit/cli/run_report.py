@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,12 +21,15 @@ ADVICE = {
     "head dim is above": "nothing to do, as no kernel takes such a head, and tuning cannot add one",
     "turned off": "let `sdpa_kernel` allow a fused back end",
     "differ on": "give either attn_mask, with two axes or more, or is_causal",
+    "keeps the calls": "nothing to do, as the patch leaves these alone",
     "compile=False": "export the bundle again, or allow compiling",
 }
 
 # Ways around SDPA, by a module that a script has loaded if it may have taken them.
 BYPASSES = {
-    "flash_attn.flash_attn_interface": "if the script uses an installed flash-attn, add --flash-attn",
+    "flash_attn.flash_attn_interface": (
+        "if the script uses flash_attn_with_kvcache, or a flash-attn before 2.7, add --flash-attn"
+    ),
     "xformers.ops": "the script uses xformers: turn that off, so that the model calls SDPA",
     "torch._dynamo.backends.debugging": (
         "the script uses torch.compile, whose graphs count only the calls of SDPA's fused back ends: "
@@ -40,7 +43,7 @@ BYPASSES = {
 OTHER_BYPASSES = (
     "where attention is written with matmuls, call scaled_dot_product_attention instead. For torch.nn's attention "
     "layers, pass need_weights=False and call torch.backends.mha.set_fastpath_enabled(False). For torch's "
-    "flex_attention and varlen_attn, call tunekit.flex_attention and tunekit.attention_varlen"
+    "flex_attention, call tunekit.flex_attention"
 )
 
 
@@ -50,6 +53,8 @@ class Counts:
 
     kernels: Counter[str] = field(default_factory=Counter)
     fallbacks: Counter[str] = field(default_factory=Counter)
+    # The part of those two that came through each interface other than SDPA and tunekit's own.
+    interfaces: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     problems: Counter[Problem] = field(default_factory=Counter)
     modules: set[str] = field(default_factory=set)
     processes: int = 0
@@ -60,8 +65,9 @@ def read_counts(folder: Path) -> Counts:
     counts = Counts()
     for path in folder.glob("*.json"):
         found = json.loads(path.read_text())
-        for server, name, calls in found["calls"]:
-            (counts.kernels if server == "kernels" else counts.fallbacks)[name] += calls
+        for kind, name, calls in found["calls"]:
+            servers = {"kernels": counts.kernels, "fallbacks": counts.fallbacks}
+            (servers[kind] if kind in servers else counts.interfaces[kind])[name] += calls
         for flags, calls in found["problems"]:
             counts.problems[Problem(**flags)] += calls
         counts.modules.update(found["modules"] or ())
@@ -76,6 +82,11 @@ def report(counts: Counts) -> None:
         _report_no_calls(counts)
         return
     say(f"kernels served {served} of {total} attention calls ({100 * served // total}%)")
+    for interface, its in sorted(counts.interfaces.items()):
+        say(f"  {interface}: {its['kernels']} of {its.total()}")
+        served, total = served - its["kernels"], total - its.total()
+    if counts.interfaces and total:
+        say(f"  SDPA and tunekit's own functions: {served} of {total}")
     for reason, calls in counts.fallbacks.most_common():
         advice = next((advice for part, advice in ADVICE.items() if part in reason), "only PyTorch can serve these")
         say(f"PyTorch served {calls}, since {reason}: {advice}")

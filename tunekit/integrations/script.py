@@ -1,4 +1,4 @@
-"""One process of a script under `tunekit run`. It patches SDPA, and leaves its counts behind in a file."""
+"""One process of a script under `tunekit run`. It applies the patch, and leaves its counts behind in a file."""
 
 import atexit
 import contextlib
@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tunekit.integrations.patch import patch_sdpa
+from tunekit.integrations.patch import patch, state
 from tunekit.integrations.record import Recorder
 from tunekit.paths import write_atomically
 from tunekit.runtime.explanation import all_calls
@@ -24,11 +24,15 @@ _until_exit = contextlib.ExitStack()
 
 def start() -> None:
     recorder = Recorder()
-    patch_sdpa()
+    patch()
     if os.environ.get("TUNEKIT_RUN_RECORD"):
         _until_exit.enter_context(recorder.listening())
     if folder := os.environ.get("TUNEKIT_RUN_FOLDER"):
         _CountsFile(Path(folder), recorder)
+
+
+def _calls() -> Counter[tuple[str, str]]:
+    return all_calls() + state.calls_by_interface.copy()
 
 
 class _CountsFile:
@@ -38,7 +42,7 @@ class _CountsFile:
         self._folder, self._recorder = folder, recorder
         self._name = uuid.uuid4().hex
         self._inherited: Counter[tuple[str, str]] = Counter()  # by a fork
-        self._written = all_calls()
+        self._written = _calls()
         self._has_failed = False
         self._write(ended=False)
         self._write_at_exit()
@@ -56,7 +60,7 @@ class _CountsFile:
 
         @functools.wraps(send)
         def write_and_send(*args: Any, **kwargs: Any) -> None:
-            if multiprocessing.parent_process() and all_calls() != self._written:
+            if multiprocessing.parent_process() and _calls() != self._written:
                 self._write(ended=False)
             send(*args, **kwargs)
 
@@ -65,12 +69,12 @@ class _CountsFile:
     def _forget_the_parents(self) -> None:
         self._name = uuid.uuid4().hex
         self._recorder.calls.clear()
-        self._inherited = self._written = all_calls()
+        self._inherited = self._written = _calls()
 
     def _write(self, ended: bool = True) -> None:
         if self._has_failed or not self._folder.is_dir():  # a daemon may outlive the command
             return
-        self._written = all_calls()
+        self._written = _calls()
         counts = {
             "calls": [(*key, calls) for key, calls in (self._written - self._inherited).items()],
             "problems": [(problem.flags(), calls) for problem, calls in self._recorder.problems().items()],

@@ -1,4 +1,4 @@
-"""Taking over PyTorch's SDPA operators.
+"""Taking over PyTorch's SDPA operators. flash_operators.py takes over the other interfaces.
 
 `torch.nn.functional.scaled_dot_product_attention` stays the function that it is. What changes are the kernels of the
 operators behind it, which PyTorch reaches only after subclasses, bias objects, modes, autocast and tracers have had
@@ -9,7 +9,7 @@ kernel for. Tracers and dispatch modes get PyTorch's own composite, so a graph i
 Their calls are served when they reach a leaf, the operator of one of SDPA's fused back ends.
 """
 
-from tunekit.integrations.patch import composite, leaves, state
+from tunekit.integrations.patch import composite, flash_operators, leaves, state
 from tunekit.integrations.patch.state import Listener
 
 _patches: list["Patch"] = []
@@ -21,8 +21,8 @@ class Patch:
     With a listener, it only tells that of the calls which no other patch serves.
     """
 
-    def __init__(self, listener: Listener | None = None) -> None:
-        self.listener = listener
+    def __init__(self, listener: Listener | None = None, *, all_interfaces: bool = False) -> None:
+        self.listener, self.all_interfaces = listener, all_interfaces
         with state.LOCK:
             state.knows_all_draws |= not _patches
             _patches.append(self)
@@ -41,6 +41,11 @@ class Patch:
         self.undo()
 
 
+def patch() -> Patch:
+    """`patch_sdpa`, and the same for torch's `varlen_attn` and an installed flash-attn, however they are imported."""
+    return Patch(all_interfaces=True)
+
+
 def patch_sdpa() -> Patch:
     """Serve calls of `torch.nn.functional.scaled_dot_product_attention` by tunekit's kernels, and the rest as before.
 
@@ -50,7 +55,10 @@ def patch_sdpa() -> Patch:
 
 
 def _apply_all() -> None:
-    state.listeners = tuple(patch.listener for patch in _patches if patch.listener)
+    state.listeners = tuple(each.listener for each in _patches if each.listener)
+    state.serving_all = any(each.all_interfaces for each in _patches)
+    if state.serving_all:
+        flash_operators.install()
     state.serving = len(_patches) > len(state.listeners)
     may_serve = state.serving or state.dropout_may_be_replayed
     composite.OVERRIDE.set(installed=may_serve or bool(state.listeners))

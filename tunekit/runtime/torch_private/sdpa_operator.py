@@ -50,7 +50,7 @@ class Override:
     def __init__(self, operator: str, key: str, function: Callable[..., Any]) -> None:
         self._operator, self._key, self._function = operator, key, function
         self._library: Any = None
-        _hide_from_dynamo(function)
+        hide_from_dynamo(function)
 
     @property
     def is_installed(self) -> bool:
@@ -77,7 +77,7 @@ class Override:
         return torch.library.get_kernel(f"aten::{self._operator}", "CPU" if self._key == COMPOSITE else self._key)
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Or it would trace a kernel that is called from the parts of a compiled function that run eagerly."""
     frames = _core._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

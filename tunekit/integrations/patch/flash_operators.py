@@ -1,0 +1,158 @@
+"""Serving the operators at which torch's `varlen_attn` and the functions of flash-attn 2.7 and later end.
+
+Their Python functions, autograd and graphs stay as they are. Each pass is decided alone: the forward one saves what
+the original would, an output and an LSE that is +inf for a row with no key.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunekit.errors import TunekitError
+from tunekit.integrations.patch import state
+from tunekit.integrations.patch.flash_calls import UNUSUAL, may_have_rows_without_keys, translated
+from tunekit.kernels.call import ALIGNMENT, ceil_div
+from tunekit.runtime import routes
+from tunekit.runtime.eligibility import why_pytorch, why_too_large
+from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
+from tunekit.runtime.inputs.normalise import normalised
+from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.launch.driver import target_of
+from tunekit.runtime.launch.plan import Layout, Plan
+from tunekit.runtime.planning import plan_for
+from tunekit.runtime.policy import OBSERVERS, Policy, chooser_for, current_policy, keep_route
+from tunekit.runtime.torch_private.custom_operators import Original, intercept
+from tunekit.runtime.torch_private.sdpa_operator import UNPATCHED
+
+Named = dict[str, Any]
+Pass = Callable[[Any, Operands, Named], Any]  # of a plan. It gives the operator's results
+
+_TILE = 128  # to which flash-attn pads the sums that its backward operators return
+
+
+def _forward(plan: Plan, operands: Operands, q: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = torch.empty_like(q), plan.results[1].empty(q.device)
+    _run_into(plan, [_head_major(out), lse], operands)
+    if may_have_rows_without_keys(operands):
+        lse.nan_to_num_(math.nan, posinf=math.inf, neginf=math.inf)
+    return out, lse
+
+
+def _backward(plan: Plan, operands: Operands, gradients: Sequence[Tensor]) -> None:
+    if operands.saved_lse is not None and may_have_rows_without_keys(operands):
+        operands = operands._replace(
+            saved_lse=operands.saved_lse.nan_to_num(math.nan, posinf=-math.inf, neginf=-math.inf)
+        )
+    _run_into(plan, [_head_major(gradient) for gradient in gradients], operands)
+
+
+def _varlen_attn_forward(plan: Plan, operands: Operands, named: Named) -> tuple[Tensor, ...]:
+    q = named["query"]
+    return *_forward(plan, operands, q), q.new_zeros(2, dtype=torch.uint64)
+
+
+def _varlen_attn_backward(plan: Plan, operands: Operands, named: Named) -> tuple[Tensor, ...]:
+    gradients = tuple(torch.empty_like(named[name]) for name in ("query", "key", "value"))
+    _backward(plan, operands, gradients)
+    return gradients
+
+
+def _flash_attn_forward(plan: Plan, operands: Operands, named: Named) -> tuple[Tensor, ...]:
+    q = named["q"]
+    weights, rng_state = q.new_empty(0), q.new_empty(2, dtype=torch.int64)  # both are for dropout
+    return *_forward(plan, operands, q), weights, rng_state
+
+
+def _flash_attn_backward(plan: Plan, operands: Operands, named: Named) -> Tensor:
+    """The result is the scratch space of flash-attn's kernels, which its functions drop. NaN shows any other use."""
+    _backward(plan, operands, [named["dq"], named["dk"], named["dv"]])
+    call, q = plan.call, operands.q
+    shape: tuple[int, ...] = (call.batch, call.heads, ceil_div(call.q_rows, _TILE) * _TILE)
+    if q.ndim == 3:
+        shape = (call.heads, call.q_rows + _TILE * call.batch)
+    return q.new_full(shape, math.nan, dtype=torch.float32)
+
+
+_OPERATORS: dict[str, tuple[str, Pass]] = {
+    "torch_attn::_varlen_attn": ("varlen_attn", _varlen_attn_forward),
+    "torch_attn::_varlen_attn_backward": ("varlen_attn", _varlen_attn_backward),
+    "flash_attn::_flash_attn_forward": ("flash-attn", _flash_attn_forward),
+    "flash_attn::_flash_attn_varlen_forward": ("flash-attn", _flash_attn_forward),
+    "flash_attn::_flash_attn_backward": ("flash-attn", _flash_attn_backward),
+    "flash_attn::_flash_attn_varlen_backward": ("flash-attn", _flash_attn_backward),
+}
+
+
+@cache
+def install() -> None:
+    """It imports neither library. While no patch asks for them, calls are passed on."""
+    for name, (interface, by_kernel) in _OPERATORS.items():
+        intercept(name, partial(_serve, interface, by_kernel))
+
+
+def _serve(interface: str, by_kernel: Pass, original: Original, named: Named) -> Any:
+    if not state.serving_all or UNPATCHED.get() or named["q" if "q" in named else "query"].is_meta:
+        return original()
+    call = translated(named)
+    if isinstance(call, str):
+        tally = tally_of(_kept(interface, call))
+    else:
+        operands, settings = call
+        _, tally, plan = routes.known(operands, (interface, settings)) or _new_route(interface, operands, settings)
+    result = by_kernel(plan, operands, named) if tally.by_kernel else original()
+    tally.calls += 1
+    state.calls_by_interface[interface, "kernels" if tally.by_kernel else "fallbacks"] += 1
+    return result
+
+
+def _new_route(interface: str, operands: Operands, settings: Settings) -> routes.Route:
+    policy = current_policy()
+    explanation, plan = _decide(interface, operands, settings, policy)
+    return keep_route(policy, operands, (interface, settings), tally_of(explanation), plan)
+
+
+def _decide(interface: str, operands: Operands, settings: Settings, policy: Policy) -> tuple[Explanation, Any]:
+    """Tables hold no time of the original. So kernels serve only where they are known to be well ahead of it."""
+    try:
+        _, settings, _ = normalised(operands, settings)
+    except TunekitError:
+        return _kept(interface, UNUSUAL), None
+    device = operands.q.device
+    if min(settings.max_seqlens or (0,)) < 0:
+        return _kept(interface, UNUSUAL), None
+    if reason := why_pytorch(operands, settings) or why_too_large(operands, settings):
+        return by_pytorch(reason), None
+    if device.type == "cuda" and target_of(device).arch != "sm_90":
+        return _kept(interface, "a GPU other than Hopper"), None
+    for observer in OBSERVERS:
+        observer(operands, settings)
+    explanation, plan = plan_for(chooser_for(policy, None), describe(operands, settings), device)
+    if plan is not None and explanation.match is None:
+        return _kept(interface, "no entry of the table near them"), None
+    return explanation, plan
+
+
+def _kept(interface: str, cause: str) -> Explanation:
+    return by_pytorch(f"{interface} keeps the calls with {cause}")
+
+
+def _head_major(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2) if tensor.ndim == 4 else tensor
+
+
+def _run_into(plan: Plan, results: Sequence[Tensor], operands: Operands) -> None:
+    pairs = zip(results, plan.results, strict=True)
+    written = [result if _has_layout(result, layout) else layout.empty(plan.device) for result, layout in pairs]
+    plan.into(written, operands)
+    for result, source in zip(results, written, strict=True):
+        if result is not source:
+            result.copy_(source)
+
+
+def _has_layout(tensor: Tensor, layout: Layout) -> bool:
+    return tensor.stride() == layout.strides and tensor.data_ptr() % ALIGNMENT == 0
