@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, create_mask
+from torch.nn.functional import gelu
 
 import tunekit
 from tests.support.checks import assert_right
@@ -160,6 +161,7 @@ SCORE_MODS = {
     "choices": lambda s, b, h, i, j: torch.where((i > j) ^ (b == 1), s.clamp(-9, 9), torch.maximum(s, s - 1) / 2),
     "bits": lambda s, b, h, i, j: s + ((i & 3) | (j >> 4 << 1)).float() / 4 + (~(i == j)).to(s.dtype),
     "a root after a relu": lambda s, b, h, i, j: s.relu() ** 1.5 + (s.relu() ** 3).sqrt() / 2,
+    "gelu": lambda s, b, h, i, j: torch.log(gelu(s) + 1) + gelu(s / 2, approximate="tanh"),
     "no score": lambda s, b, h, i, j: (j / 16).floor(),
 }
 
@@ -180,6 +182,34 @@ def test_captured_tensors_of_each_kind(server, dim):
 
     qkv = server.tensors((1, 4, 300, dim), (1, 2, 300, dim), (1, 2, 300, dim))
     check(server, qkv, score_mod, blocks(server, causal, 300), train=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_row_of_a_captured_tensor_is_searched(server, compiled):
+    chosen = torch.tensor([[0, 2], [1, 1], [2, 0]], device=server.device)
+
+    def is_chosen(b, h, i, j):
+        return (chosen[i // 16] == (j // 16).unsqueeze(-1)).any(dim=-1)
+
+    def score_mod(s, b, h, i, j):
+        return gelu(s) + ((j % 3).unsqueeze(-1) <= chosen[i % 3]).all(-1)
+
+    torch.compiler.reset()
+    attend = torch.compile(tunekit.flex_attention, fullgraph=True, backend="eager") if compiled else None
+    check(server, server.qkv(1, 1, 48, 64), score_mod, blocks(server, is_chosen, 48), attend=attend)
+
+
+def test_keys_and_values_that_the_batch_shares(server):
+    q, k, v, d_out = server.tensors((3, 2, 40, 64), (1, 2, 40, 64), (1, 2, 40, 64), (3, 2, 40, 64))
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    mask = blocks(server, lambda b, h, i, j: j <= i + 5 * b, 40, batch=3)
+    out = tunekit.flex_attention(q, k, v, block_mask=mask)
+    visible = create_mask(mask.mask_mod, 3, 1, 40, 40, server.device)
+    wanted = (q.double() @ k.double().mT / 8).where(visible, -torch.inf).softmax(-1) @ v.double()
+    ours, theirs = ((each, *torch.autograd.grad(each, leaves, d_out)) for each in (out, wanted.half()))
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=5e-3)
+    server.assert_served()
+    assert "needs a block mask" in tunekit.explain(q, k, v, block_mask=None).reason
 
 
 @pytest.mark.parametrize("inference", [False, True])

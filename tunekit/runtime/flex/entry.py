@@ -133,12 +133,14 @@ def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | No
     if max(q.shape[3], v.shape[3]) > MAX_DIM:
         return TOO_WIDE
     heads_fit = q.shape[1] % k.shape[1] == 0 if enable_gqa else q.shape[1] == k.shape[1]
-    if not heads_fit or q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
+    if not heads_fit or k.shape[0] not in (1, q.shape[0]) or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
         return "the shapes of query, key and value differ"
     return None
 
 
 def _why_not_these_blocks(block_mask: Any, q: Tensor, k: Tensor) -> str | None:
+    if q.shape[0] != k.shape[0] and (block_mask is None or block_mask.kv_num_blocks.shape[0] != q.shape[0]):
+        return "key and value are broadcast, which needs a block mask with the query's batch"  # as torch says
     if block_mask is None:
         return None
     counts = block_mask.kv_num_blocks

@@ -3,6 +3,7 @@
 Each takes the trace, and then torch's own arguments.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from tunekit.kernels.functions.program import KINDS
 from tunekit.runtime.flex.trace import (
     COMPARISONS,
+    Part,
     Trace,
     Traced,
     UntranslatableError,
@@ -107,6 +109,17 @@ def _softplus(t: Trace, x: Any) -> Value:
     return _where(t, t.apply("gt", x, 20), x, t.apply("log", t.apply("add", t.apply("exp", x, least="float"), 1)))
 
 
+def _gelu(t: Trace, x: Any, approximate: str = "none") -> Value:
+    x = t.cast(x, "float")
+    if approximate == "none":
+        odd = t.apply("erf", x * math.sqrt(0.5))
+    elif approximate == "tanh":
+        odd = t.apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        raise UntranslatableError(f"gelu with approximate={approximate!r}")
+    return t.apply("mul", x * 0.5, t.apply("add", odd, 1.0))
+
+
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _plain(name) for name in (*COMPARISONS, "and", "or", "xor", "not")},
     **{name: _plain(name, "int") for name in ("sub", "neg", "abs", "lshift", "rshift")},
@@ -130,6 +143,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "sign": lambda t, x: t.cast(t.apply("sub", t.apply("gt", x, 0), t.apply("lt", x, 0), least="int"), x.kind),
     "silu": lambda t, x, inplace=False: t.apply("mul", x, t.apply("sigmoid", x, least="float")),
     "softplus": _softplus,
+    "gelu": _gelu,
     "relu": lambda t, x, inplace=False: _where(t, t.apply("le", x, 0), 0, x),
     "where": _where,
     "where_method": lambda t, x, condition, y: _where(t, condition, x, y),
@@ -145,6 +159,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "new_full": _new_full,
     "new_zeros": lambda t, x, size, **kwargs: _new_full(t, x, size, 0, **kwargs),
     "new_ones": lambda t, x, size, **kwargs: _new_full(t, x, size, 1, **kwargs),
+    "unsqueeze": lambda t, x, dim: x,  # one element broadcasts alike with any number of axes
+    "squeeze": lambda t, x, dim=None: x,
     "getitem": lambda t, tensor, indices: t.index(tensor, as_tuple(indices)),
 }
 _ALIASES = {"truediv": "div", "true_divide": "div", "floor_divide": "floordiv", "remainder": "mod", "clip": "clamp"}
@@ -166,5 +182,7 @@ for _name in _OPERATIONS:
     setattr(Value, _name, _method("where_method" if _name == "where" else _name))
 for _name in (*_BINARY_OPERATORS, *COMPARISONS, "neg", "abs", "invert"):
     setattr(Value, f"__{_name}__", _method(_name))
+for _name in COMPARISONS:
+    setattr(Part, f"__{_name}__", _method(_name))
 for _name in _BINARY_OPERATORS:
     setattr(Value, f"__r{_name}__", _reflected(_name))

@@ -14,6 +14,7 @@ from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, KINDS
 from tunekit.runtime.torch_private.autograd_functions import functions_applied
 
 _INT_LIMIT = 2**31
+_LONGEST_ROW = 32  # each element adds its own steps
 _ELEMENT_NAMES = {getattr(torch, name): name for name in ELEMENTS}
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -123,6 +124,10 @@ class Trace:
             raise UntranslatableError(name)
         if not torch.is_grad_enabled():
             self.gradients_were_off = True
+        if name in COMPARISONS and isinstance(args[0], Part):
+            return Row([self.operations[name](self, element, *args[1:]) for element in args[0].elements()])
+        if name in COMPARISONS and isinstance(args[-1], Part):
+            return Row([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
         return self.operations[name](self, *args, **kwargs)
 
 
@@ -198,6 +203,35 @@ class Part:
 
     def __getitem__(self, indices: Any) -> "Value | Part":
         return self.trace.index(self.tensor, self.indices + as_tuple(indices))
+
+    def elements(self) -> list[Value]:
+        if len(self.indices) != self.tensor.ndim - 1 or not 0 < self.tensor.shape[-1] <= _LONGEST_ROW:
+            raise UntranslatableError(f"part of a tensor, other than a row of up to {_LONGEST_ROW} elements")
+        return [self.trace.load(self.tensor, (*self.indices, place)) for place in range(self.tensor.shape[-1])]
+
+
+class Row:
+    """A row of a tensor after a comparison, as in `(chosen[h, i] == j.unsqueeze(-1)).any(-1)`."""
+
+    def __init__(self, values: list[Value]) -> None:
+        self.values = values
+
+    def __bool__(self) -> bool:
+        raise UntranslatableError("a branch on a tensor's value")
+
+    def any(self, dim: int = -1) -> Value:
+        return self._joined("or", dim)
+
+    def all(self, dim: int = -1) -> Value:
+        return self._joined("and", dim)
+
+    def _joined(self, operation: str, dim: int) -> Value:
+        if dim not in (0, -1):
+            raise UntranslatableError(f"axis {dim} of a row")
+        result = self.values[0]
+        for value in self.values[1:]:
+            result = result.trace.apply(operation, result, value)
+        return result
 
 
 def as_tuple(indices: Any) -> tuple[Any, ...]:
