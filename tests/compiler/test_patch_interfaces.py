@@ -64,10 +64,30 @@ def test_either_backward_pass_follows_either_forward_pass_with_rows_that_see_no_
     assert_served_alike(attend, qkv, backward=NO_PATCH)
 
 
+def test_a_repeated_call_with_other_offsets_for_the_keys_is_judged_anew(server):
+    qkv = server.tensors(*[(100, 2, 64)] * 3)
+    for _ in range(2):
+        assert_served_alike(by_varlen_attn(packed(server), window_size=(9, 5)), qkv)
+    with tunekit.patch():
+        by_varlen_attn(packed(server, k_offsets=(0, 70, 100)), window_size=(9, 5))(*qkv)
+    assert not tunekit.stats()["kernels"]
+
+
 def test_inputs_that_are_stacked_or_head_major(server):
     stack, head_major = server.tensors((100, 3, 2, 64), (3, 2, 100, 64))
     for qkv in (stack.unbind(1), head_major.transpose(1, 2).unbind()):
         assert_served_alike(by_varlen_attn(packed(server)), qkv)
+
+
+def test_an_upstream_gradient_at_any_address(server):
+    *qkv, wide = server.tensors(*[(100, 2, 64)] * 3, (100, 2, 72))
+    out, _ = by_varlen_attn(packed(server))(*[x.requires_grad_() for x in qkv])
+    for d_out in (wide[..., :64], wide[..., 1:65]):
+        theirs = torch.autograd.grad(out, qkv, d_out.contiguous(), retain_graph=True)
+        with tunekit.patch():
+            ours = torch.autograd.grad(out, qkv, d_out, retain_graph=True)
+        torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=5e-3)
+    assert sum(tunekit.stats()["kernels"].values()) == 2
 
 
 @pytest.mark.parametrize("keys", [70, 40])

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.eligibility import why_only_pytorch_can
-from tunekit.runtime.inputs.layout import at_aligned_addresses, for_kernel
+from tunekit.runtime.inputs.layout import at_aligned_addresses, for_kernel, has_aligned_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 
@@ -21,6 +22,32 @@ _UNDERSTOOD = {*_TENSORS, "dq", "dk", "dv", "rng_state", "enable_gqa", "softcap"
 _UNDERSTOOD |= {"max_q", "max_k", "is_causal", "scale", "window_size"}
 _UNDERSTOOD |= {"max_seqlen_q", "max_seqlen_k", "causal", "softmax_scale", "window_size_left", "window_size_right"}
 UNUSUAL = "arguments that are unusual or invalid"
+
+
+def route_key(named: dict[str, Any]) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """For the routes, the tensors from Q on, and all else on which `translated` depends."""
+    tensors: list[Tensor] = []
+    others: list[Any] = []
+    for value in named.values():
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            others.append(Ellipsis)
+        else:
+            others.append(tuple(value) if type(value) is list else value)
+    if "out" in named:  # a backward operator, whose first argument is the output's gradient
+        tensors.append(tensors.pop(0))
+        others += [x.data_ptr() % ALIGNMENT for x in (tensors[-1], named["out"])]  # a copy has other strides
+    return tensors, (*others, _shares_offsets(named), torch.are_deterministic_algorithms_enabled())
+
+
+def operands_of(named: dict[str, Any]) -> Operands:
+    """Those of a call that can be translated."""
+    operands = Operands(**{field: head_major(named[name]) for name, field in _TENSORS.items() if name in named})
+    return operands if operands.d_out is None else for_kernel(at_aligned_addresses(operands))
+
+
+def head_major(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2) if tensor.ndim == 4 else tensor
 
 
 def translated(named: dict[str, Any]) -> tuple[Operands, Settings] | str:
@@ -41,12 +68,11 @@ def translated(named: dict[str, Any]) -> tuple[Operands, Settings] | str:
     if len(window) != 2 or not (scale is None or scale > 0) or not _are_usual(operands, is_packed, gradients):
         return UNUSUAL
 
-    if not is_packed:
-        operands = Operands._make(x.transpose(1, 2) if x is not None and x.ndim == 4 else x for x in operands)
+    operands = operands_of(named)
     left, right = max(window[0], -1), max(window[1], -1)
     if named.get("is_causal") or named.get("causal"):
         right = 0
-    if right != 0 and (left, right) != (-1, -1) and may_have_rows_without_keys(operands):
+    if right != 0 and (left, right) != (-1, -1) and may_have_rows_without_keys(named):
         return "a two-sided window over fewer keys than queries"  # FlashAttention-2 bounds it by the number of keys
     is_backward = operands.d_out is not None
     settings = Settings(
@@ -60,13 +86,19 @@ def translated(named: dict[str, Any]) -> tuple[Operands, Settings] | str:
         max_seqlens=longest if is_packed else None,  # type: ignore[arg-type]
         deterministic=is_backward and (named.get("deterministic") or torch.are_deterministic_algorithms_enabled()),
     )
-    return for_kernel(at_aligned_addresses(operands)), settings
+    return operands, settings
 
 
-def may_have_rows_without_keys(operands: Operands) -> bool:
-    if operands.q_lengths is None or operands.kv_lengths is None:
-        return operands.q.shape[2] > operands.k.shape[2]
-    return operands.q_lengths.data_ptr() != operands.kv_lengths.data_ptr()
+def may_have_rows_without_keys(named: dict[str, Any]) -> bool:
+    if "q" in named and named["q"].ndim == 4:
+        return bool(named["q"].shape[1] > named["k"].shape[1])
+    return not _shares_offsets(named)
+
+
+def _shares_offsets(named: dict[str, Any]) -> bool:
+    if "cu_seq_q" in named:
+        return named["cu_seq_q"] is named["cu_seq_k"]
+    return named.get("cu_seqlens_q") is named.get("cu_seqlens_k")
 
 
 def _are_usual(operands: Operands, is_packed: bool, gradients: list[Tensor | None]) -> bool:
@@ -74,9 +106,11 @@ def _are_usual(operands: Operands, is_packed: bool, gradients: list[Tensor | Non
     q, k, v = operands[:3]
     if why_only_pytorch_can(operands) or any(x is not None and x.device != q.device for x in operands):
         return False
-    if not q.ndim == k.ndim == (3 if is_packed else 4) or q.shape[:-3] != k.shape[:-3] or k.shape[-2] == 0:
+    if not q.ndim == k.ndim == v.ndim == (3 if is_packed else 4) or q.shape[:-3] != k.shape[:-3] or k.shape[-2] == 0:
         return False
     if not q.shape[-1] == k.shape[-1] <= MAX_DIM or q.shape[-1] % 8 or q.shape[-2] % k.shape[-2]:
+        return False
+    if not all(has_aligned_strides(x) and x.data_ptr() % ALIGNMENT == 0 for x in (q, k, v)):
         return False
     for offsets in (operands.q_lengths, operands.kv_lengths) if is_packed else ():
         if offsets is None or offsets.dtype != torch.int32 or offsets.stride() != (1,):

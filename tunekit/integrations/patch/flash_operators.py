@@ -14,7 +14,14 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import state
-from tunekit.integrations.patch.flash_calls import UNUSUAL, may_have_rows_without_keys, translated
+from tunekit.integrations.patch.flash_calls import (
+    UNUSUAL,
+    head_major,
+    may_have_rows_without_keys,
+    operands_of,
+    route_key,
+    translated,
+)
 from tunekit.kernels.call import ALIGNMENT, ceil_div
 from tunekit.runtime import routes
 from tunekit.runtime.eligibility import why_pytorch, why_too_large
@@ -30,48 +37,49 @@ from tunekit.runtime.torch_private.custom_operators import Original, intercept
 from tunekit.runtime.torch_private.sdpa_operator import UNPATCHED
 
 Named = dict[str, Any]
-Pass = Callable[[Any, Operands, Named], Any]  # of a plan. It gives the operator's results
+Pass = Callable[[Any, Named], Any]  # of a plan. It gives the operator's results
 
 _TILE = 128  # to which flash-attn pads the sums that its backward operators return
 
 
-def _forward(plan: Plan, operands: Operands, q: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = torch.empty_like(q), plan.results[1].empty(q.device)
-    _run_into(plan, [_head_major(out), lse], operands)
-    if may_have_rows_without_keys(operands):
+def _forward(plan: Plan, named: Named, q: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = torch.empty_like(q), plan.results[1].empty(plan.device)
+    _run_into(plan, [head_major(out), lse], operands_of(named))
+    if may_have_rows_without_keys(named):
         lse.nan_to_num_(math.nan, posinf=math.inf, neginf=math.inf)
     return out, lse
 
 
-def _backward(plan: Plan, operands: Operands, gradients: Sequence[Tensor]) -> None:
-    if operands.saved_lse is not None and may_have_rows_without_keys(operands):
-        operands = operands._replace(
-            saved_lse=operands.saved_lse.nan_to_num(math.nan, posinf=-math.inf, neginf=-math.inf)
-        )
-    _run_into(plan, [_head_major(gradient) for gradient in gradients], operands)
+def _backward(plan: Plan, named: Named, gradients: Sequence[Tensor]) -> None:
+    operands = operands_of(named)
+    if operands.saved_lse is not None and may_have_rows_without_keys(named):
+        lse = operands.saved_lse.nan_to_num(math.nan, posinf=-math.inf, neginf=-math.inf)
+        operands = operands._replace(saved_lse=lse)
+    _run_into(plan, [head_major(gradient) for gradient in gradients], operands)
 
 
-def _varlen_attn_forward(plan: Plan, operands: Operands, named: Named) -> tuple[Tensor, ...]:
+def _varlen_attn_forward(plan: Plan, named: Named) -> tuple[Tensor, ...]:
     q = named["query"]
-    return *_forward(plan, operands, q), q.new_zeros(2, dtype=torch.uint64)
+    return *_forward(plan, named, q), q.new_zeros(2, dtype=torch.uint64)
 
 
-def _varlen_attn_backward(plan: Plan, operands: Operands, named: Named) -> tuple[Tensor, ...]:
+def _varlen_attn_backward(plan: Plan, named: Named) -> tuple[Tensor, ...]:
     gradients = tuple(torch.empty_like(named[name]) for name in ("query", "key", "value"))
-    _backward(plan, operands, gradients)
+    _backward(plan, named, gradients)
     return gradients
 
 
-def _flash_attn_forward(plan: Plan, operands: Operands, named: Named) -> tuple[Tensor, ...]:
+def _flash_attn_forward(plan: Plan, named: Named) -> tuple[Tensor, ...]:
     q = named["q"]
     weights, rng_state = q.new_empty(0), q.new_empty(2, dtype=torch.int64)  # both are for dropout
-    return *_forward(plan, operands, q), weights, rng_state
+    return *_forward(plan, named, q), weights, rng_state
 
 
-def _flash_attn_backward(plan: Plan, operands: Operands, named: Named) -> Tensor:
+def _flash_attn_backward(plan: Plan, named: Named) -> Tensor:
     """The result is the scratch space of flash-attn's kernels, which its functions drop. NaN shows any other use."""
-    _backward(plan, operands, [named["dq"], named["dk"], named["dv"]])
-    call, q = plan.call, operands.q
+    _backward(plan, named, [named["dq"], named["dk"], named["dv"]])
+    call = plan.call
+    q: Tensor = named["q"]
     shape: tuple[int, ...] = (call.batch, call.heads, ceil_div(call.q_rows, _TILE) * _TILE)
     if q.ndim == 3:
         shape = (call.heads, call.q_rows + _TILE * call.batch)
@@ -98,22 +106,20 @@ def install() -> None:
 def _serve(interface: str, by_kernel: Pass, original: Original, named: Named) -> Any:
     if not state.serving_all or UNPATCHED.get() or named["q" if "q" in named else "query"].is_meta:
         return original()
-    call = translated(named)
-    if isinstance(call, str):
-        tally = tally_of(_kept(interface, call))
-    else:
-        operands, settings = call
-        _, tally, plan = routes.known(operands, (interface, settings)) or _new_route(interface, operands, settings)
-    result = by_kernel(plan, operands, named) if tally.by_kernel else original()
+    tensors, signature = route_key(named)
+    _, tally, plan = routes.known(tensors, signature) or _new_route(interface, named)
+    result = by_kernel(plan, named) if tally.by_kernel else original()
     tally.calls += 1
     state.calls_by_interface[interface, "kernels" if tally.by_kernel else "fallbacks"] += 1
     return result
 
 
-def _new_route(interface: str, operands: Operands, settings: Settings) -> routes.Route:
-    policy = current_policy()
-    explanation, plan = _decide(interface, operands, settings, policy)
-    return keep_route(policy, operands, (interface, settings), tally_of(explanation), plan)
+def _new_route(interface: str, named: Named) -> routes.Route:
+    policy, call = current_policy(), translated(named)
+    if isinstance(call, str):  # perhaps for what no guard sees, such as an address
+        return routes.never, tally_of(_kept(interface, call)), routes.never
+    explanation, plan = _decide(interface, *call, policy)
+    return keep_route(policy, *route_key(named), tally_of(explanation), plan)
 
 
 def _decide(interface: str, operands: Operands, settings: Settings, policy: Policy) -> tuple[Explanation, Any]:
@@ -139,10 +145,6 @@ def _decide(interface: str, operands: Operands, settings: Settings, policy: Poli
 
 def _kept(interface: str, cause: str) -> Explanation:
     return by_pytorch(f"{interface} keeps the calls with {cause}")
-
-
-def _head_major(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2) if tensor.ndim == 4 else tensor
 
 
 def _run_into(plan: Plan, results: Sequence[Tensor], operands: Operands) -> None:
