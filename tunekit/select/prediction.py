@@ -17,9 +17,9 @@ from tunekit.table import TORCH, Choice, Entry
 from tunekit.table.distance import is_alike
 from tunekit.table.index import Group, Neighbours
 
-_WITNESSES = 6  # the nearest entries, whose timings count
-_PROPOSERS = 3  # the nearest of those, whose good configs are the candidates
-_GOOD = 1.3  # a config that is this much slower than an entry's best kernel is not proposed by it
+_WITNESSES = 10  # the nearest entries, whose timings count
+_PROPOSERS = 4  # the nearest of those, whose good configs are the candidates
+_GOOD = 2.0  # a config that is this much slower than an entry's best kernel is not proposed by it
 _TIE = 0.02  # among configs this close, the one that wins most often serves: each further binary costs a compile
 
 Measured = list[tuple[Choice, Variant]]  # the kernels of an entry that work on the card, fastest first
@@ -68,7 +68,7 @@ class Predictor:
 
     def forecast(self, load: Load, neighbours: Neighbours) -> Forecast:
         entries, nearest = self._group.as_near, neighbours.nearest[:_WITNESSES]
-        witnesses = [((distance**2 + 0.1) ** -2, self._evidence_of(place, load)) for distance, place in nearest]
+        witnesses = [(1 / (distance**2 + 0.2), self._evidence_of(place, load)) for distance, place in nearest]
         level = sum(weight * each.level for weight, each in witnesses) / sum(weight for weight, _ in witnesses)
 
         def factor(name: str) -> float:
