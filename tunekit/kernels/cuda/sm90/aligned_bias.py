@@ -11,7 +11,8 @@ from tunekit.problem import Spec
 
 _THREADS = 256
 _MOST_BYTES = 2**28  # of a copy. The threads load a larger bias themselves, which takes no memory
-_SMALL_HEAD_BYTES = 2**14  # the forward pass finds so small a bias in L1, sooner than the copy engine can bring it
+SMALL_HEAD_BYTES = 2**14  # the forward pass finds so small a bias in L1, sooner than the copy engine can bring it
+_FEW_READERS = 2  # heads of the batch that read one part of a bias
 _LONG_ROW = 4 * ROW  # bytes. From here on, rows start at whole lines of L2
 
 
@@ -22,20 +23,26 @@ def suits_copy_engine(spec: Spec, call: Call) -> bool:
     return key == 1 and aligned and not repeats_a_row
 
 
-def launch_with_copy(variant: Variant, binary: Binary, call: Call) -> Launch | None:
-    """The step that copies the bias, then the family's launch on that copy. None where none is needed, or none pays."""
-    spec = variant.spec
+def needs_copy(spec: Spec, call: Call, warps_can_copy: bool = False) -> bool:
+    """Whether the kernel would load this bias more slowly than the copy takes. Warps copy rows for themselves."""
     by_batch, by_head, by_row, by_key = call.mask_strides
     if not by_row or not by_key or suits_copy_engine(spec, call):
-        return None
+        return False
+    readers = (1 if by_batch else call.batch) * (1 if by_head else call.heads)
+    if warps_can_copy and by_key == 1 and readers <= _FEW_READERS:
+        return False
+    return spec.backward or call.seq * call.kv_seq * spec.mask_bytes > SMALL_HEAD_BYTES
+
+
+def launch_with_copy(variant: Variant, binary: Binary, call: Call) -> Launch | None:
+    """The step that copies the bias, then the family's launch on that copy. None where the copy is too large."""
+    spec = variant.spec
+    by_batch, by_head, _, _ = call.mask_strides
     row_bytes = call.kv_seq * spec.mask_bytes
     row_bytes += -row_bytes % (ROW if row_bytes >= _LONG_ROW else ALIGNMENT)
     sizes = (call.batch if by_batch else 1, call.heads if by_head else 1, call.seq)
     copy_bytes = math.prod(sizes) * row_bytes
-    is_read_once = sizes[:2] == (call.batch, call.heads)
-    most_bytes = variant.target.l2_bytes if is_read_once and not spec.backward else _MOST_BYTES
-    stays_in_l1 = call.seq * row_bytes <= _SMALL_HEAD_BYTES and not spec.backward
-    if stays_in_l1 or copy_bytes > most_bytes:
+    if copy_bytes > _MOST_BYTES:
         return None
 
     strides = mask_strides_of((*sizes, row_bytes // spec.mask_bytes))

@@ -19,7 +19,7 @@ from tunekit.kernels.cuda.backward.work import (
 )
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step
 from tunekit.kernels.cuda.common.params import declarations, params
-from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy, suits_copy_engine
+from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy, needs_copy, suits_copy_engine
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
@@ -142,7 +142,8 @@ class CudaSm90Backward(Family):
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         spec, config, sms = variant.spec, variant.config, variant.target.sms
-        if variant.constants["stages_bias"] and (launch := launch_with_copy(variant, binary, call)):
+        wants_a_copy = variant.constants["stages_bias"] and needs_copy(spec, call)
+        if wants_a_copy and (launch := launch_with_copy(variant, binary, call)):
             return launch
         work = divide(spec, call, config, variant.target)
         space = workspace(spec, call, config, work)

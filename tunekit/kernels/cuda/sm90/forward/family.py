@@ -7,7 +7,7 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
-from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy
+from tunekit.kernels.cuda.sm90.aligned_bias import SMALL_HEAD_BYTES, launch_with_copy, needs_copy
 from tunekit.kernels.cuda.sm90.forward import advice
 from tunekit.kernels.cuda.sm90.forward.layout import (
     REGISTERS,
@@ -17,6 +17,7 @@ from tunekit.kernels.cuda.sm90.forward.layout import (
     loaded,
     shared_bytes,
     v_tile,
+    warps_can_copy,
 )
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import tensor_maps
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
@@ -93,6 +94,8 @@ class CudaSm90(Family):
             yield "this many blocks of this many rows leave a thread too few registers"
         elif live_registers(spec, config) > registers.consumer:
             yield "the accumulators do not fit in a thread's registers"
+        elif columns == 256 and config["blocks_per_sm"] != 1:
+            yield "ptxas holds one wgmma to the registers that a thread starts with, too few for 256 columns"
         if target.blocks_that_fit(shared_bytes(spec, config)) < int(config["blocks_per_sm"]):
             yield "the buffers do not fit in shared memory"
 
@@ -108,7 +111,10 @@ class CudaSm90(Family):
     def tiling(self, load: Load, config: Config) -> Tiling:
         blocks_per_sm = int(config["blocks_per_sm"])
         work = divide(load.call, config, load.target.sms * blocks_per_sm)
-        return estimate.tiling(load, config, work, blocks_per_sm, slab=64)
+        tiling = estimate.tiling(load, config, work, blocks_per_sm, slab=64)
+        if _wants_a_copy(load.problem.spec, load.call, config):  # where it gets none, its threads' loads cost as much
+            return tiling._replace(launches=tiling.launches + 1, scratch_bytes=tiling.scratch_bytes + load.mask_bytes)
+        return tiling
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_m"]), int(config["blocks_per_sm"])]
@@ -117,19 +123,25 @@ class CudaSm90(Family):
             **{name: config[name] for name in _COMPILED},
             **loaded(spec, config),
             "bias_stages": bias_stages(spec, config),
+            "warps_can_copy": warps_can_copy(spec, config),
+            "small_head_bytes": SMALL_HEAD_BYTES,
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
-        if variant.constants["bias_stages"] and (launch := launch_with_copy(variant, binary, call)):
-            return launch
         config = variant.config
+        if _wants_a_copy(variant.spec, call, config) and (launch := launch_with_copy(variant, binary, call)):
+            return launch
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = _in_tile_order(variant, call, divide(call, config, slots), slots)
         blocks, threads = min(slots, work.items), 2 * int(config["block_m"]) + 128
         maps = tensor_maps(variant, call, work)
         return parts.launch(variant, call, work, blocks, threads, bool(config["early_launch"]), maps)
+
+
+def _wants_a_copy(spec: Spec, call: Call, config: Config) -> bool:
+    return bias_stages(spec, config) > 0 and needs_copy(spec, call, warps_can_copy(spec, config))
 
 
 def _in_tile_order(variant: Variant, call: Call, work: Work, slots: int) -> Work:

@@ -77,6 +77,11 @@ def bias_stages(spec: Spec, config: Config) -> int:
     return stages
 
 
+def warps_can_copy(spec: Spec, config: Config) -> bool:
+    """Their own rows of a bias, with cp.async. That takes two buffers, and more registers than four warpgroups have."""
+    return bias_stages(spec, config) >= 2 and int(config["block_m"]) < 256
+
+
 def bias_box_bytes(spec: Spec, config: Config) -> int:
     """StagedBias::PITCH. Only with a box of ROW bytes is the bias swizzled."""
     block_n, element = int(config["block_n"]), spec.mask_bytes
