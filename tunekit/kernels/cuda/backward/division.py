@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import Config, Value
-from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 FROM_THE_CALL: dict[str, Value] = {
@@ -19,14 +18,18 @@ FROM_THE_CALL: dict[str, Value] = {
     "stagger": 0,
 }  # other values suit only one problem
 
-_ITEM_STEPS = 1.5  # loading K and V, and storing dK and dV
+# These are fitted to a sweep of the divisions and sections of 210 problems on an H200.
+_ITEM_STEPS = 3.3  # loading K and V, and storing dK and dV
 _SHARE_STEPS = 1.5  # what it adds when those go into a sum
-_TURN_STEPS = 0.7  # from one share of a sum to the next
-_UNEVEN = 0.3  # of the longest item, by which the SMs finish apart
+_TURN_STEPS = 1.05  # from one share of a sum to the next
+_LAG_STEPS = 1.75  # by which a tile follows the one before it, when both add to the same dQ in order
+_UNEVEN_SPLIT_STEPS = 4.8  # for each further split of a causal call's queries, whose short items wait for the long ones
+_UNEVEN = 0.25  # of the longest item, by which the SMs finish apart when the tiles differ
+_TAIL = 0.33  # the same when they are alike; and as much again when the folds differ
+_IDLE = 0.5  # of the last wave's idle time, which is lost. The busy SMs gain the rest in clock and bandwidth
+_LEAD_STEPS, _CAUSAL_LEAD_STEPS, _FOLD_POWER = 3.4, 4.5, 0.7
 _MOST_WAVES = 8  # finer items than fill the card this often gain nothing
 _SPLITS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
-_LEAD_STEPS = 4
-_FEWEST_TILES_ABREAST = 5
 
 
 class Division(NamedTuple):
@@ -45,6 +48,7 @@ class StepCounts(NamedTuple):
     blocks: int  # of a head's queries
     most_blocks: int  # that see one tile
     mean_blocks: float
+    is_ordered: bool  # whether the tiles add to dQ in turn
 
     @classmethod
     def of(cls, spec: Spec, call: Call, config: Config) -> "StepCounts":
@@ -55,7 +59,8 @@ class StepCounts(NamedTuple):
         mean = most - shortening * most / (2 * blocks)
         filled = min(1.0, call.kv_rows / (call.batch * call.kv_seq)) if spec.ragged == "packed" else 1.0
         kv_heads = call.batch * call.kv_heads
-        return cls(kv_heads, call.group, max(1.0, tiles * filled), blocks, most, mean * (1 + filled) / 2)
+        is_ordered = config["dq_sum"] == "ordered"
+        return cls(kv_heads, call.group, max(1.0, tiles * filled), blocks, most, mean * (1 + filled) / 2, is_ordered)
 
     def divided(self, fold: int, query_splits: int) -> Division:
         head_parts = ceil_div(self.group, fold)
@@ -70,11 +75,21 @@ class StepCounts(NamedTuple):
         items = tiles * division.parts
         overhead = _ITEM_STEPS + _SHARE_STEPS * (division.parts > 1)
         longest = self.longest_item(division) + overhead
-        turns = _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1)
-        if self.mean_blocks == self.blocks and self.group % division.fold == 0:
-            return -(-items // sms) * longest + turns
+        waits = _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1) + self._lag(division, sms)
         even = (tiles * self.group * self.mean_blocks + items * overhead) / sms
-        return max(even, longest) + _UNEVEN * min(even, longest) ** 2 / max(even, longest) + turns
+        less, more = sorted((even, longest))
+        if self.mean_blocks < self.most_blocks:
+            return more + _UNEVEN * less**2 / more + waits + _UNEVEN_SPLIT_STEPS * (division.query_splits - 1)
+        in_waves = -(-items // sms) * longest
+        idle = _IDLE * (in_waves - more) if self.group % division.fold == 0 else _TAIL * less
+        return more + idle + _TAIL * less + waits
+
+    def _lag(self, division: Division, sms: int) -> float:
+        """Of the last of the tiles that start together. A whole causal tile starts at queries of its own."""
+        lag = _LAG_STEPS * min(self.tiles, sms / (self.kv_heads * division.parts)) if self.is_ordered else 0
+        if self.most_blocks < self.blocks:  # a window
+            return lag * division.fold
+        return lag if self.mean_blocks == self.most_blocks else 0
 
     def divisions(self, sms: int) -> Iterator[Division]:
         """Ever finer: fewer heads first, which leaves the items alike, and then fewer queries."""
@@ -96,17 +111,13 @@ def division_of(counts: StepCounts, config: Config, sms: int) -> Division:
     return counts.divided(fold, max(1, min(splits, counts.blocks // 2)))
 
 
-def section_of(spec: Spec, counts: StepCounts, division: Division, config: Config, target: Target) -> int:
+def section_of(spec: Spec, counts: StepCounts, division: Division, config: Config, sms: int) -> int:
     """The strips whose tiles are dealt side by side: see `Scheduler` in schedule.cuh.
 
     All SMs together claim a tile every `longest_item / sms` steps, so a strip's next tile comes `section` times that
-    later, and need not wait for its turn at dQ. But the section's Q, dO and sums must stay in L2, or else be used by
-    several tiles at once.
+    later, and need not wait for its turn at dQ. A wider section than that only pushes Q, dO and the sums out of L2.
     """
-    strips, sms = counts.kv_heads * division.parts, target.sms
-    lead = int(config["stagger"]) or _LEAD_STEPS * (division.fold if spec.causal else 1)
-    wanted = ceil_div(lead * sms, counts.longest_item(division))
-    if not config["stagger"]:
-        strip_bytes = counts.longest_item(division) * int(config["block_m"]) * (6 * spec.dim + 2 * spec.v_dim)
-        wanted = min(wanted, max(target.l2_bytes // 2 // strip_bytes, sms // _FEWEST_TILES_ABREAST, 1))
+    strips = counts.kv_heads * division.parts
+    lead = int(config["stagger"]) or (_CAUSAL_LEAD_STEPS * division.fold**_FOLD_POWER if spec.causal else _LEAD_STEPS)
+    wanted = max(1, lead * sms / counts.longest_item(division))
     return ceil_div(strips, max(1, round(strips / wanted)))

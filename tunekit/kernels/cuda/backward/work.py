@@ -85,7 +85,7 @@ def summed_mask_cells(spec: Spec, call: Call) -> int:
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
     counts = StepCounts.of(spec, call, config)
     division = division_of(counts, config, target.sms)
-    section = section_of(spec, counts, division, config, target)
+    section = section_of(spec, counts, division, config, target.sms)
 
     block_m, block_n = int(config["block_m"]), int(config["block_n"])
     blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
