@@ -18,6 +18,7 @@ from tunekit.tuning.workers.outcomes import Measure
 
 SAMPLED_SCORES = 2**25  # a few milliseconds of float64 on an H100
 _LSE_RELATIVE = 8 * torch.finfo(torch.float32).eps  # a few fp32 roundings, as from working in base 2
+_TANH_RELATIVE = 2.0**-16  # of the GPU's tanh instruction, which a softcap passes on to the scores
 _FLUSHED = 2.0**-120  # a GPU flushes fp32 factors below 2**-126 to zero, and bf16 reaches further
 _LEAST_ROWS, _EDGE_ROWS = 64, 4
 
@@ -94,7 +95,8 @@ class Expected(Expectation):
         self._formula, self._rows = formula, rows or formula.every_row()
         exact, ideal = formula.evaluate(self._rows), formula.evaluate(self._rows, ideal=True)
         allowed = 2 * largest((ideal.out - exact.out).abs()) + _one_rounding(exact.out, formula.dtype)
-        slack = _LSE_RELATIVE * exact.lse.abs().nan_to_num(0, 0, 0)
+        relative = _LSE_RELATIVE + (_TANH_RELATIVE if formula.settings.softcap else 0)
+        slack = relative * exact.lse.abs().nan_to_num(0, 0, 0)
         lse_allowed = 2 * largest((ideal.lse - exact.lse).abs() - slack) + torch.finfo(formula.dtype).eps / 2 + slack
         self.wanted = [
             Wanted("out", formula.out_index(self._rows), exact.out, allowed),
