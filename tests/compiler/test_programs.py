@@ -6,6 +6,7 @@ A CPU runs a seeded sample of the cases, on the interpreter's kernels. A GPU run
 import contextlib
 import copy
 import random
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -30,6 +31,7 @@ class Step(NamedTuple):
 # Caches remember, so each model meets unlike calls in a row, and then the first again.
 FIRST, PADDED, SHORTER = Step(2, 24), Step(2, 24, "right"), Step(3, 17, "left")
 RESTRICTED = [Step(2, 24, None, SDPBackend.EFFICIENT_ATTENTION), Step(2, 24, "right", SDPBackend.FLASH_ATTENTION)]
+ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 STEPS = {
     "eager": [FIRST, PADDED, SHORTER, *RESTRICTED, FIRST],
     "autocast": [FIRST, PADDED, SHORTER],
@@ -89,6 +91,16 @@ def distance(found, exact):
     return float((found - exact).norm() / exact.norm())
 
 
+def is_near(limit, outcome, exact):
+    if not isinstance(outcome, Outcome):
+        return True
+    return all(distance(found, right) < limit for found, right in zip(outcome.values, exact.values, strict=True))
+
+
+def with_values_of(outcome, other):
+    return outcome._replace(values=other.values) if isinstance(outcome, Outcome) else outcome
+
+
 def compare(device, program, way, purpose):
     steps, training = STEPS[way], purpose == "training"
     half = torch.bfloat16 if device == "cuda" else torch.float16
@@ -109,6 +121,13 @@ def compare(device, program, way, purpose):
         torch.compiler.reset()
     plain = run(program, model, steps, training, autocast)
 
+    limit = 16 * torch.finfo(half).eps
+    if device == "cuda" and training and not all(map(partial(is_near, limit), plain, exact)):
+        # torch reads every upstream gradient by the layout that cuDNN met first, and Flux has two for one shape.
+        torch.compiler.reset()
+        with sdpa_kernel(ALL_BUT_CUDNN):
+            plain = list(map(with_values_of, plain, run(program, model, steps, training, autocast)))
+
     for step, ours, theirs, right in zip(steps, patched, plain, exact, strict=True):
         assert isinstance(right, Outcome), right
         if not (isinstance(ours, Outcome) and isinstance(theirs, Outcome)):
@@ -117,7 +136,7 @@ def compare(device, program, way, purpose):
         assert ours.strides == theirs.strides, step
         for our_values, their_values, right_values in zip(ours.values, theirs.values, right.values, strict=True):
             rounding = distance(their_values, right_values)
-            assert rounding < 16 * torch.finfo(half).eps, f"PyTorch is itself too far off to judge by: {step}"
+            assert rounding < limit, f"PyTorch is itself too far off to judge by: {step}"
             assert distance(our_values, right_values) < 2 * rounding, f"the values differ: {step}"
     if purpose in program.served:
         assert counts["kernels"], (counts, [outcome for outcome in plain if not isinstance(outcome, Outcome)])

@@ -203,7 +203,9 @@ TRANSFORMERS = {
     "modernbert": _text_model("modernbert", intermediate_size=WIDTH, local_attention=8, cls_token_id=1, sep_token_id=2),
     "bart": Program(partial(_transformers, "bart", **_BART), _read_and_write),
 }
-T5 = Program(partial(_transformers, "t5", d_kv=DIM, d_ff=WIDTH, num_decoder_layers=1), _read_and_write)
+# Not ReLU: where one rounding takes a unit across 0, gradients jump by percents, whoever computes the attention.
+_T5 = {"d_kv": DIM, "d_ff": WIDTH, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"}
+T5 = Program(partial(_transformers, "t5", **_T5), _read_and_write)
 
 PROGRAMS = TORCH | TIMM | DIFFUSERS | TRANSFORMERS
 

@@ -55,7 +55,10 @@ def test_scores_that_the_mask_hides_get_zeros(kernel, axes):
     operands.mask[..., :130, 128:] = -math.inf
     operands.mask[..., 3, :] = -math.inf
     *_, d_mask = kernel.check(with_saved_results(operands, settings), settings)
-    assert torch.equal(d_mask == 0, operands.mask == -math.inf)
+    hidden = operands.mask == -math.inf
+    assert not d_mask[hidden].any()
+    if kernel.family or axes == "bhqk":  # PyTorch rounds each head's part before the sum, and two may then cancel
+        assert d_mask[~hidden].all()
 
 
 @everywhere
