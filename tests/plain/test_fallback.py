@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tunekit
 from tests.support.checks import assert_right
 from tests.support.serving import Server, assert_attention, attend_and_check
-from tunekit.runtime import fallback
+from tunekit.runtime import cudnn_faults, fallback
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -278,3 +278,47 @@ def test_a_request_with_a_bad_page_or_length_gives_nan_and_the_others_stay_right
     out = tunekit.attention_paged(q, k, v, table, lengths)
     assert out[1].isnan().all()
     assert_attention(*(x.transpose(1, 2) for x in (out[:1], q[:1], k[1:2, :3], v[1:2, :3])))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("queries", "causal", "masked"), [(20, False, False), (20, False, True), (70, True, False)])
+def test_cudnn_never_trains_on_half_a_tile_of_keys(pytorch, monkeypatch, queries, causal, masked, compiled):
+    if pytorch.device == "cpu":
+        monkeypatch.setattr(cudnn_faults, "may_serve", lambda q, v: True)
+    q, k, v = pytorch.qkv(2, 2, queries, 64, keys=64)
+    q[..., 0], k[..., 0] = 32, -30  # every score is near -120
+    mask = torch.ones(queries, 64, dtype=torch.bool, device=q.device).tril(8) if masked else None
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+    torch.compiler.reset()
+    attend = torch.compile(tunekit.attention, fullgraph=True, backend="aot_eager") if compiled else tunekit.attention
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        out = attend(*leaves, mask, is_causal=causal)
+    assert (2, 2, 72, 64) in saved
+    operands = Operands(q.detach(), k.detach(), v.detach(), mask)
+    settings = Settings(is_causal=causal, scale=0.125)
+    assert_right(out, operands, settings)
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, leaves, torch.ones_like(out)))
+
+
+@pytest.mark.parametrize("keys", [24, 64])
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@pytest.mark.parametrize("learns_v", [False, True])
+@pytest.mark.parametrize("way", ["eager", "aot_eager"])
+def test_dropout_is_the_same_whether_or_not_a_bias_needs_its_gradient(pytorch, keys, kv_heads, learns_v, way):
+    """A reentrant checkpoint runs the call both ways. With V the identity, the output is the weights."""
+    q, k, _ = pytorch.qkv(2, 4, 9, keys, keys=keys)
+    k = k[:, :kv_heads]
+    v = torch.eye(keys).to(k).expand_as(k).clone().requires_grad_(learns_v)
+    table = q.new_zeros(9, keys, requires_grad=True)
+    torch.compiler.reset()
+    attend = tunekit.attention if way == "eager" else torch.compile(tunekit.attention, fullgraph=True, backend=way)
+    dropped = []
+    for gradients in (False, True):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(gradients):
+            out = attend(q / 4, k, v, table * 2, dropout_p=0.25, enable_gqa=True)
+        dropped.append(out == 0)
+    assert dropped[0].any() and torch.equal(*dropped)
+    out.square().sum().backward()
+    assert table.grad.any() and table.grad.isfinite().all()

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
+from tunekit.runtime import cudnn_faults
 from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.layout import has_aligned_strides, is_ordinary, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
@@ -56,7 +57,11 @@ def bare_sdpa(operands: Operands, settings: Settings) -> Callable[..., Tensor] |
         return None
     settings = _simplified(operands, settings)
     fused = _sdpa_has_the_scores(operands, settings) and _sdpa_has_the_keys(operands, settings)
+    if _learns_only_the_mask(operands):
+        return None
     if not fused or not all(map(has_aligned_strides, (q, k, v))) or k.shape[1] == 1 != q.shape[1] or _is_expanded(q):
+        return None
+    if _needs_hidden_keys(operands, settings) or (mask is not None and settings.dropout_p > 0):
         return None
     dropout, causal, scale, grouped = settings.dropout_p, settings.is_causal, settings.scale, q.shape[1] != k.shape[1]
     attend = _training_sdpa if needs_gradients(operands) else sdpa
@@ -92,8 +97,6 @@ def _sdpa_has_the_scores(operands: Operands, settings: Settings) -> bool:
             return False
     if mask is not None and mask.dtype != torch.bool and mask.dtype != v.dtype:
         return False  # the fused back ends read a mask in the queries' dtype
-    if needs_gradients(operands) and not needs_gradients(Operands(q, k, v)):
-        return False  # they keep what a backward pass needs only if Q, K or V asks for one
     if settings.deterministic and (settings.dropout_p > 0 or needs_gradients(operands)):
         return False  # they add gradients in any order, unless a switch is set for the whole process
     if q.numel() == 0 or k.numel() == 0 or v.numel() == 0 or in_forward_ad():
@@ -106,11 +109,23 @@ def _sdpa_has_the_keys(operands: Operands, settings: Settings) -> bool:
     if operands.q_lengths is not None or operands.kv_lengths is not None or settings.window_size is not None:
         return False
     top_left = settings.align == "top_left" or operands.q.shape[2] == operands.k.shape[2]
-    return not settings.is_causal or (top_left and operands.mask is None)
+    return not settings.is_causal or (top_left and operands.mask is None and not _needs_hidden_keys(operands, settings))
+
+
+def _needs_hidden_keys(operands: Operands, settings: Settings) -> bool:
+    trains = settings.dropout_p > 0 or needs_gradients(operands)  # checkpointing must drop alike in both runs
+    is_causal = settings.is_causal and operands.mask is None
+    return trains and cudnn_faults.overflows_in_padding(operands.q, operands.v, is_causal)
+
+
+def _learns_only_the_mask(operands: Operands) -> bool:
+    return needs_gradients(operands) and not needs_gradients(Operands(*operands[:3]))
 
 
 def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Settings) -> Tensor:
-    scale = settings.scale
+    scale, is_biased = settings.scale, mask is not None and mask.dtype != torch.bool
+    if mask is not None and _learns_only_the_mask(Operands(q, k, v, mask)):
+        q = q + mask[:0].sum()  # back ends keep what a backward pass needs only if Q, K or V asks for one
     if scale <= 0:  # back ends scale after hiding keys, which turns -inf into NaN or +inf
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
     if mask is not None and mask.dtype == torch.bool:
@@ -119,11 +134,17 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings
         q, k, v, mask = _without_huge_rows(q, k, v, mask, settings.dropout_p)
     if _is_expanded(q):
         q = q.clone(memory_format=torch.contiguous_format)
+    if mask is not None:
+        mask = mask.expand(-1, -1, -1, k.shape[2])
+    if _needs_hidden_keys(Operands(q, k, v, mask), settings):
+        k, v, mask = cudnn_faults.with_hidden_keys(k, v, mask)
     q, k, v = readable(q), readable(k), readable(v)
     if k.shape[1] == 1 and q.shape[1] != 1:  # more back ends take a stride of 0 than take groups
         k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
     if mask is not None:
-        mask = readable(mask.expand(-1, -1, -1, k.shape[2]))
+        mask = readable(mask)
+        if is_biased and settings.dropout_p > 0 and cudnn_faults.dropout_depends_on_gradients(q, v):
+            return guard_gradient(cudnn_faults.by_efficient_backend(q, k, v, mask, settings.dropout_p, scale))
     causal = settings.is_causal and mask is None
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
     return _training_sdpa(q, k, v, mask, settings.dropout_p, causal, scale=scale, enable_gqa=grouped)
@@ -247,7 +268,10 @@ def _block(operands: Operands, settings: Settings, fused: bool, first: int, last
             visible, mask = visible & mask, None
     if fused:
         mask = visible if mask is None else torch.where(visible, mask, -math.inf)
-        out = _guarded_sdpa(q, k, v, mask, settings)
+        if q.shape[2] == 1 and cudnn_faults.may_serve(q, v):  # its kernel for one query does not repeat bit for bit
+            out = _guarded_sdpa(q.repeat(1, 1, 2, 1), k, v, mask, settings)[:, :, :1].contiguous()
+        else:
+            out = _guarded_sdpa(q, k, v, mask, settings)
         if operands.q_lengths is not None and out.requires_grad:  # the upstream gradient has padding too
             out = _without_padding(out, operands.q_lengths - first)
         return out, None
