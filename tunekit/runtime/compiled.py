@@ -9,9 +9,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, 
 from tunekit.kernels.call import Call
 from tunekit.problem import Problem
 from tunekit.runtime.autograd import with_dropout_seed
+from tunekit.runtime.cudnn_faults import guard_gradient
 from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import needs_gradients, why_pytorch
-from tunekit.runtime.fallback import guard_gradient, readable
+from tunekit.runtime.inputs.layout import readable
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Description, Operands, backward_of, feature_flags, learns_mask, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted

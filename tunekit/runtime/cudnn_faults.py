@@ -4,11 +4,13 @@ None turns that back end off, since the switch is shared by every thread.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tunekit.runtime.inputs.layout import is_ordinary, readable, with_strides
 from tunekit.runtime.inputs.settings import HALF
 from tunekit.runtime.torch_private.sdpa_operator import efficient_sdpa
 
@@ -59,4 +61,21 @@ def by_efficient_backend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     keys = k.shape[2]
     mask = pad(mask, (0, -keys % _ALIGNED)).contiguous()[..., :keys]
-    return efficient_sdpa(q, k, v, mask.expand(*q.shape[:3], keys), dropout_p, scale)
+    return guard_gradient(efficient_sdpa(q, k, v, mask.expand(*q.shape[:3], keys), dropout_p, scale))
+
+
+def guard_gradient(out: Tensor) -> Tensor:
+    """Has the gradient of SDPA's output reach it aligned, and laid out as that output.
+
+    torch keeps cuDNN's backward plan for the first layout that it meets, and reads every later gradient by it.
+    """
+    if out.requires_grad:
+        out.register_hook(partial(_laid_out, out.stride()))
+    return out
+
+
+def _laid_out(strides: tuple[int, ...], d_out: Tensor | None) -> Tensor | None:
+    if d_out is None:
+        return None
+    aligned = readable(d_out) if is_ordinary(d_out) else d_out.clone()  # a traced one has no address to look at
+    return with_strides(aligned, strides)

@@ -16,10 +16,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import cudnn_faults
 from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_only_pytorch_can
-from tunekit.runtime.inputs.layout import has_aligned_strides, is_ordinary, with_strides
+from tunekit.runtime.inputs.layout import has_aligned_strides, readable, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
 from tunekit.runtime.torch_private import in_forward_ad, in_function_transform, sdpa
@@ -144,31 +143,14 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings
     if mask is not None:
         mask = readable(mask)
         if is_biased and settings.dropout_p > 0 and cudnn_faults.dropout_depends_on_gradients(q, v):
-            return guard_gradient(cudnn_faults.by_efficient_backend(q, k, v, mask, settings.dropout_p, scale))
+            return cudnn_faults.by_efficient_backend(q, k, v, mask, settings.dropout_p, scale)
     causal = settings.is_causal and mask is None
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
     return _training_sdpa(q, k, v, mask, settings.dropout_p, causal, scale=scale, enable_gqa=grouped)
 
 
 def _training_sdpa(*args: Any, **kwargs: Any) -> Tensor:
-    return guard_gradient(sdpa(*args, **kwargs))
-
-
-def guard_gradient(out: Tensor) -> Tensor:
-    """Has the gradient of SDPA's output reach it aligned, and laid out as that output.
-
-    torch keeps cuDNN's backward plan for the first layout that it meets, and reads every later gradient by it.
-    """
-    if out.requires_grad:
-        out.register_hook(partial(_laid_out, out.stride()))
-    return out
-
-
-def _laid_out(strides: tuple[int, ...], d_out: Tensor | None) -> Tensor | None:
-    if d_out is None:
-        return None
-    aligned = readable(d_out) if is_ordinary(d_out) else d_out.clone()  # a traced one has no address to look at
-    return with_strides(aligned, strides)
+    return cudnn_faults.guard_gradient(sdpa(*args, **kwargs))
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -211,14 +193,6 @@ def may_be_nonzero(tensor: Tensor) -> bool:
     if not may_read_on_host(tensor.device) or why_only_pytorch_can(Operands(tensor, tensor, tensor)):
         return True
     return bool(tensor.any())
-
-
-def readable(tensor: Tensor) -> Tensor:
-    """Fused back ends assume aligned rows, and fault or read the wrong elements without them."""
-    starts_aligned = tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0
-    if starts_aligned and (has_aligned_strides(tensor) or (tensor.is_contiguous() and tensor.stride(-1) == 1)):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _in_blocks(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor | None]:

@@ -74,3 +74,11 @@ def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
         return tensor.as_strided(tensor.shape, strides)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """Fused back ends assume aligned rows, and fault or read the wrong elements without them."""
+    starts_aligned = tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0
+    if starts_aligned and (has_aligned_strides(tensor) or (tensor.is_contiguous() and tensor.stride(-1) == 1)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
