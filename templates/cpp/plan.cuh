@@ -4,24 +4,20 @@ struct Card {
   i64 slots() const { return i64(sms) * BLOCKS_PER_SM; }  // blocks that run at once
 };
 
-int shift_for(i64 pack_size) {
-  int shift = 0;
-  while (1 << shift < pack_size) ++shift;
-  return shift;
-}
-
 // Cuts a call into work items: see Tile and work_item.
 void divide(Params& p, i64 slots) {
-  const i64 group = p.heads / p.kv_heads;
-  auto row_tiles = [&](i64 size) { return divide_up(i64(p.seq) << shift_for(size), BLOCK_M); };
-  i64 size = 1;  // the largest of the packs that give the fewest tiles
-  for (i64 other = 2; PACK_HEADS && other <= std::min(group, MAX_PACK); ++other)
-    if (group % other == 0 && group / other * row_tiles(other) <= group / size * row_tiles(size)) size = other;
-  p.pack_size = size;
-  p.pack_shift = shift_for(size);
-  p.packs = p.heads / size;
-  p.packs_per_kv_head = group / size;
-  p.row_tiles = row_tiles(size);
+  p.group = p.heads / p.kv_heads;
+  auto packs = [&](int shift) { return divide_up(p.group, 1 << shift); };
+  auto row_tiles = [&](int shift) { return divide_up(i64(p.seq) << shift, BLOCK_M); };
+  int best = -1;  // the first of the packs that give the fewest tiles
+  for (const int shift : PACK_SHIFTS) {
+    const bool suits = shift == 0 || (PACK_HEADS && 1 << shift < 2 * p.group && BLOCK_M % (1 << shift) == 0);
+    if (suits && (best < 0 || packs(shift) * row_tiles(shift) < packs(best) * row_tiles(best))) best = shift;
+  }
+  p.pack_shift = best;
+  p.packs_per_kv_head = packs(best);
+  p.packs = p.kv_heads * p.packs_per_kv_head;
+  p.row_tiles = row_tiles(best);
   p.tile_rows = std::min<i64>(BLOCK_M, i64(p.seq) << p.pack_shift);
 
   const i64 tiles = i64(p.batch) * p.packs * V_SPLITS * p.row_tiles, left_over = tiles % slots;
@@ -30,7 +26,8 @@ void divide(Params& p, i64 slots) {
     const i64 keys = std::min<i64>(p.kv_seq, i64(p.window_left) + p.window_right + BLOCK_M);
     const i64 most = std::min(MAX_SHARES, keys / std::max<i64>(MIN_SHARE_KEYS, BLOCK_N));
     p.shares = std::max<i64>(1, std::min(SPLIT_WAVES * slots / left_over, most));
-    if (SPLIT_WAVES == 1 && keys - keys / p.shares <= MERGE_KEYS) p.shares = 1;
+    const i64 merge_keys = MERGE_KEYS + PARTIAL_KEYS * left_over * p.shares * p.tile_rows / BLOCK_M;
+    if (SPLIT_WAVES == 1 && keys - keys / p.shares <= merge_keys) p.shares = 1;
   }
   p.split_tiles = p.shares > 1 ? left_over : 0;
   p.whole_tiles = tiles - p.split_tiles;

@@ -15,12 +15,17 @@ def work(config=CONFIG, **flags):
 
 def test_decode_packs_a_group_and_splits_the_keys_until_the_card_is_full():
     decode = work(batch=1, heads=32, kv_heads=8, seq=1, kv_seq=32768)
-    assert (decode.pack_size, decode.whole_tiles, decode.split_tiles, decode.shares, decode.items) == (4, 0, 8, 16, 128)
+    assert (decode.packs, decode.whole_tiles, decode.split_tiles, decode.shares, decode.items) == (8, 0, 8, 16, 128)
 
 
 def test_only_the_partly_filled_wave_is_split():
-    tail = work(batch=1, heads=19, kv_heads=19, seq=1024)
+    tail = work(batch=1, heads=19, kv_heads=19, seq=1024, kv_seq=2048)
     assert (tail.whole_tiles, tail.split_tiles, tail.shares) == (264, 40, 3)
+
+
+def test_full_tiles_need_more_keys_to_split_than_a_decode_does():
+    assert work(batch=1, heads=3, seq=1024, kv_seq=640).split_tiles == 0
+    assert work(batch=4, heads=12, seq=1, kv_seq=640).split_tiles == 48
 
 
 def test_few_keys_are_not_split():
@@ -28,9 +33,9 @@ def test_few_keys_are_not_split():
     assert work(batch=1, heads=1, seq=1, kv_seq=32768, causal=True, window_left=100).split_tiles == 0
 
 
-@pytest.mark.parametrize(("group", "seq", "size"), [(7, 1, 7), (7, 4096, 1), (6, 4096, 2), (71, 1, 1), (64, 1, 16)])
-def test_a_pack_is_the_divisor_of_the_group_that_gives_the_fewest_tiles(group, seq, size):
-    assert work(heads=group, kv_heads=1, seq=seq).pack_size == size
+@pytest.mark.parametrize(("group", "seq", "size"), [(7, 1, 8), (7, 4096, 1), (6, 4096, 2), (71, 1, 64), (64, 8, 16)])
+def test_a_pack_is_the_power_of_two_that_gives_the_fewest_tiles(group, seq, size):
+    assert 1 << work(heads=group, kv_heads=1, seq=seq).pack_shift == size
 
 
 @pytest.mark.parametrize(

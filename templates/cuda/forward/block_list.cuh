@@ -42,6 +42,7 @@ struct BlockLists {
     Tile tile;
     tile.batch = number / row_tiles() / packs();
     tile.pack = number / row_tiles() % packs();
+    tile.kv_head = u32(tile.pack) / p.packs_per_kv_head;
     tile.first_query = number % row_tiles() * (BLOCK_M >> pack_shift(p)) - (STARTS_EARLY ? p.early_queries : 0);
     tile.sequence = Sequence::of(p, tile.batch);
     return tile;
@@ -56,7 +57,7 @@ struct BlockLists {
   }
 };
 
-DEVICE int mask_heads_in_pack(const Params& p) { return p.mask_head ? pack_size(p) : 1; }
+DEVICE int mask_heads_in_pack(const Params& p) { return p.mask_head ? min(1 << pack_shift(p), p.group) : 1; }
 
 // A small mask is planned by the thread blocks that need it, which saves a launch. Some then write the same values.
 DEVICE void plan_tile(const Params& p, const Tile& tile) {

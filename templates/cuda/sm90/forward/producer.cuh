@@ -51,7 +51,7 @@ struct Producer {
 
   DEVICE void load_q(const Tile& tile) {
     Barrier& full = claim_q();
-    const Place place = {0, tile.sequence.q_start + tile.first_query, tile.pack, PACKED ? 0 : tile.batch};
+    const Place place = place_of_rows(p, tile, 0, {tile.sequence.q_start + tile.first_query, PACKED ? 0 : tile.batch});
     queries.load(shared.q[q.index], place, full, L2_HINTS && V_SPLITS == 1);
   }
 

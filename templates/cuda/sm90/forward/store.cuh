@@ -5,9 +5,10 @@ DEVICE void send_slab(const Params& p, const TensorMap& out_map, Shared& shared,
                       const float (&o)[N], const RowState (&state)[2]) {
   const int query = tile.query(p, slab);
   const int valid = tile.output_rows(p) - query;
-  if (valid <= 0 || (STARTS_EARLY && query < 0)) return;
-  const int2 rows = PACKED ? clipped(tile.sequence.q_start + query, valid, 16 >> pack_shift(p)) : int2{query, tile.batch};
-  const Place place = {0, rows.x, tile.pack, rows.y};
+  if (valid <= 0 || (STARTS_EARLY && query < 0) || !tile.has_head(p, slab)) return;
+  const int queries = max(16 >> pack_shift(p), 1);
+  const int2 rows = PACKED ? clipped(tile.sequence.q_start + query, valid, queries) : int2{query, tile.batch};
+  const Place place = place_of_rows(p, tile, slab, rows);
   const float inverse_sum[2] = {state[0].inverse_sum(), state[1].inverse_sum()};
   const bool padding[2] = {tile.is_padding(p, slab + slab_row(0)), tile.is_padding(p, slab + slab_row(1))};
   auto pair = [&](int i) { return output_pair(o[i], o[i + 1], inverse_sum[row_of(i)], padding[row_of(i)]); };

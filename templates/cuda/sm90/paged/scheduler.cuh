@@ -166,6 +166,6 @@ class Scheduler {
     if (tile.blocks.empty()) return full.arrive();
     const int left = tile.sequence.queries - tile.first_query;
     const int2 rows = clipped(tile.sequence.q_start + tile.first_query, left, BLOCK_M >> pack_shift(p));
-    queries.load(shared.common.q[q.index], {0, rows.x, tile.pack, rows.y}, full, L2_HINTS && V_SPLITS == 1);
+    queries.load(shared.common.q[q.index], place_of_rows(p, tile, 0, rows), full, L2_HINTS && V_SPLITS == 1);
   }
 };

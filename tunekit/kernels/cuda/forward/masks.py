@@ -73,7 +73,7 @@ def listing(
         plan = PlanLayout.of(spec, call)
         plain = plain.redirected("mask_plan", workspace.reserve(plan.bytes))
         row_cells = min(plan.row_cells, ceil_div(block_m >> work.pack_shift, CELL))
-        spans = plan.spans * row_cells * (work.pack_size if by_head else 1)
+        spans = plan.spans * row_cells * (min(1 << work.pack_shift, work.group) if by_head else 1)
         plan_with_lists = spans * (_CELL_COST if by_row else 1) <= _MOST_SPANS_WITH_LIST
         warps = max(warps, spans if plan_with_lists else 0)
 

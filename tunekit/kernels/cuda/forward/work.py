@@ -7,16 +7,17 @@ from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
-MAX_PACK = 16  # a query's heads stay within one warp's slab
+PACK_SHIFTS = (4, 3, 2, 1, 0, 5, 6)  # by preference. A query's heads stay within 64 rows, and best in one warp's 16
 MAX_SHARES = 256
 MIN_SHARE_KEYS = 128  # a smaller share costs more to start and merge than it saves
-MERGE_KEYS = 256  # a tile takes about as long for this many keys as a merge does
+MERGE_KEYS = 256  # a tile takes about as long for this many keys as a merge does,
+PARTIAL_KEYS = 4  # and for this many more for each whole tile of partial results
 
 
 class Work(NamedTuple):
     """How a call is cut into work items. These are the last fields of `Params`: see scheduler.cuh."""
 
-    pack_size: int
+    group: int
     pack_shift: int
     packs: int
     packs_per_kv_head: int
@@ -31,38 +32,40 @@ class Work(NamedTuple):
     early_queries: int = 0
 
 
-def pack_size(group: int, seq: int, block_m: int) -> int:
-    """The largest of the packs that give the fewest tiles."""
-    if group <= MAX_PACK and group.bit_count() == 1:
-        return group
-    sizes = [size for size in range(min(group, MAX_PACK), 0, -1) if group % size == 0]
-    return min(sizes, key=lambda size: group // size * ceil_div(seq << (size - 1).bit_length(), block_m))
+def pack_shift(group: int, seq: int, block_m: int) -> int:
+    """Of the pack that gives the fewest tiles."""
+    if group <= 16 and group.bit_count() == 1:
+        return group.bit_length() - 1
+    shifts = [shift for shift in PACK_SHIFTS if 1 << shift < 2 * group and block_m % (1 << shift) == 0]
+    return min(shifts, key=lambda shift: ceil_div(group, 1 << shift) * ceil_div(seq << shift, block_m))
 
 
-def key_shares(tiles: int, slots: int, keys: int, config: Config) -> int:
+def key_shares(tiles: int, tile_rows: int, slots: int, keys: int, config: Config) -> int:
     """Into how many shares each of some tiles is split. With split_keys=1, that must save more than a merge costs."""
     waves = int(config["split_keys"])
     shares = max(1, min(waves * slots // tiles, keys // max(MIN_SHARE_KEYS, int(config["block_n"])), MAX_SHARES))
-    return shares if waves > 1 or keys - keys // shares > MERGE_KEYS else 1
+    merge_keys = MERGE_KEYS + PARTIAL_KEYS * tiles * shares * tile_rows // int(config["block_m"])
+    return shares if waves > 1 or keys - keys // shares > merge_keys else 1
 
 
 def divide(call: Call, config: Config, slots: int) -> Work:
     """Cut a call into work items for a card that runs `slots` blocks at once."""
     block_m, group = int(config["block_m"]), call.group
-    size = pack_size(group, call.seq, block_m) if config["pack_heads"] else 1
-    shift, packs = (size - 1).bit_length(), call.heads // size
-    row_tiles = ceil_div(call.seq << shift, block_m)
+    shift = pack_shift(group, call.seq, block_m) if config["pack_heads"] else 0
+    packs_per_kv_head = ceil_div(group, 1 << shift)
+    packs = call.kv_heads * packs_per_kv_head
+    row_tiles, tile_rows = ceil_div(call.seq << shift, block_m), min(block_m, call.seq << shift)
     tiles = call.batch * packs * int(config["v_splits"]) * row_tiles
 
     split_tiles, shares = tiles % slots, 1
     if split_tiles and config["split_keys"]:
         keys = min(call.kv_seq, call.window_left + call.window_right + block_m)
-        shares = key_shares(split_tiles, slots, keys, config)
+        shares = key_shares(split_tiles, tile_rows, slots, keys, config)
     if shares == 1:
         split_tiles = 0
-    whole_tiles, tile_rows = tiles - split_tiles, min(block_m, call.seq << shift)
+    whole_tiles = tiles - split_tiles
     items = whole_tiles + split_tiles * shares
-    return Work(size, shift, packs, group // size, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
+    return Work(group, shift, packs, packs_per_kv_head, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
 
 
 def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:

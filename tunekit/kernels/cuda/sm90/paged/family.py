@@ -12,7 +12,7 @@ from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.cuda.sm90.forward.family import FAMILY as CONTIGUOUS
 from tunekit.kernels.cuda.sm90.forward.layout import live_registers, v_tile
-from tunekit.kernels.cuda.sm90.forward.tensor_maps import packs_map
+from tunekit.kernels.cuda.sm90.forward.tensor_maps import Packing, packs_map
 from tunekit.kernels.cuda.sm90.paged import advice, estimate
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
 from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, whole_tiles
@@ -125,7 +125,7 @@ def _tensor_maps(variant: Variant, call: Call, work: Work, run_rows: int) -> lis
     spec, block_m = variant.spec, int(variant.config["block_m"])
 
     def queries(tensor: str, dim: int, strides: Strides, box: tuple[int, int]) -> TensorMap:
-        return packs_map(tensor, 2, (1, call.q_rows, dim), strides, box, work, ragged=True)
+        return packs_map(tensor, 2, (1, call.q_rows, dim), strides, box, Packing.of(variant, call, work), ragged=True)
 
     def pages(tensor: str, dim: int, strides: Strides, width: int) -> TensorMap:
         shape = (call.pages, call.kv_heads, call.page_size, dim)
