@@ -41,7 +41,7 @@ def sdpa(*args: Any, **kwargs: Any) -> Tensor:
 
 def efficient_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_p: float, scale: float) -> Tensor:
     """SDPA's memory-efficient back end, as it is without a patch."""
-    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    attend: Callable[..., Any] = torch.ops.aten._scaled_dot_product_efficient_attention
     if not torch.compiler.is_dynamo_compiling():
         attend = partial(unpatched, attend)
     out: Tensor = attend(q, k, v, mask, True, dropout_p, scale=scale)[0]
