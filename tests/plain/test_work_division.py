@@ -3,6 +3,7 @@ import pytest
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.forward.work import divide, pairs
 from tunekit.kernels.cuda.sm90.forward.layout import REGISTERS
+from tunekit.kernels.cuda.sm90.paged.work import may_split, whole_tiles
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 
@@ -53,3 +54,11 @@ def test_hopper_warpgroups_never_ask_for_more_registers_than_their_block_has(blo
     groups = block_m // 64
     at_launch = min(65536 // (128 * (groups + 1) * blocks), 256) // 8 * 8
     assert producer + groups * consumer <= (groups + 1) * at_launch
+
+
+@pytest.mark.parametrize(
+    ("batch", "width", "splits"), [(8, 512, False), (8, 528, True), (17, 512, True), (17, 256, False), (33, 512, False)]
+)
+def test_a_paged_decode_has_no_merge_where_its_table_is_too_narrow_to_gain_by_one(batch, width, splits):
+    call = Call.typical(Problem.of(batch=batch, heads=32, kv_heads=8, seq=1, kv_seq=width, dim=128, page=16))
+    assert may_split(call, CONFIG, whole_tiles(call, CONFIG, 132), 132) == splits

@@ -2,7 +2,7 @@
 
 from tunekit.kernels.cuda.forward import estimate
 from tunekit.kernels.cuda.sm90.paged.advice import SHORT_TABLE
-from tunekit.kernels.cuda.sm90.paged.work import whole_tiles
+from tunekit.kernels.cuda.sm90.paged.work import may_split, whole_tiles
 from tunekit.kernels.family import Config
 from tunekit.kernels.tiling import Load, Tiling
 
@@ -15,7 +15,7 @@ def tiling(load: Load, config: Config) -> Tiling:
     if not config["split_keys"] and load.call.kv_seq > SHORT_TABLE and not load.is_measured:
         # The host cannot see the lengths, and one request may far outgrow the others.
         return whole._replace(steps=2 * whole.steps, most_steps=2 * whole.most_steps)
-    if not config["split_keys"]:
+    if not may_split(load.call, config, work, slots):
         return whole
 
     # The GPU gives each thread block an equal part of all the steps.

@@ -15,7 +15,7 @@ from tunekit.kernels.cuda.sm90.forward.layout import live_registers, v_tile
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import Packing, packs_map
 from tunekit.kernels.cuda.sm90.paged import advice, estimate
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
-from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, whole_tiles
+from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, may_split, whole_tiles
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
@@ -23,6 +23,7 @@ from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
 _MERGE_BLOCKS = 4  # for each thread block of `attention`
+_FEW_TILES = 8  # each has so many shares that its rows need a warp each
 _COUNTER_BYTES, _SPLIT_TILE_BYTES = 16, 64  # in the workspace
 _CONTIGUOUS_KNOBS = (
     *("block_m", "block_n", "blocks_per_sm", "stages", "q_stages", "overlap", "ping_pong"),
@@ -95,8 +96,9 @@ class CudaSm90Paged(Family):
         spec, config, constants = variant.spec, variant.config, variant.constants
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = whole_tiles(call, config, slots)
-        blocks = slots if config["split_keys"] else min(slots, work.items)
-        division = division_of(spec, call, config, work, blocks)
+        splits = may_split(call, config, work, slots)
+        blocks = slots if splits else min(slots, work.items)
+        division = division_of(spec, call, config, work, blocks, splits)
 
         struct = params(variant, call, work + division)
         attention = Step(
@@ -111,8 +113,9 @@ class CudaSm90Paged(Family):
         if division.has_queue:
             steps.insert(0, Step("reset_queue", (1, 1, 1), 1, 0, (struct,), early=attention.early))
             workspace_bytes = _COUNTER_BYTES
-        if config["split_keys"]:
-            grid = (blocks, min(ceil_div(work.tile_rows, MERGE_WARPS), _MERGE_BLOCKS), 1)
+        if splits:
+            most_blocks = _MERGE_BLOCKS * (4 if work.items <= _FEW_TILES else 1)
+            grid = (blocks, min(ceil_div(work.tile_rows, MERGE_WARPS), most_blocks), 1)
             steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=True))
             partial_bytes = parts.partial_bytes(variant, work)
             split_tiles = blocks * (1 + division.split_waves)
@@ -129,7 +132,8 @@ def _tensor_maps(variant: Variant, call: Call, work: Work, run_rows: int) -> lis
 
     def pages(tensor: str, dim: int, strides: Strides, width: int) -> TensorMap:
         shape = (call.pages, call.kv_heads, call.page_size, dim)
-        return rows_map(tensor, spec.k_bytes, shape, strides, (run_rows, width), ragged=True)
+        tensor_map = rows_map(tensor, spec.k_bytes, shape, strides, (run_rows, width), ragged=True)
+        return tensor_map._replace(promotion=_promotion(dim * spec.k_bytes))
 
     def inputs(q_width: int, k_width: int, v_width: int) -> list[TensorMap]:
         return [
@@ -143,6 +147,11 @@ def _tensor_maps(variant: Variant, call: Call, work: Work, run_rows: int) -> lis
     if variant.constants["edge_maps"]:
         maps += inputs(*(width % ROW or ROW for width in widths))
     return maps
+
+
+def _promotion(row_bytes: int) -> int:
+    """Beside a row in a page lies another head's, which another thread block reads at another time."""
+    return next((size for size in (128, 64) if row_bytes % size == 0), 0)
 
 
 FAMILY = CudaSm90Paged()

@@ -5,12 +5,13 @@ import operator
 from typing import NamedTuple
 
 from tunekit.kernels.call import UNBOUNDED, Call, ceil_div
-from tunekit.kernels.cuda.forward.work import MERGE_KEYS, Work, divide
+from tunekit.kernels.cuda.forward.work import MERGE_KEYS, MIN_SHARE_KEYS, Work, divide
 from tunekit.kernels.family import Config
 from tunekit.problem import Spec
 
 _FEWEST_BOX_ROWS = 8
 _LARGEST_TEAM = 8
+_NARROW_TABLE = 512  # keys
 _LARGEST_SECTION = 8  # heads of K and V
 _MOST_COPIED_BYTES = 2**36  # of a pool that cp.async reaches, with offsets of 32 bits
 
@@ -51,7 +52,16 @@ def whole_tiles(call: Call, config: Config, slots: int) -> Work:
     return work._replace(section=strips_per_kv_head * _largest_divisor(call.kv_heads, _LARGEST_SECTION))
 
 
-def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int) -> PagedWork:
+def may_split(call: Call, config: Config, work: Work, slots: int) -> bool:
+    """Not in a decode whose page table is so narrow that even full requests would gain less than a merge's launch."""
+    if config["split_keys"] != 1 or work.row_tiles > 1 or call.kv_seq > _NARROW_TABLE:
+        return bool(config["split_keys"])
+    whole_keys = ceil_div(work.items, slots) * call.kv_seq
+    shared_keys = max(work.items * call.kv_seq // slots, MIN_SHARE_KEYS)
+    return whole_keys - shared_keys > _NARROW_TABLE - MIN_SHARE_KEYS
+
+
+def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int, splits: bool) -> PagedWork:
     block_n, strips = int(config["block_n"]), work.packs * int(config["v_splits"])
     tma = uses_tma(call.page_size, config) or _pool_elements(call) * spec.k_bytes >= _MOST_COPIED_BYTES
     run_rows = math.gcd(call.page_size, block_n) if tma else 1
@@ -62,6 +72,7 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int)
     split_waves = int(config["split_keys"]) if work.row_tiles > 1 else 0
     cost_shift = max(0, longest_line.bit_length() - 30)
     may_stay_whole = config["split_keys"] == 1 and work.row_tiles == 1
+    merge_cost = MERGE_KEYS // block_n >> cost_shift if may_stay_whole else -UNBOUNDED
     return PagedWork(
         uses_tma=tma,
         run_rows=run_rows,
@@ -73,9 +84,9 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int)
         teams=blocks // team_size,
         team_tiles=strips // team_size,
         cost_shift=cost_shift,
-        merge_cost=MERGE_KEYS // block_n >> cost_shift if may_stay_whole else -UNBOUNDED,
+        merge_cost=merge_cost if splits else UNBOUNDED,
         split_waves=split_waves,
-        partials=(2 + split_waves) * blocks if config["split_keys"] else 0,
+        partials=(2 + split_waves) * blocks if splits else 0,
         has_queue=work.row_tiles > 1 and (bool(config["split_keys"]) or work.items > blocks),
     )
 
