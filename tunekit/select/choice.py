@@ -28,6 +28,7 @@ MAX_ANSWERS = 4096  # problems whose choice is remembered
 MAX_BINARIES = 1024  # kept in memory; also the bound on warnings given, and on kinds of call built ahead
 _MOST_FLAWED = 3  # borrowed configs that are compiled in search of one that does not spill
 _LEAST_STEP, _FINE_STEP = 16, 32
+_ALIGNED_KEYS = 8  # 16 bytes of a bias
 _LIKELY_KEYS = 4096  # of a request whose page table has room for more
 
 _all_but_lengths = attrgetter(*(name for name in FIELDS if name not in ("seq", "kv_seq")))
@@ -145,7 +146,8 @@ class Chooser:
             kv_seq = min(kv_seq, max(seq, _LIKELY_KEYS))
         if seq <= TILE:
             return seq, kv_seq if kv_seq == seq else _rounded(kv_seq, kv_seq)
-        return _rounded(seq, _FINE_STEP), _rounded(kv_seq, _FINE_STEP)
+        off_step = 1 if problem.mask and kv_seq % _ALIGNED_KEYS else 0  # a bias with unaligned rows loads more slowly
+        return _rounded(seq, _FINE_STEP) - off_step, _rounded(kv_seq, _FINE_STEP) - off_step
 
     def _first_that_runs(self, picks: Iterator[Pick], before_compiling: Callable[[Variant], None]) -> Answer:
         flawed: list[Answer] = []

@@ -17,8 +17,7 @@ from tunekit.table import TORCH, Choice, Entry
 from tunekit.table.distance import is_alike
 from tunekit.table.index import Group, Neighbours
 
-_WITNESSES = 10  # the nearest entries, whose timings count
-_PROPOSERS = 4  # the nearest of those, whose good configs are the candidates
+_WITNESSES = 10  # the nearest entries, whose timings count and whose good configs are the candidates
 _GOOD = 2.0  # a config that is this much slower than an entry's best kernel is not proposed by it
 _TIE = 0.02  # among configs this close, the one that wins most often serves: each further binary costs a compile
 
@@ -83,7 +82,7 @@ class Predictor:
         borrowed = not is_alike(closest.problem, problem)
         source = f"as predicted from the table's {'borrowed' if borrowed else 'near'} entries"
         kernels: dict[str, Pick] = {}
-        for (_, place), (_, evidence) in zip(nearest[:_PROPOSERS], witnesses, strict=False):
+        for (_, place), (_, evidence) in zip(nearest, witnesses, strict=True):
             for name, choice, measured in evidence.proposals:
                 if name not in kernels and (variant := carried_over(measured, problem.spec)):
                     time_us = _kernel_cost(load, variant) * factor(name) * self._preference.get(name, 1)

@@ -36,7 +36,7 @@ def between_dims(ours: tuple[int, int], theirs: tuple[int, int]) -> float:
         return 0.0
     doublings = (abs(log2(ours[0] / theirs[0])) + abs(log2(ours[1] / theirs[1]))) / 2
     is_narrower = theirs[0] < ours[0] or theirs[1] < ours[1]
-    return 1.25 + 3 * doublings + 0.4 * is_narrower if doublings <= log2(_WIDEST_RATIO) else inf
+    return 2.5 + 3 * doublings + 0.4 * is_narrower if doublings <= log2(_WIDEST_RATIO) else inf
 
 
 def point(problem: Problem, sms: int | None, kind: Spec | None = None) -> Point:

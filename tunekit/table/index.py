@@ -15,7 +15,7 @@ from tunekit.table.entry import SHIPPED_NAME, Entry
 from tunekit.table.gpus import INTERPRETER, model
 
 _OTHER_MODEL = 1.0  # how much nearer an entry of another GPU model must be, to come before one of this model
-_LACKED_FEATURE = 1.5  # the same, for each feature of the call that an entry was measured without
+_LACKED_FEATURE = 2.5  # the same, for each feature of the call that an entry was measured without
 _MAX_SPECS = 256
 
 
