@@ -66,7 +66,7 @@ def test_bad_input_gets_one_line_and_exit_2(capsys, line, cause):
 
 
 def test_an_export_to_cpp_names_the_fault_of_a_stored_config(capsys, tmp_path):
-    table = table_file(tmp_path / "old.json", entry(gpu="NVIDIA H200", family="cuda_sm90", config={"block_m": 7}))
+    table = table_file(tmp_path / "old.json", entry(family="cuda_sm90", config={"block_m": 7}))
     status, _, error = run(capsys, "export", "--table", table, "--out=x", "--format=cpp", "--seq=1024", "--dim=64")
     assert status == 2
     assert "block_m cannot be 7" in error

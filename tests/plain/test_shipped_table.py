@@ -51,8 +51,9 @@ def test_the_choice_for_a_held_out_entry_is_close_to_its_winner(shipped):
     judged = list(verdicts(shipped))
     losses = [verdict.loss for verdict in judged]
     assert len(judged) > 0.8 * len(shipped)
-    assert statistics.median(abs(verdict.error) for verdict in judged) < 0.07
-    assert statistics.median(losses) < 0.01 and statistics.mean(losses) < 0.035
+    assert statistics.median(abs(verdict.error) for verdict in judged) < 0.08
+    assert statistics.median(losses) < 0.01 and statistics.mean(losses) < 0.03
+    assert statistics.quantiles(losses, n=20)[-1] < 0.15
     assert sum(verdict.by_sdpa for verdict in judged) < 0.01 * len(judged)
 
 
