@@ -18,15 +18,10 @@ _KEY_TILE = 128
 _ALIGNED = 8  # elements of 16 bits
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_hopper_or_later(device: torch.device) -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] >= 9
-
-
 def may_serve(q: Tensor, v: Tensor) -> bool:
     if not q.is_cuda or q.dtype not in HALF or q.shape[-1] % _ALIGNED or v.shape[-1] % _ALIGNED:
         return False
-    return bool(_is_hopper_or_later(q.device))
+    return torch.cuda.is_available() and torch.cuda.get_device_properties(q.device).major >= 9
 
 
 def overflows_in_padding(q: Tensor, v: Tensor, is_causal: bool) -> bool:
