@@ -28,7 +28,6 @@ class TensorMap(NamedTuple):
     swizzle: int = 128  # bytes; 0 for none
     offset: int = 0
     any_address: bool = False  # an address that is not aligned is rounded down, and the kernel then avoids the map
-    promotion: int = 128  # bytes that L2 fetches at a time; 0 for only those that are asked for
 
 
 class Struct(NamedTuple):

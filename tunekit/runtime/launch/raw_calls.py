@@ -31,10 +31,7 @@ _SWIZZLES = {
     for size in (0, 32, 64, 128)
 }
 _NO_INTERLEAVE = int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE)
-_PROMOTIONS = {
-    size: int(getattr(cuda.CUtensorMapL2promotion, "CU_TENSOR_MAP_L2_PROMOTION_" + (f"L2_{size}B" if size else "NONE")))
-    for size in (0, 64, 128, 256)
-}
+_PROMOTION = int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B)
 _ZERO_FILL = int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
 _WIDE, _NARROW = ([struct.Struct(f"{rank}{code}").pack for rank in range(6)] for code in "QI")
 _EVERY_ELEMENT = _NARROW[5](1, 1, 1, 1, 1)
@@ -47,10 +44,10 @@ def launch_config(step: Step, stream: int) -> bytes:
 
 def map_arguments(tensor_map: TensorMap) -> tuple[int, int, tuple[object, ...]]:
     """The element type, the rank, and the arguments after the address."""
-    _, element_bytes, sizes, strides, box, swizzle, _, _, promotion = tensor_map
+    _, element_bytes, sizes, strides, box, swizzle, _, _ = tensor_map
     rank = len(sizes)
     arrays = _WIDE[rank](*sizes), _WIDE[rank - 1](*strides), _NARROW[rank](*box)
-    modes = _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTIONS[promotion], _ZERO_FILL
+    modes = _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTION, _ZERO_FILL
     return _ELEMENTS[element_bytes], rank, arrays + modes
 
 

@@ -132,8 +132,7 @@ def _tensor_maps(variant: Variant, call: Call, work: Work, run_rows: int) -> lis
 
     def pages(tensor: str, dim: int, strides: Strides, width: int) -> TensorMap:
         shape = (call.pages, call.kv_heads, call.page_size, dim)
-        tensor_map = rows_map(tensor, spec.k_bytes, shape, strides, (run_rows, width), ragged=True)
-        return tensor_map._replace(promotion=_promotion(dim * spec.k_bytes))
+        return rows_map(tensor, spec.k_bytes, shape, strides, (run_rows, width), ragged=True)
 
     def inputs(q_width: int, k_width: int, v_width: int) -> list[TensorMap]:
         return [
@@ -147,11 +146,6 @@ def _tensor_maps(variant: Variant, call: Call, work: Work, run_rows: int) -> lis
     if variant.constants["edge_maps"]:
         maps += inputs(*(width % ROW or ROW for width in widths))
     return maps
-
-
-def _promotion(row_bytes: int) -> int:
-    """Beside a row in a page lies another head's, which another thread block reads at another time."""
-    return next((size for size in (128, 64) if row_bytes % size == 0), 0)
 
 
 FAMILY = CudaSm90Paged()
