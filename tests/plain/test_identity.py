@@ -99,6 +99,7 @@ def test_an_included_part_counts_and_a_comment_in_it_does_not(tmp_path, name, pa
         ("cuda_sm90", "forward/scores/boolean_mask.cuh", {"mask": "bool"}, {"mask": "additive"}),
         ("cuda_sm80", "sm80/forward/blocks_in_range.cuh", {}, {"mask": "bool"}),
         ("cuda_sm90_paged", "sm90/paged/widen.cuh.j2", {"page": 16, "kv_dtype": "e4m3"}, {"page": 16}),
+        ("cuda_sm90", "common/spare_rows.cuh", {"ragged": "packed"}, {"ragged": "padded"}),
         ("triton", "parts/pages.py.j2", {"page": 16}, {}),
     ],
 )

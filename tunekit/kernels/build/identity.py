@@ -37,9 +37,14 @@ def source_hash(variant: "Variant") -> str:
 
 
 def switches(variant: "Variant") -> dict[str, bool]:
-    """Whether each of the constants that choose among the family's parts is true."""
+    """Whether each of the tests that choose among the family's parts holds."""
     parts, constants = included_parts(variant.family.template, variant.family.template_folders), variant.constants
-    return {name: bool(constants[name]) for part in parts for name, _ in part.conditions if name in constants}
+    holds = {}
+    for test in {test for part in parts for test, _ in part.conditions}:
+        name, _, word = test.partition(" == ")
+        if name in constants:
+            holds[test] = constants[name] == word.strip('"') if word else bool(constants[name])
+    return holds
 
 
 def family_hash(family: "Family", arch: str, switches: Mapping[str, bool]) -> str:

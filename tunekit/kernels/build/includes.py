@@ -1,6 +1,7 @@
 """Which parts a template includes, and on what conditions, read without Jinja.
 
-The only conditions understood are `NAME` and `not NAME`. Any other may hold, so a part is never wrongly left out.
+The only conditions understood are `NAME`, `NAME == "word"` and their negations. Any other may hold, so a part is never
+wrongly left out.
 """
 
 import re
@@ -12,11 +13,11 @@ from typing import NamedTuple
 JINJA_COMMENT = re.compile(r"(?:^[ \t]*)?\{#.*?#\}\n?", re.DOTALL | re.MULTILINE)
 _RAW = re.compile(r"\{%[-+]?\s*raw\b.*?\bendraw\s*[-+]?%\}", re.DOTALL)
 _STATEMENT = re.compile(r"\{%[-+]?\s*(\w+)\s*(.*?)\s*[-+]?%\}", re.DOTALL)
-_CONDITION = re.compile(r"(not\s+)?(\w+)")
+_CONDITION = re.compile(r'(not\s+)?(\w+(?: == "\w+")?)')
 _QUOTED = re.compile(r"""["']([^"']+)["']""")
 _LOADING = ("include", "import", "from", "extends")
 
-Condition = tuple[str, bool]  # a constant, and whether it must be true
+Condition = tuple[str, bool]  # a test of one constant, and whether it must hold
 
 
 class Part(NamedTuple):
@@ -42,7 +43,7 @@ def _walk(part: Part, folders: tuple[Path, ...], assigned: frozenset[str]) -> It
     assigned = assigned.union(*(re.findall(r"\w+", _QUOTED.sub("", rest)) for rest in others))
     for name, conditions in _includes(statements):
         if path := next((folder / name for folder in folders if (folder / name).is_file()), None):
-            known = tuple(each for each in conditions if each and each[0] not in assigned)
+            known = tuple(each for each in conditions if each and each[0].split()[0] not in assigned)
             yield from _walk(Part(path, part.conditions + known), folders, assigned)
 
 
