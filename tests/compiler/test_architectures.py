@@ -48,11 +48,11 @@ def test_requests_and_documents_that_share_a_row_match_eager(name, case):
     ("module", "function", "wrong", "case"),
     [
         (batching, "_layer_type", "full_attention", "generate_batch"),
-        (backend, "has_documents", False, "offsets"),
+        (backend, "within_documents", {"is_causal": True}, "offsets"),
     ],
 )
 def test_the_sweep_notices_a_lost_window_and_lost_offsets(monkeypatch, module, function, wrong, case):
-    monkeypatch.setattr(module, function, lambda *_: wrong)
+    monkeypatch.setattr(module, function, lambda *_, **__: wrong)
     verdict, detail = architectures.compare("mistral")
     assert verdict == architectures.WRONG and detail.startswith(case)
 
