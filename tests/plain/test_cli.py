@@ -66,10 +66,17 @@ def test_bad_input_gets_one_line_and_exit_2(capsys, line, cause):
 
 
 def test_an_export_to_cpp_names_the_fault_of_a_stored_config(capsys, tmp_path):
-    table = table_file(tmp_path / "old.json", entry(family="cuda_sm90", config={"block_m": 7}))
+    stored = entry(gpu="NVIDIA A100", arch="sm_80", family="cuda_sm80", config={"block_m": 7})
+    table = table_file(tmp_path / "old.json", stored)
     status, _, error = run(capsys, "export", "--table", table, "--out=x", "--format=cpp", "--seq=1024", "--dim=64")
     assert status == 2
     assert "block_m cannot be 7" in error
+
+
+@pytest.mark.parametrize("table", [[], ["--table", "t.json"]], ids=["untuned", "tuned with Triton alone"])
+def test_the_shipped_table_fills_in_for_the_cpp_export_of_another_hopper_card(capsys, table):
+    status, _, said = run(capsys, "export", *table, "--gpu", H100, "--out=x", "--format=cpp", "--seq=1024", "--dim=64")
+    assert status == 0 and "from shipped" in said
 
 
 def test_lookup_finds_a_causal_decode_step_under_the_entry_that_serves_it(tmp_path, capsys):

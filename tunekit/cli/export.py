@@ -86,10 +86,13 @@ def _of_gpu(source: Table, gpu: str | None) -> Table:
     if gpu is None:
         return source
     if model(gpu) not in map(model, source.gpus):
-        raise TunekitError(
-            f"there is no entry for the GPU {gpu!r}: found {', '.join(map(repr, source.gpus)) or 'none'}"
-        )
+        raise _no_entry_for(gpu, source)
     return Table((entry for entry in source if model(entry.gpu) == model(gpu)), sources=source.sources)
+
+
+def _no_entry_for(gpu: str, source: Table) -> TunekitError:
+    found = ", ".join(map(repr, source.gpus)) or "none"
+    return TunekitError(f"there is no entry for the GPU {gpu!r}: found {found}")
 
 
 def _narrowed(source: Table, flags: ProblemFlags) -> Table:
@@ -113,16 +116,17 @@ def _cpp(source: Table, flags: ProblemFlags, archs: list[str], gpu: str | None, 
     if len(archs) > 1:
         raise TunekitError("C++ is exported for one architecture at a time")
     arch = archs[0] if archs else None
-    layered = _of_gpu(load_table(source, SHIPPED_NAME), gpu)
-    own = Table(entry for entry in layered if source.get(entry.problem, entry.gpu) is entry)
+    layered = load_table(source, SHIPPED_NAME)
+    if gpu and not layered.serving(gpu):
+        raise _no_entry_for(gpu, layered)
+    own = Table(entry for entry in source if gpu is None or model(entry.gpu) == model(gpu))
     selected = {entry.problem for entry in own if flags.selects(entry.problem, entry.gpu)}
     problem = selected.pop() if len(selected) == 1 else flags.one()
 
     # The cards that the user has tuned this problem on decide the architecture, and the shipped table fills in.
     tuned = {entry.gpu for entry in own if arch in (None, entry.arch)}
     tuned = {name for name in tuned if any(own.candidates(problem, name, same_arch=False))}
-    table = Table(entry for entry in layered if entry.gpu in tuned) if tuned else layered
-    variant, origin = cuda_winner(table, problem, arch)
+    variant, origin = cuda_winner(layered, problem, arch, [gpu] if gpu else tuned)
 
     export_cpp(variant, out)
     return f"{variant} ({origin})"

@@ -1,11 +1,13 @@
 """Choosing the CUDA variant that a problem is exported to C++ as."""
 
+from collections.abc import Collection
+
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN, built_in, supporting
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem, Spec
-from tunekit.table import Table
+from tunekit.table import Entry, Table
 from tunekit.tuning.search.final import candidate_of
 
 _FEATURES = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype"})
@@ -16,11 +18,20 @@ def require_exportable(spec: Spec) -> None:
         raise TunekitError(f"the C++ export does not support {', '.join(others)}: use the Python API, or a bundle")
 
 
-def cuda_winner(table: Table, problem: Problem, arch: str | None = None) -> tuple[Variant, str]:
-    """The nearest entry's best CUDA variant, and words on where it is from. With `arch`, failing that, a default."""
+def cuda_winner(
+    table: Table, problem: Problem, arch: str | None = None, gpus: Collection[str] = ()
+) -> tuple[Variant, str]:
+    """The nearest entry's best CUDA variant, and words on where it is from. With `arch`, failing that, a default.
+
+    The entries are those that serve `gpus`, or else each card's own.
+    """
     require_exportable(problem.spec)
-    gpus = sorted({entry.gpu for entry in table if entry.arch == arch or (not arch and entry.arch.startswith("sm_"))})
-    nearest = {gpu: entries for gpu in gpus if (entries := list(table.candidates(problem, gpu, same_arch=False)))}
+
+    def near(gpu: str) -> list[Entry]:
+        entries = table.candidates(problem, gpu, same_arch=None if gpus else False)
+        return [entry for entry in entries if entry.arch == arch or (not arch and entry.arch.startswith("sm_"))]
+
+    nearest = {gpu: entries for gpu in sorted(gpus or table.gpus) if (entries := near(gpu))}
     if len(nearest) > 1:
         raise TunekitError(f"several GPUs have an entry: choose among {', '.join(map(repr, nearest))} with --gpu")
     faults = []
