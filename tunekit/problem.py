@@ -60,6 +60,11 @@ class Spec(NamedTuple):
         return self.mask not in (None, "bool")
 
     @property
+    def can_swamp(self) -> bool:
+        """Whether a row's scores may all be so large that its LSE loses digits. A backward pass sums such rows anew."""
+        return self.additive or bool(self.score_mod)
+
+    @property
     def mask_bytes(self) -> int:
         """The size of one element of the mask."""
         return {None: 0, "bool": 1, "additive_fp32": 4}.get(self.mask, 2)

@@ -61,7 +61,7 @@ class TritonBackwardFamily(Family):
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         if config["dq"] == "atomic" and spec.deterministic:
             yield "atomic adds come in any order, so they do not repeat bit for bit"
-        if config["dq"] == "atomic" and _corrects_weights(spec):
+        if config["dq"] == "atomic" and spec.can_swamp:
             yield "a bias may swamp the LSE, and only the separate dQ kernel sums a row's weights anew"
         if not target.capability:
             return
@@ -153,7 +153,7 @@ class TritonBackwardFamily(Family):
         workspace = Workspace()
         values: dict[str, int | Pointer] = {
             "deltas": workspace.reserve(4 * q_rows),
-            "corrections": workspace.reserve(4 * q_rows if _corrects_weights(spec) else 0),
+            "corrections": workspace.reserve(4 * q_rows if spec.can_swamp else 0),
             "dq_sums": workspace.reserve(4 * q_rows * spec.dim if atomic else 0),
             "dk_parts": workspace.reserve(4 * kv_rows * parts * spec.dim if parts > 1 else 0),
             "dv_parts": workspace.reserve(4 * kv_rows * parts * spec.v_dim if parts > 1 else 0),
@@ -181,10 +181,6 @@ def _own_fields(spec: Spec) -> common.OwnFields:
 def _widths(spec: Spec) -> tuple[int, int]:
     """The columns of a tile of Q or K, and of V."""
     return power_of_two(spec.dim), power_of_two(spec.v_dim)
-
-
-def _corrects_weights(spec: Spec) -> bool:
-    return spec.mask in ("additive", "additive_fp32") or bool(spec.score_mod)
 
 
 def _default_tile(problem: Problem, target: Target) -> tuple[int, int, int]:

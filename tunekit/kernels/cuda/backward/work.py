@@ -56,15 +56,10 @@ def piece(spec: Spec, config: Config) -> int:
     return min(spec.dim, int(config["dq_columns"]))
 
 
-def can_swamp(spec: Spec) -> bool:
-    """Whether a row's scores may all be so large that its LSE loses digits: see swamped_rows.cuh.j2."""
-    return spec.additive or bool(spec.score_mod)
-
-
 def statistics_bytes(spec: Spec, block_m: int) -> int:
     """sizeof(Statistics)."""
     dropout_words = 4 * block_m if spec.dropout else 16
-    tops = 4 * block_m + 16 if can_swamp(spec) else 0
+    tops = 4 * block_m + 16 if spec.can_swamp else 0
     return 8 * block_m + dropout_words + tops
 
 
