@@ -43,6 +43,8 @@ class Spec(NamedTuple):
     score_mod: str | None = None
     # What it is summed over: "unsummed"; "summed" over batch entries, heads or queries; or "keys_summed" too.
     mask_gradient: str | None = None
+    batch_invariant: bool = False
+    latent: bool = False
 
     @property
     def features(self) -> frozenset[str]:
@@ -125,6 +127,10 @@ class Problem:
     )
     score_mod: Annotated[str | None, Flag("digest", "A score_mod of flex_attention, by its digest.")] = None
     mask_gradient: Annotated[bool, Flag("switch", "With --backward: the additive mask's gradient too.")] = False
+    batch_invariant: Annotated[bool, Flag("switch", "Each token gets the same bits in any batch, chunk or page.")] = (
+        False
+    )
+    latent: Annotated[bool, Flag("switch", "With --page: V is the first --v-dim columns of K.")] = False
 
     @classmethod
     def of(cls, **flags: Any) -> "Problem":
@@ -209,10 +215,10 @@ class Problem:
 
     @property
     def bytes_moved(self) -> int:
-        """Q, K, V and the output once each, and in a backward pass their gradients too."""
+        """Q, K, V and the output once each, and in a backward pass their gradients too. A latent V is part of K."""
         spec, (queries, keys) = self.spec, self.tokens
         of_queries = queries * self.heads * (self.dim * spec.qk_bytes + self.v_dim * 2)
-        of_keys = keys * self.kv_heads * (self.dim * spec.k_bytes + self.v_dim * spec.v_bytes)
+        of_keys = keys * self.kv_heads * (self.dim * spec.k_bytes + (0 if self.latent else self.v_dim * spec.v_bytes))
         return (of_queries + of_keys) * (2 if self.backward else 1)
 
     def visible_pairs(self, queries: int, keys: int) -> int:
@@ -256,9 +262,10 @@ _IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
 
 # A flag that is on, and the one that it has no meaning without.
 _NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask", "kv_dtype": "page"}
-_NEEDS |= {"mask_gradient": "backward"}
+_NEEDS |= {"mask_gradient": "backward", "latent": "page"}
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 _EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
+_EXCLUDES |= {"batch_invariant": ("dropout", "backward")}  # what is dropped depends on a token's place in the batch
 
 
 def resized(problem: Problem, seq: int, kv_seq: int, layout: str) -> Problem:
@@ -310,6 +317,10 @@ def _reconcile_features(values: dict[str, Any]) -> None:
         raise TunekitError("score_mod does not combine with an additive mask: let the function add it")
     if values.get("mask_gradient") and values.get("mask") in (None, "bool"):
         raise TunekitError("mask_gradient needs an additive mask")
+    if values.get("latent") and values["v_dim"] > values["dim"]:
+        raise TunekitError(
+            f"a latent V lies within K, so v_dim ({values['v_dim']}) cannot exceed dim ({values['dim']})"
+        )
     if values.get("causal"):
         values["window_right"] = None
     if values.get("mask_axes") == "bqk":

@@ -80,6 +80,13 @@ class Family(ABC):
     def default(self, problem: Problem, target: Target) -> Config:
         """A config that fits, for any problem that the family supports."""
 
+    def pinned(self, spec: Spec) -> Config:
+        """The knobs that this spec fixes, such as those that would change the bits of a batch-invariant call.
+
+        A config with other values is refused. A borrowed one is given these, and a search varies only the rest.
+        """
+        return {}
+
     def adapted(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
         """What to make of a config that was tuned without some of this spec's features. The first that works serves."""
         yield config
@@ -129,6 +136,11 @@ class Family(ABC):
             raise TunekitError(f"the {self.name} config has no value for {', '.join(missing)}")
         return values
 
+    def borrowed(self, spec: Spec, config: Config, target: Target) -> Iterator[Config]:
+        """`adapted`, with the knobs that the spec fixes."""
+        pinned = self.pinned(spec)
+        return ({**each, **pinned} for each in self.adapted(spec, {**config, **pinned}, target))
+
     def why_unsupported(self, spec: Spec, target: Target) -> str | None:
         """The first reason why no config serves this spec on this card, if there is one."""
         if spec.operation != self.operation:
@@ -141,7 +153,13 @@ class Family(ABC):
 
     def why_not(self, spec: Spec, config: Config, target: Target) -> str | None:
         """The first reason why this config cannot serve this spec on this card, if there is one."""
-        return self.why_unsupported(spec, target) or next(self.violations(spec, config, target), None)
+        return self.why_unsupported(spec, target) or self.why_invalid(spec, config, target)
+
+    def why_invalid(self, spec: Spec, config: Config, target: Target) -> str | None:
+        """`why_not`, for a spec that the family is known to support."""
+        if moved := {name: value for name, value in self.pinned(spec).items() if config[name] != value}:
+            return f"this problem fixes {format_config(moved)}"
+        return next(self.violations(spec, config, target), None)
 
     @property
     def template_folders(self) -> tuple[Path, ...]:

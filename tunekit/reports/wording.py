@@ -20,6 +20,8 @@ _FEATURES = {
     "mask_axes": "mask axes {}",
     "mask_hidden": "{:.0%} hidden",
     "mask_gradient": "the mask's gradient",
+    "batch_invariant": "batch-invariant",
+    "latent": "V within K",
     "page": "pages of {:,}",
     "kv_dtype": "{} cache",
 }

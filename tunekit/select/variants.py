@@ -56,7 +56,7 @@ def carried_over(measured: Variant, spec: Spec) -> Variant | None:
         return None
     config = family.at_other_sizes(measured.config)
     has_more_features = spec.features != measured.spec.features
-    for each in family.adapted(spec, config, target) if has_more_features else [config]:
+    for each in family.borrowed(spec, config, target) if has_more_features else [config]:
         if isinstance(variant := _checked(family, spec, tuple(each.items()), target), Variant):
             return variant
     return None

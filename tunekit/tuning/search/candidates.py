@@ -215,7 +215,7 @@ class Candidates(Grid):
         self.family = family
 
         def invalid(config: Config) -> str | None:
-            return next(family.violations(spec, config, target), None)
+            return family.why_invalid(spec, config, target)
 
         def skipped(config: Config) -> str | None:
             return invalid(config) or next(family.redundancies(problem, config, target), None)
@@ -224,7 +224,10 @@ class Candidates(Grid):
             super().__init__(space.values, lambda _: unsupported)
             return
         default = family.complete(family.default(problem, target))
-        super().__init__({name: space.values.get(name, (value,)) for name, value in default.items()}, skipped, default)
+        values = {name: space.values.get(name, (value,)) for name, value in default.items()}
+        # A knob that the user has set to one value keeps it, so that a clash with the problem is reported.
+        values |= {name: (value,) for name, value in family.pinned(spec).items() if len(values[name]) > 1}
+        super().__init__(values, skipped, default)
         # A space narrowed to nothing but redundant configs no longer holds the ones that they would repeat.
         if not self.any():
             super().__init__(self.values, invalid, default)

@@ -177,7 +177,7 @@ def _for_decodes(config: Config, measured_on: Problem, spec: Spec) -> Config:
 
 def _adapted(candidate: Candidate, spec: Spec, target: Target) -> Candidate | None:
     family = built_in(candidate.family)
-    for config in family.adapted(spec, family.at_other_sizes(candidate.config), target):
+    for config in family.borrowed(spec, family.at_other_sizes(candidate.config), target):
         if not family.why_not(spec, config, target):
             return Candidate(family.name, dict(config))
     return None

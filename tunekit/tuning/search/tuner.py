@@ -146,7 +146,7 @@ class Tuner:
         if grid := self._grids.get(self._settings.sources.get(winner.family, "")):
             with contextlib.suppress(TunekitError):
                 stored = grid.family.complete(winner.config)
-                adapted = grid.family.adapted(self.assignment.problem.spec, stored, self._worker.target)
+                adapted = grid.family.borrowed(self.assignment.problem.spec, stored, self._worker.target)
                 return Candidate(winner.family, next(filter(grid.holds, adapted), stored))
         return winner
 

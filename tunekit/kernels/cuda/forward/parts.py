@@ -14,6 +14,7 @@ from tunekit.kernels.launch import Launch, Step, TensorMap, Workspace
 from tunekit.problem import Problem, Spec
 
 MERGE_WARPS = 4
+_FAMILIES_OWN = ("batch_invariant", "latent")  # a family that has one of these features passes it to its template
 
 SHARED_KNOBS = (
     Knob("rescale", ("always", "lazy", "optimistic"), "when the softmax moves its running maximum"),
@@ -43,7 +44,7 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
     own_pointers = ("block_lists",) if spec.mask else ()
     own_numbers = (*Work._fields, "plan_with_lists", "bias_has_map") if spec.mask else Work._fields
     return {
-        **spec._asdict(),
+        **{name: value for name, value in spec._asdict().items() if name not in _FAMILIES_OWN},
         **{name: config[name] for name in ("block_m", "block_n", "rescale", "pack_heads", "v_splits")},
         "split_keys": bool(config["split_keys"]),
         "v_tile": v_tile,
