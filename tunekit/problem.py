@@ -15,6 +15,8 @@ from tunekit.flags import MASK_AXES, NO_AXES, Flag, Requests, parse_requests
 
 # Those that SDPA has too.
 SDPA_FEATURES = frozenset({"causal", "mask", "dropout", "backward", "deterministic", "mask_gradient"})
+_ADDITIVE = ("additive", "additive_fp32")
+_USUAL_MASK_BLOCK = 128  # torch's default
 _MOST_RAGGED_STEPS = 4096  # distinct lengths in a ragged batch, so that a huge one is still quick to describe
 
 
@@ -45,11 +47,15 @@ class Spec(NamedTuple):
     mask_gradient: str | None = None
     batch_invariant: bool = False
     latent: bool = False
+    block_mask: tuple[int, int] | None = None  # the queries and keys of a `BlockMask`'s blocks
+    mask_mod: str | None = None
 
     @property
     def features(self) -> frozenset[str]:
         """The names of those that are on. A ragged batch goes by its kind, "packed" or "padded"."""
         names = [name for name in self._field_defaults if getattr(self, name)]
+        if self.block_mask:  # "mask" means a tensor
+            names.remove("mask")
         return frozenset(str(self.ragged) if name == "ragged" else name for name in names)
 
     @property
@@ -59,7 +65,7 @@ class Spec(NamedTuple):
     @property
     def additive(self) -> bool:
         """Whether the mask is added to the scores."""
-        return self.mask not in (None, "bool")
+        return self.mask in _ADDITIVE
 
     @property
     def can_swamp(self) -> bool:
@@ -69,7 +75,7 @@ class Spec(NamedTuple):
     @property
     def mask_bytes(self) -> int:
         """The size of one element of the mask."""
-        return {None: 0, "bool": 1, "additive_fp32": 4}.get(self.mask, 2)
+        return {"bool": 1, "additive": 2, "additive_fp32": 4}.get(self.mask or "", 0)
 
     @property
     def qk_bytes(self) -> int:
@@ -108,7 +114,7 @@ class Problem:
     ragged: Annotated[str | None, Flag("choice", "Unequal lengths, up to --seq.", ("packed", "padded"))] = None
     mask: Annotated[
         str | None,
-        Flag("choice", "Take an attn_mask. `additive` is in --dtype.", ("bool", "additive", "additive_fp32")),
+        Flag("choice", "Take an attn_mask, or a BlockMask. `additive` is in --dtype.", ("bool", *_ADDITIVE, "blocks")),
     ] = None
     qk_dtype: Annotated[str | None, Flag("choice", "8-bit Q and K.", ("int8", "e4m3"))] = None
     layout: Annotated[str, Flag("choice", "The order of the axes in memory. Default: bhld.", ("bhld", "blhd"))] = "bhld"
@@ -131,6 +137,9 @@ class Problem:
         False
     )
     latent: Annotated[bool, Flag("switch", "With --page: V is the first --v-dim columns of K.")] = False
+    mask_rows: Annotated[int | None, Flag("size", "With --mask blocks: a block's queries. Default: 128.")] = None
+    mask_keys: Annotated[int | None, Flag("size", "With --mask blocks: a block's keys. Default: 128.")] = None
+    mask_mod: Annotated[str | None, Flag("digest", "With --mask blocks: the mask_mod, by its digest.")] = None
 
     @classmethod
     def of(cls, **flags: Any) -> "Problem":
@@ -154,6 +163,10 @@ class Problem:
     @property
     def paged(self) -> bool:
         return self.page is not None
+
+    @property
+    def block_mask(self) -> tuple[int, int] | None:
+        return (self.mask_rows, self.mask_keys) if self.mask_rows and self.mask_keys else None
 
     @cached_property
     def spec(self) -> Spec:
@@ -305,17 +318,31 @@ def _take_sizes_from_requests(values: dict[str, Any]) -> None:
     values.setdefault("ragged", "packed")
 
 
+def _reconcile_block_mask(values: dict[str, Any]) -> None:
+    if values.get("mask") != "blocks":
+        for name in ("mask_rows", "mask_keys", "mask_mod"):
+            if name in values:
+                raise TunekitError(f"{name} needs mask blocks")
+        return
+    for other in ("causal", "window_left", "window_right", *_EXCLUDES["score_mod"]):
+        if values.get(other, False) is not False:
+            raise TunekitError(f"mask blocks does not combine with {other}")
+    values.setdefault("mask_rows", _USUAL_MASK_BLOCK)
+    values.setdefault("mask_keys", _USUAL_MASK_BLOCK)
+
+
 def _reconcile_features(values: dict[str, Any]) -> None:
     for name, needed in _NEEDS.items():
         if values.get(name) and not values.get(needed):
             raise TunekitError(f"{name} needs {needed}")
+    _reconcile_block_mask(values)
     for name, others in _EXCLUDES.items():
         for other in others:
             if values.get(name) and values.get(other):
                 raise TunekitError(f"{name} does not combine with {other}")
-    if values.get("score_mod") and values.get("mask") not in (None, "bool"):
+    if values.get("score_mod") and values.get("mask") in _ADDITIVE:
         raise TunekitError("score_mod does not combine with an additive mask: let the function add it")
-    if values.get("mask_gradient") and values.get("mask") in (None, "bool"):
+    if values.get("mask_gradient") and values.get("mask") not in _ADDITIVE:
         raise TunekitError("mask_gradient needs an additive mask")
     if values.get("latent") and values["v_dim"] > values["dim"]:
         raise TunekitError(

@@ -39,7 +39,7 @@ class Call(NamedTuple):
     window_left: int = UNBOUNDED
     window_right: int = UNBOUNDED  # 0 when causal
     softcap: Annotated[float, "softcap"] = 0.0
-    mask_strides: Annotated[MaskStrides, "mask"] = (0, 0, 0, 0)
+    mask_strides: Annotated[MaskStrides, "mask", "block_mask"] = (0, 0, 0, 0)  # or of the mask that lists stand for
     slope_stride: Annotated[int, "alibi"] = 0
     q_scale_stride: Annotated[int, "qk_dtype"] = 0
     k_scale_stride: Annotated[int, "qk_dtype", "kv_dtype"] = 0
@@ -55,7 +55,11 @@ class Call(NamedTuple):
     dk_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     dv_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     d_mask_strides: Annotated[MaskStrides, "mask_gradient"] = (0, 0, 0, 0)  # 0 where it is summed, or the size is 1
-    numbers: Annotated[tuple[float, ...], "score_mod"] = ()  # those that it captures, and the sizes of its tensors
+    list_rows: Annotated[int, "block_mask"] = 0  # rows of blocks that have lists. Any further ones are hidden
+    partial_width: Annotated[int, "block_mask"] = 0  # the room in each list
+    full_width: Annotated[int, "block_mask"] = 0
+    # Those that the functions capture, and the sizes of their tensors. The score_mod's come first.
+    numbers: Annotated[tuple[float, ...], "score_mod", "mask_mod"] = ()
 
     @property
     def group(self) -> int:
@@ -87,7 +91,7 @@ class Call(NamedTuple):
             softcap=p.softcap or 0.0,
             mask_strides=mask_strides_of(p.mask_shape),
             dropout=p.dropout or 0.0,
-            numbers=(1,) * len(number_codes(p.score_mod)),
+            numbers=(1,) * len(number_codes(p.score_mod) + number_codes(p.mask_mod)),
         )
         if p.page:
             width = ceil_div(p.kv_seq, p.page)

@@ -149,7 +149,8 @@ class Family(ABC):
             return f"{self.name} does not support {', '.join(sorted(missing))}"
         if missing := self.required_features - spec.features:
             return f"{self.name} serves only calls that are {', '.join(sorted(missing))}"
-        return why_unknown(spec.score_mod) or next(self.unsupported(spec, target), None)
+        unknown_function = why_unknown(spec.score_mod) or why_unknown(spec.mask_mod)
+        return unknown_function or next(self.unsupported(spec, target), None)
 
     def why_not(self, spec: Spec, config: Config, target: Target) -> str | None:
         """The first reason why this config cannot serve this spec on this card, if there is one."""

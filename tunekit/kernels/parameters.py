@@ -29,7 +29,7 @@ class NumberParameter(NamedTuple):
 class Parameters:
     """Pointers, then 64-bit strides, then 32-bit numbers: in this order a C struct needs no padding between them."""
 
-    def __init__(self, features: frozenset[str], score_mod: str | None) -> None:
+    def __init__(self, features: frozenset[str], function_codes: str) -> None:
         def is_used(readers: Sequence[str]) -> bool:
             return not readers or not features.isdisjoint(readers)
 
@@ -53,7 +53,7 @@ class Parameters:
         self.numbers = [
             *(NumberParameter(name.replace("strides", axis), "q") for name, axes in strides.items() for axis in axes),
             *(NumberParameter(name, code) for name, code in scalars.items()),
-            *(NumberParameter(f"number_{slot}", code) for slot, code in enumerate(number_codes(score_mod))),
+            *(NumberParameter(f"number_{slot}", code) for slot, code in enumerate(function_codes)),
         ]
         self.codes = "".join(number.code for number in self.numbers)
         self._strides, self._scalars = attrgetter(*strides), attrgetter(*scalars)
@@ -65,6 +65,6 @@ class Parameters:
 
 
 @cache
-def parameters(features: frozenset[str], score_mod: str | None = None) -> Parameters:
-    """All that these features read: a spec's own, or all that a family supports. A score_mod brings its own."""
-    return Parameters(features | {"score_mod"} if score_mod else features, score_mod)
+def parameters(features: frozenset[str], score_mod: str | None = None, mask_mod: str | None = None) -> Parameters:
+    """All that these features read: a spec's own, or all that a family supports. Functions bring their numbers."""
+    return Parameters(features, number_codes(score_mod) + number_codes(mask_mod))

@@ -24,7 +24,8 @@ class Declared(NamedTuple):
     gradient_of: str = ""  # the field of `Operands` that this result is the gradient of
 
 
-_RAGGED = ("padded", "packed")
+FUNCTIONS = ("score_mod", "mask_mod")
+_RAGGED, _BLOCKS = ("padded", "packed"), ("block_mask",)
 
 
 class Operands(NamedTuple):
@@ -68,15 +69,25 @@ class Operands(NamedTuple):
     saved_lse: Annotated[Tensor | None, Declared("float32", "the forward's LSE", ("backward",))] = None
     d_out: Annotated[Tensor | None, Declared("half", "the output's gradient", ("backward",))] = None
     d_lse: Annotated[Tensor | None, Declared("float32", "the LSE's gradient; may be absent", ("backward",))] = None
-    # The contiguous tensors that a score_mod reads, of any type. Its program says which.
-    captured_0: Annotated[Tensor | None, Declared("uint8", "what the score_mod reads", ("score_mod",))] = None
-    captured_1: Annotated[Tensor | None, Declared("uint8", "", ("score_mod",))] = None
-    captured_2: Annotated[Tensor | None, Declared("uint8", "", ("score_mod",))] = None
-    captured_3: Annotated[Tensor | None, Declared("uint8", "", ("score_mod",))] = None
+    # A `BlockMask`'s contiguous lists: for each batch entry, head and row of blocks, a count and that many columns.
+    partial_counts: Annotated[Tensor | None, Declared("int32", "a BlockMask's lists", _BLOCKS)] = None
+    partial_blocks: Annotated[Tensor | None, Declared("int32", "", _BLOCKS)] = None
+    full_counts: Annotated[Tensor | None, Declared("int32", "these two may be absent", _BLOCKS)] = None
+    full_blocks: Annotated[Tensor | None, Declared("int32", "", _BLOCKS)] = None
+    # The contiguous tensors that a score_mod reads, and then a mask_mod's. Their programs say of which types.
+    captured_0: Annotated[Tensor | None, Declared("uint8", "what the functions read", FUNCTIONS)] = None
+    captured_1: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
+    captured_2: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
+    captured_3: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
+    captured_4: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
+    captured_5: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
+    captured_6: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
+    captured_7: Annotated[Tensor | None, Declared("uint8", "", FUNCTIONS)] = None
 
 
 INPUTS: dict[str, Declared] = {name: kind.__metadata__[0] for name, kind in Operands.__annotations__.items()}
-CAPTURED = tuple(name for name, declared in INPUTS.items() if "score_mod" in declared.features)
+CAPTURED = tuple(name for name, declared in INPUTS.items() if declared.features == FUNCTIONS)
+BLOCK_LISTS = tuple(name for name, declared in INPUTS.items() if declared.features == _BLOCKS)
 RESULTS: dict[str, dict[str, Declared]] = {
     "forward": {
         "out": Declared("half", ""),

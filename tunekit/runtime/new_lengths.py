@@ -19,7 +19,7 @@ _checked: Bounded[Hashable, tuple[tuple[Guard, Description], ...]] = Bounded(rou
 
 def remember(given: Operands, settings: Settings, description: Description) -> None:
     """A forward call that a kernel serves with no copy. With a mask or a packed batch, more varies with a length."""
-    if given.mask is None and settings.max_seqlens is None:
+    if not description.problem.mask and settings.max_seqlens is None:
         key = settings, routes.for_guard(given)[1]
         earlier = _checked.get(key, ())[: routes.MAX_LAYOUTS - 1]
         _checked.keep(key, ((routes.guard(given, resizable=3), description), *earlier))

@@ -11,6 +11,7 @@ from tunekit.table.files import TableSource
 _TYPES: dict[object, str] = {
     float: "float",
     float | None: "float?",
+    int | None: "int?",
     bool: "bool",
     bool | None: "bool?",
     str: "str",

@@ -44,7 +44,7 @@ def cost_us(load: Load, tiling: Tiling, rates: Rates) -> float:
     items_of_an_sm = -(-items // sms)
     together = min(tiling.blocks_per_sm, items_of_an_sm)
 
-    has_bias = load.problem.mask != "bool" and load.call.mask_strides[2] > 0
+    has_bias = load.problem.spec.additive and load.call.mask_strides[2] > 0
     score = rates.score + has_bias * rates.biased_score
     rows = tiling.rows + rates.idle * tiling.idle_rows
     step_on_an_sm = rows * tiling.block * (score + tiling.columns * rates.product)

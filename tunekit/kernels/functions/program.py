@@ -72,7 +72,7 @@ def why_unknown(digest: str | None) -> str | None:
         if _digest(text) == digest:
             _texts[digest] = text
             return None
-    return f"the score_mod {digest} is not in this machine's cache: pass the function itself"
+    return f"the function {digest} is not in this machine's cache: pass the function itself"
 
 
 def program_of(digest: str) -> Program:

@@ -96,7 +96,7 @@ def _fields(spec: Spec, target: Target, own: OwnFields) -> Iterator[tuple[str, s
         "half": stored_as(None),
         "mask": {"bool": "uint8", "additive_fp32": "float32"}.get(spec.mask or "", stored_as(None)),
     }
-    shared = parameters(spec.features, spec.score_mod)
+    shared = parameters(spec.features, spec.score_mod, spec.mask_mod)
     for tensor in shared.tensors:
         yield tensor.name, f"tl.pointer_type(tl.{elements.get(tensor.element, tensor.element)})", ""
     strides = [number.name for number in shared.numbers if number.code == "q"]
@@ -134,7 +134,7 @@ def launch(
             spans = layout.batches * layout.heads * layout.spans
             programs = {"plan_mask": spans * ceil_div(layout.row_cells, _PLAN_CELLS), **programs}
         values = {**values, "cells": plan, "bits": plan._replace(offset=plan.offset + layout.bits_offset)}
-    shared = parameters(spec.features, spec.score_mod)
+    shared = parameters(spec.features, spec.score_mod, spec.mask_mod)
     arguments: list[Scalar | Pointer] = [*shared.pointers, *map(Scalar, shared.codes, shared.values(call))]
     for name in _with_plan(spec, own):
         value = values[name]

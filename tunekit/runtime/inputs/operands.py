@@ -61,6 +61,11 @@ def describe(operands: Operands, settings: Settings) -> Description:
     if operands.mask is not None:
         call |= {"mask_strides": _broadcast_strides(operands.mask), "mask_planned": operands.mask_plan is not None}
         flags["mask_axes"] = _mask_axes(call["mask_strides"], (batch, heads, seq, kv_seq))
+    if operands.partial_blocks is not None:
+        *slices, call["list_rows"], call["partial_width"] = operands.partial_blocks.shape
+        call["full_width"] = 0 if operands.full_blocks is None else operands.full_blocks.shape[-1]
+        call["mask_strides"] = mask_strides_of((*slices, seq, kv_seq))
+        flags["mask_axes"] = _mask_axes(call["mask_strides"], (batch, heads, seq, kv_seq))
     if operands.page_table is not None:
         flags |= {"page": kv_rows, "requests": _likely_requests(batch, seq, kv_seq, q_rows)}
         call |= {"page_size": kv_rows, "pages": k.shape[0], "page_table_stride": operands.page_table.stride(0)}
@@ -119,10 +124,13 @@ def feature_flags(operands: Operands, settings: Settings) -> dict[str, Any]:
         "alibi": operands.alibi_slopes is not None,
         "softcap": settings.softcap,
         "ragged": "packed" if settings.max_seqlens is not None else "padded" if padded else None,
-        "mask": None if operands.mask is None else _MASK_KINDS.get(operands.mask.dtype, "additive"),
+        "mask": _mask_kind(operands),
         "dropout": settings.dropout_p if settings.dropout_p > 0 else None,
         "sinks": operands.sinks is not None,
         "score_mod": settings.score_mod,
+        "mask_mod": settings.mask_mod,
+        "mask_rows": settings.mask_rows,
+        "mask_keys": settings.mask_keys,
     }
 
 
@@ -146,6 +154,12 @@ def strides_like(tensor: Tensor, columns: int) -> tuple[int, ...]:
 def _layout(q_strides: Strides) -> str:
     _, by_head, by_row = q_strides
     return "blhd" if 0 < by_head < by_row else "bhld"
+
+
+def _mask_kind(operands: Operands) -> str | None:
+    if operands.mask is not None:
+        return _MASK_KINDS.get(operands.mask.dtype, "additive")
+    return None if operands.partial_blocks is None else "blocks"
 
 
 def _mask_axes(strides: tuple[int, ...], sizes: tuple[int, ...]) -> str | None:

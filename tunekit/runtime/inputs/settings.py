@@ -36,8 +36,11 @@ class Settings(NamedTuple):
     deterministic: bool | None = None
     score_mod: str | None = None  # a digest
     numbers: tuple[float, ...] = ()  # as in `Call`
-    kernels_only: bool = False  # the fallback cannot compute it: the mask is a stand-in, or there is a score_mod
+    kernels_only: bool = False  # the fallback cannot compute it: it is a call of flex_attention
     mask_gradient: bool = False  # whether a backward pass gives one
+    mask_mod: str | None = None  # a digest
+    mask_rows: int | None = None  # the size of a `BlockMask`'s blocks
+    mask_keys: int | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> "Settings":
@@ -51,6 +54,8 @@ class Settings(NamedTuple):
             align=problem.align,
             deterministic=problem.deterministic,
             mask_gradient=problem.mask_gradient,
+            mask_rows=problem.mask_rows,
+            mask_keys=problem.mask_keys,
         )
 
     @property

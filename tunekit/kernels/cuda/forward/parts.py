@@ -54,7 +54,7 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
         "v_element": 2,
         "uses_magic": spec.qk_dtype == "int8" and spec.dim <= 256 and not (spec.alibi or spec.softcap or additive),
         "additive": additive,
-        "params": declarations(family, spec.score_mod, own_numbers, own_pointers),
+        "params": declarations(family, spec, own_numbers, own_pointers),
         "score_mod": score_constants(spec.score_mod, "cuda"),
         "plan_warps": PLAN_WARPS,
         "merge_warps": MERGE_WARPS,

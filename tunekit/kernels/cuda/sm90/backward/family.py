@@ -130,7 +130,7 @@ class CudaSm90Backward(Family):
             "piece": piece(spec, config),
             "edge_maps": any(2 * dim > ROW and 2 * dim % ROW > 0 for dim in (spec.dim, spec.v_dim)),
             "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
-            "params": declarations(self, spec.score_mod, _OWN_FIELDS),
+            "params": declarations(self, spec, _OWN_FIELDS),
             "score_mod": score_constants(spec.score_mod, "cuda"),
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,

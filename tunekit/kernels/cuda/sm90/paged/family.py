@@ -84,7 +84,7 @@ class CudaSm90Paged(Family):
         assert given
         return {
             **CONTIGUOUS.constants(spec, as_contiguous(config), target),
-            "params": declarations(self, spec.score_mod, Work._fields + PagedWork._fields),
+            "params": declarations(self, spec, Work._fields + PagedWork._fields),
             "shared_bytes": shared_bytes(spec, config, target),
             "narrow_stages": narrow_stages(spec, config, target),
             "edge_maps": any(size > ROW and size % ROW > 0 for size in row_bytes(spec, config)),
