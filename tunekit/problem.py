@@ -278,7 +278,8 @@ _NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask
 _NEEDS |= {"mask_gradient": "backward", "latent": "page"}
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 _EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
-_EXCLUDES |= {"batch_invariant": ("dropout", "backward")}  # what is dropped depends on a token's place in the batch
+# Dropout and a score_mod know a token's place in the batch, and the keys that a mask hides move the others.
+_EXCLUDES |= {"batch_invariant": ("dropout", "score_mod", "mask", "backward")}
 
 
 def resized(problem: Problem, seq: int, kv_seq: int, layout: str) -> Problem:
@@ -344,10 +345,8 @@ def _reconcile_features(values: dict[str, Any]) -> None:
         raise TunekitError("score_mod does not combine with an additive mask: let the function add it")
     if values.get("mask_gradient") and values.get("mask") not in _ADDITIVE:
         raise TunekitError("mask_gradient needs an additive mask")
-    if values.get("latent") and values["v_dim"] > values["dim"]:
-        raise TunekitError(
-            f"a latent V lies within K, so v_dim ({values['v_dim']}) cannot exceed dim ({values['dim']})"
-        )
+    if values.get("latent") and values["v_dim"] >= values["dim"]:
+        raise TunekitError(f"latent needs a v_dim below dim ({values['dim']}): V is the first columns of K")
     if values.get("causal"):
         values["window_right"] = None
     if values.get("mask_axes") == "bqk":

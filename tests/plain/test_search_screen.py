@@ -65,7 +65,7 @@ def test_every_flag_shows_in_a_problems_words_and_every_feature_in_its_call():
         "requests": "2x8/8 1/2",
         "digest": "0123456789abcdef",
     }
-    needs = {"deterministic": {"backward": True}, "kv_dtype": {"page": 16}, "latent": {"page": 16}}
+    needs = {"deterministic": {"backward": True}, "kv_dtype": {"page": 16}, "latent": {"page": 16, "v_dim": 4}}
     needs |= {"mask_gradient": {"backward": True, "mask": "additive"}}
     needs |= {name: {"mask": "bool"} for name in ("mask_axes", "mask_hidden")}
     for name, flag in FLAGS.items():

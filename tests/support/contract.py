@@ -35,6 +35,7 @@ BACKWARD_EVERYWHERE = [*_on_the_cpu("triton_backward", "fallback_backward"), *BA
 _TRITONS_KNOBS = {"loads", "separate_loops"}
 LACKING = {
     "cuda_sm90": {"page", *_TRITONS_KNOBS},
+    "cuda_sm90_paged": {"latent"},
     "cuda_sm90_backward": {"keys_summed", "learned_softcap", "ordered_mask_sum"},  # of a mask's gradient
     "cuda_sm80": {"page", "qk_dtype", *_TRITONS_KNOBS},
     **{name: {"family", "dropout", "plan_bias"} for name in FALLBACKS},  # it drops the weights that PyTorch draws
@@ -47,8 +48,9 @@ _INTERPRETER_TILES = {"block_m": 64, "block_n": 64}
 
 def can_run(name, needs):
     """Whether a family can run a case that uses these flags and knobs."""
-    lacks_pages = name not in FALLBACKS and "paged" in built_in(name).required_features and "page" not in needs
-    return not lacks_pages and LACKING.get(name, set()).isdisjoint(needs)
+    required = () if name in FALLBACKS else built_in(name).required_features
+    lacks_required = ("paged" in required and "page" not in needs) or ("latent" in required and "latent" not in needs)
+    return not lacks_required and LACKING.get(name, set()).isdisjoint(needs)
 
 
 class Kernel:
@@ -77,7 +79,7 @@ class Kernel:
         spec = problem.spec
         assert family.why_unsupported(spec, self.target) is None
         default = {**family.default(problem, self.target), **({} if self.on_gpu else _INTERPRETER_TILES)}
-        config = default | family.checked(knobs)
+        config = default | family.pinned(spec) | family.checked(knobs)
         if reason := family.why_not(spec, config, self.target):
             assert self.on_gpu and self.target.arch != "sm_90" and knobs, reason
             pytest.skip(f"needs a Hopper GPU: {reason}")

@@ -184,7 +184,8 @@ def _arguments(problem: Problem) -> list[str]:
         grouped = problem.kv_heads != problem.heads
         return [*tensors, "score_mod", *["block_mask"] * bool(problem.mask), *["enable_gqa=True"] * grouped]
     if problem.paged:
-        tensors = ["q", "k_cache", "v_cache", "page_table", "kv_lengths"]
+        values = f"k_cache[..., :{problem.v_dim}]" if problem.latent else "v_cache"
+        tensors = ["q", "k_cache", values, "page_table", "kv_lengths"]
     elif packed:
         tensors += ["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"]
     keywords = {
@@ -202,6 +203,7 @@ def _arguments(problem: Problem) -> list[str]:
         "q_scale=q_scale, k_scale=k_scale": problem.qk_dtype,
         "k_scale=k_scale, v_scale=v_scale": problem.kv_dtype,
         "deterministic=True": problem.deterministic,
+        "batch_invariant=True": problem.batch_invariant,
     }
     return tensors + [text for text, needed in keywords.items() if needed]
 

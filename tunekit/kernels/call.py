@@ -9,7 +9,7 @@ from tunekit.problem import Problem
 Strides = tuple[int, int, int]  # batch, head, row; in elements. Columns are contiguous.
 MaskStrides = tuple[int, int, int, int]  # batch, head, row, key
 UNBOUNDED = 2**30  # a window side that hides nothing; lengths stay below it, so position + side fits an int32
-MAX_DIM = 512  # the widest head that any built-in kernel takes
+MAX_DIM = 512  # the widest head that any built-in kernel takes. A latent K may be wider, but not its V
 ALIGNMENT = 16  # bytes: of the address and of every stride of Q, K, V, the output and their gradients
 
 
@@ -82,7 +82,7 @@ class Call(NamedTuple):
             *(p.batch, p.heads, p.kv_heads, p.seq, p.kv_seq, q_rows, kv_rows),
             q_strides=dense_strides(p.heads, q_rows, p.dim, rows_outside, packed),
             k_strides=dense_strides(p.kv_heads, kv_rows, p.dim, rows_outside, kv_packed),
-            v_strides=dense_strides(p.kv_heads, kv_rows, p.v_dim, rows_outside, kv_packed),
+            v_strides=dense_strides(p.kv_heads, kv_rows, p.dim if p.latent else p.v_dim, rows_outside, kv_packed),
             out_strides=dense_strides(p.heads, q_rows, p.v_dim, rows_outside, packed),
             scale=p.dim**-0.5,
             bottom_right=p.align == "bottom_right",

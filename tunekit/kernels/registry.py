@@ -43,3 +43,16 @@ def specialised(name: str, spec: Spec) -> str:
 def supporting(spec: Spec, target: Target) -> list[Family]:
     """The built-in families that serve this spec on this card, fastest first."""
     return [family for family in map(built_in, BUILT_IN) if family.why_unsupported(spec, target) is None]
+
+
+def invariant_family(spec: Spec, target: Target) -> Family | None:
+    """The only family that may serve a batch-invariant spec on this card.
+
+    Built-in families of one language share their arithmetic. The simplest call that this one must agree with chooses
+    the language, so that the choice does not depend on how tokens are batched, nor on whether a window hides any.
+    """
+    simplest = spec._replace(causal=False, window=False)
+    if not (spec.latent or spec.kv_dtype):  # these exist only in pages
+        simplest = simplest._replace(ragged=None, paged=False)
+    languages = [family.language for family in supporting(simplest, target)][:1]
+    return next((family for family in supporting(spec, target) if family.language in languages), None)

@@ -1,5 +1,7 @@
 """Problems, counts and figures in plain words, the same on every screen and page."""
 
+from dataclasses import replace
+
 from tunekit.kernels.family import Config
 from tunekit.problem import FIELDS, Problem
 from tunekit.table import TORCH
@@ -68,7 +70,7 @@ def role_name(role: str) -> str:
 
 def baseline_name(problem: Problem) -> str:
     """What a problem's kernels are timed against. Where SDPA lacks a feature, it gets inputs prepared beforehand."""
-    if sdpa_serves(problem):
+    if sdpa_serves(replace(problem, batch_invariant=False)):
         return "SDPA"
     if problem.paged:
         return "SDPA on gathered K and V"

@@ -41,6 +41,7 @@ def attention(
     k_scale: Tensor | float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool | None = None,
     return_lse: bool = False,
     table: TableSource | None = None,
 ) -> Any:
@@ -56,13 +57,16 @@ def attention(
     q_scale, k_scale       for an int8 or float8_e4m3fn query and key: one factor, or fp32 ones for each head
     sinks                  (heads,): a logit that joins each row's softmax, unscaled and uncapped, and has no value
     deterministic          gradients repeat bit for bit. None follows `torch.use_deterministic_algorithms`
+    batch_invariant        a token gets the same bits in any batch, chunk or page, or else the call raises. None follows
+                           the environment variable TUNEKIT_BATCH_INVARIANT
     return_lse             returns (output, log-sum-exp of each row's scores in fp32)
     table                  serves this call in place of the table of `use_table`
     """
     if window_size is not None:
         window_size = as_key(window_size)
     settings = (
-        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table, deterministic
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, None, table,
+        deterministic, batch_invariant,
     )  # fmt: skip
     if not attn_mask is alibi_slopes is q_lengths is kv_lengths is q_scale is k_scale is sinks is None:
         tensors = query, key, value, attn_mask, alibi_slopes, q_lengths, kv_lengths, q_scale, k_scale, None, sinks
@@ -98,6 +102,7 @@ def attention_varlen(
     k_scale: Tensor | float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool | None = None,
     return_lse: bool = False,
     table: TableSource | None = None,
 ) -> Any:
@@ -109,7 +114,8 @@ def attention_varlen(
     given = q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, None, sinks
     window_size, longest = as_key(window_size), as_key((max_seqlen_q, max_seqlen_k))
     settings = (
-        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table, deterministic
+        dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table,
+        deterministic, batch_invariant,
     )  # fmt: skip
     return traced_or_served(given, settings)
 
@@ -131,6 +137,7 @@ def attention_paged(
     sinks: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    batch_invariant: bool | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     table: TableSource | None = None,
@@ -138,7 +145,8 @@ def attention_paged(
     """`attention` over keys and values that lie in pages. Causality and windows align bottom right.
 
     q                  (batch, length, heads, dim), or (total, heads, dim) with `cu_seqlens_q` and `max_seqlen_q`
-    k_cache, v_cache   (pages, page size, K/V heads, dim), of q's dtype or float8_e4m3fn
+    k_cache, v_cache   (pages, page size, K/V heads, dim), of q's dtype or float8_e4m3fn. Where `v_cache` is a view of
+                       `k_cache`'s first columns, as in latent attention, each page is read once
     page_table         int32, (batch, most pages): each request's pages, in order. Unused ones may hold anything
     kv_lengths         int32, (batch,): each request's keys, the new tokens among them
     k_scale, v_scale   for a float8_e4m3fn cache: one factor, or fp32 ones for each K/V head
@@ -151,7 +159,10 @@ def attention_paged(
         rows, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table
     )  # fmt: skip
     window_size, longest = as_key(window_size), as_key(longest)
-    settings = 0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table
+    settings = (
+        0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table,
+        None, batch_invariant,
+    )  # fmt: skip
     if out is not None:
         _check_out(out, q, v_cache)
     in_place = out is not None and out.is_contiguous() and not is_dynamo_compiling()

@@ -11,7 +11,8 @@ from tunekit.problem import Problem
 from tunekit.runtime.autograd import with_dropout_seed
 from tunekit.runtime.cudnn_faults import guard_gradient
 from tunekit.runtime.dispatch import in_pytorch
-from tunekit.runtime.eligibility import needs_gradients, why_pytorch
+from tunekit.runtime.eligibility import computes_nothing, needs_gradients, why_pytorch
+from tunekit.runtime.inputs.invariance import is_invariant, refuse_if_invariant
 from tunekit.runtime.inputs.layout import readable
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Description, Operands, backward_of, feature_flags, learns_mask, sizes_of
@@ -46,14 +47,20 @@ def traced(given: Operands, settings: Settings) -> Result:
 def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     """The result as tunekit's operator, or None where the call is PyTorch's."""
     given, settings = accepted(given, settings)
+    invariant = is_invariant(settings.batch_invariant)
+    settings = settings._replace(batch_invariant=invariant)
     if in_function_transform() or any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given):
+        refuse_if_invariant("a function transform is active, or an input is a tensor subclass", invariant)
         return None
     operands, _, axes = normalised(given, settings)
     # The longest sequences may come from `.item()`, and be unknown until the operator runs.
-    if why_pytorch(operands, settings._replace(max_seqlens=None)):
+    any_lengths = settings._replace(max_seqlens=None)
+    if reason := why_pytorch(operands, any_lengths):
+        refuse_if_invariant(reason, invariant and not computes_nothing(operands, any_lengths))
         return None
     trains = needs_gradients(operands) or settings.dropout_p > 0
     if trains and not _has_backward_kernel(operands, settings):
+        refuse_if_invariant("none serves both of its passes", invariant)
         return None
     if settings.dropout_p > 0:
         operands = with_dropout_seed(operands)

@@ -10,9 +10,16 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import new_lengths, routes
 from tunekit.runtime.autograd import with_gradients
-from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can, why_pytorch, why_too_large
+from tunekit.runtime.eligibility import (
+    computes_nothing,
+    needs_gradients,
+    why_only_pytorch_can,
+    why_pytorch,
+    why_too_large,
+)
 from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, nested
+from tunekit.runtime.inputs.invariance import refuse_if_invariant
 from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask
@@ -63,6 +70,7 @@ def route_of(given: Tensors, settings: Fields) -> tuple[Route, Tensors]:
 def explanation_of(given: Operands, settings: Settings) -> Explanation:
     given, settings = accepted(given, settings)
     if reason := why_only_pytorch_can(given):
+        refuse_if_invariant(reason, settings.batch_invariant)
         return by_pytorch(reason)
     return _decide(at_aligned_addresses(given), settings, current_policy())[0]
 
@@ -84,6 +92,7 @@ def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
 
     given, settings = accepted(Operands(*tensors), settings)
     if reason := why_only_pytorch_can(given):
+        refuse_if_invariant(reason, settings.batch_invariant)
         return (routes.never, tally_of(by_pytorch(reason)), partial(in_pytorch, settings)), given
     given = at_aligned_addresses(given)
     signature = settings[: len(fields)]
@@ -118,6 +127,8 @@ def _decide(given: Operands, as_given: Settings, policy: Policy) -> tuple[Explan
             explanation, plan = plan_for(chooser, description, device)
 
     if plan is None:
+        if not computes_nothing(operands, settings):
+            refuse_if_invariant(explanation.reason, settings.batch_invariant)
         if given.dropout_seed is not None:
             raise TunekitError(f"kernels were chosen for this call's dropout, and none serves it: {explanation.reason}")
         if not is_normal:

@@ -50,7 +50,22 @@ def why_pytorch(operands: Operands, settings: Settings) -> str | None:
         return "the paged cache's rows are not contiguous, or its head dim or a stride is no multiple of 16 bytes"
     if settings.dropout_p == 1:
         return "dropout drops every weight"
+    if settings.batch_invariant and (reason := _why_not_invariant(operands, settings)):
+        return reason
     return why_no_gradients(operands) if needs_gradients(operands) else None
+
+
+def _why_not_invariant(operands: Operands, settings: Settings) -> str | None:
+    if operands.mask is not None or operands.partial_blocks is not None:
+        return "the keys that a mask hides move the others. Use is_causal, kv_lengths or attention_varlen in its place"
+    if settings.dropout_p > 0 or settings.score_mod:
+        return "dropout and a score_mod depend on a token's place in the batch"
+    return None
+
+
+def computes_nothing(operands: Operands, settings: Settings) -> bool:
+    """Then PyTorch's result has the same bits in any batch."""
+    return operands.q.is_meta or _is_empty(operands, settings)
 
 
 def why_too_large(operands: Operands, settings: Settings) -> str | None:

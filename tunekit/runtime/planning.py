@@ -28,7 +28,8 @@ def plan_for(
         pick, binary = chooser.choose(problem, call.lse or (problem.backward and not or_sdpa), target_of(device))
         variant, match = pick.variant, None if pick.entry is None else pick.entry.match
         if variant is None:
-            reason = TOO_WIDE if max(problem.dim, problem.v_dim) > MAX_DIM else pick.reason
+            is_too_wide = max(problem.dim, problem.v_dim) > MAX_DIM and not problem.latent
+            reason = TOO_WIDE if is_too_wide else pick.reason
             return Explanation("torch", reason, match=match), None
         try:
             plan = make_plan(variant, call, device, binary)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.explanation import Tally
+from tunekit.runtime.inputs.operands import Operands, may_be_latent
 from tunekit.runtime.torch_private import Guard, in_any_autocast, in_forward_ad, tensor_guard
 
 MAX_KEYS = 1024
@@ -25,6 +26,7 @@ Route = tuple[Guard, Tally, Run]  # a plain tuple unpacks faster than a named on
 
 ROUTES: OrderedDict[Hashable, tuple[Route, ...]] = OrderedDict()
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
+_PAGE_TABLE = Operands._fields.index("page_table")
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -67,7 +69,7 @@ def for_guard(tensors: Tensors) -> tuple[Sequence[Tensor], tuple[int, ...] | Non
 
 
 def guard(given: Tensors, resizable: int = 0) -> Guard:
-    """`tensor_guard`, also for one tensor given twice, and for what it does not see of autograd and autocast."""
+    """`tensor_guard`, also for one tensor given twice, and for what it does not see of views, autograd and autocast."""
     tensors = [tensor for tensor in given if tensor is not None]
     if len(set(map(id, tensors))) == len(tensors):
         alike = tensor_guard(*tensors, resizable=resizable)
@@ -77,6 +79,8 @@ def guard(given: Tensors, resizable: int = 0) -> Guard:
         def alike(*others: Tensor) -> bool:
             return all([check(other) for check, other in zip(each, others, strict=True)])  # noqa: C419 (faster)
 
+    if len(given) > _PAGE_TABLE and given[_PAGE_TABLE] is not None and may_be_latent(given[1], given[2]):
+        alike = _while_aliased_alike(alike, given[1].data_ptr() == given[2].data_ptr())
     if any(map(_requires_grad, tensors)):
         alike = _while_unchanged(alike, torch.is_grad_enabled)
     if in_any_autocast():
@@ -87,6 +91,10 @@ def guard(given: Tensors, resizable: int = 0) -> Guard:
 def never(*_: Tensor) -> bool:
     """The guard of a route that is not kept."""
     return False
+
+
+def _while_aliased_alike(alike: Guard, v_is_in_k: bool) -> Guard:
+    return lambda q, k, v, *others: alike(q, k, v, *others) and (k.data_ptr() == v.data_ptr()) == v_is_in_k
 
 
 def _while_unchanged(alike: Guard, read: Callable[..., object], *arguments: object) -> Guard:

@@ -12,6 +12,7 @@ from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build, cache_path, cached
 from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Family, Variant
+from tunekit.kernels.registry import invariant_family
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import FIELDS, Problem
 from tunekit.select.ahead import kind_of, likely_problems
@@ -85,7 +86,11 @@ class Chooser:
         """In order of preference, up to PyTorch where it has a fused kernel."""
         plain = simplified(problem)
         forms = [plain] if plain is problem else [plain, problem]
-        for pick in self._ranking.picks(forms, pytorch_fuses(plain, lse), target, self._lengths(problem)):
+        picks = self._ranking.picks(forms, pytorch_fuses(plain, lse), target, self._lengths(problem))
+        if problem.batch_invariant:
+            family = invariant_family(problem.spec, target)
+            picks = (pick for pick in picks if pick.variant and pick.variant.family is family)
+        for pick in picks:
             if not (self._broken and pick.variant and pick.variant.source_hash in self._broken):
                 yield pick
 

@@ -25,7 +25,7 @@ def is_alike(ours: Problem, theirs: Problem) -> bool:
 
 def lacking(ours: Spec, theirs: Spec) -> float:
     """How many of a call's `features` an entry was measured without. Infinite if it has others, or cannot serve."""
-    if (ours.causal, ours.backward) != (theirs.causal, theirs.backward):
+    if (ours.causal, ours.backward, ours.latent) != (theirs.causal, theirs.backward, theirs.latent):
         return inf
     return sum(inf if other else 1 for own, other in zip(ours, theirs, strict=True) if own != other)
 

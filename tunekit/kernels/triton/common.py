@@ -33,8 +33,8 @@ def unsupported(spec: Spec, target: Target) -> Iterator[str]:
         yield f"triton needs sm_80 or later, not {target.arch}"
     if spec.dim % (16 // spec.k_bytes) or spec.v_dim % (16 // spec.v_bytes):
         yield "dim and v_dim must be multiples of 8, and an 8-bit dim of 16"
-    if max(spec.dim, spec.v_dim) > MAX_DIM:
-        yield f"dim and v_dim must be at most {MAX_DIM}"
+    if max(spec.dim - spec.v_dim if spec.latent else spec.dim, spec.v_dim) > MAX_DIM:
+        yield f"dim and v_dim must be at most {MAX_DIM}, and a latent dim at most that much above v_dim"
 
 
 def interpreter_redundancies(config: Config, default: Config) -> Iterator[str]:

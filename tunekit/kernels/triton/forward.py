@@ -20,7 +20,10 @@ _DEFAULT_TILES = ((128, 64, 3), (128, 64, 2), (128, 32, 2), (64, 32, 2), (32, 32
 
 
 class _Tiles(NamedTuple):
-    """A config's tile: `m` rows of Q, `n` keys, `d` columns of Q and K, and `v` columns of V in each of `parts`."""
+    """A config's tile: `m` rows of Q, `n` keys, `d` columns of Q and K, and `v` columns of V in each of `parts`.
+
+    A latent K is loaded as V, and then the rest of its columns.
+    """
 
     m: int
     n: int
@@ -32,20 +35,22 @@ class _Tiles(NamedTuple):
     def of(cls, spec: Spec, config: Config) -> "_Tiles":
         d = power_of_two(spec.dim, least=32 // spec.qk_bytes)  # a matmul step is 32 bytes deep
         v = power_of_two(ceil_div(spec.v_dim, int(config["v_splits"])))
+        if spec.latent:
+            d = v + power_of_two(spec.dim - spec.v_dim)
         return cls(int(config["block_m"]), int(config["block_n"]), d, v, ceil_div(spec.v_dim, v))
 
     def programs(self, call: Call | Problem, pack: int) -> int:
         return call.batch * (call.heads // pack) * ceil_div(call.seq * pack, self.m) * self.parts
 
     def kv_bytes(self, spec: Spec) -> int:
-        return self.n * (self.d * spec.k_bytes + self.v * spec.v_bytes)
+        return self.n * (self.d * spec.k_bytes + (0 if spec.latent else self.v * spec.v_bytes))
 
 
 class TritonFamily(Family):
     api_version = API_VERSION
     name = "triton"
     language = "triton"
-    features = Family.features | {"sinks", "dropout", "paged", "kv_dtype", "score_mod"}
+    features = Family.features | {"sinks", "dropout", "paged", "kv_dtype", "score_mod", "batch_invariant", "latent"}
     template = TEMPLATES / "triton" / "attention.py.j2"
     space = SEARCH_SPACES / "triton.yaml"
     knobs = (
@@ -60,6 +65,22 @@ class TritonFamily(Family):
         Knob("v_splits", range(1, 9), "parts of the output's columns, each a tile of its own"),
     )
     unsupported = staticmethod(common.unsupported)
+
+    def pinned(self, spec: Spec) -> Config:
+        knobs: dict[str, Value] = {"v_splits": 1} if spec.latent else {}  # the whole of V is loaded anyway
+        if not spec.batch_invariant:
+            return knobs
+        # The order in which a row's weights are summed follows from the tile's layout, so all of its shape is fixed.
+        # These shapes fit the smallest shared memory of any card.
+        width = max(spec.dim, spec.v_dim)
+        if spec.latent:
+            knobs |= {"block_m": 16, "block_n": 32 if width <= 640 else 16}
+        else:
+            knobs |= {"block_m": 64, "block_n": 64 if width <= 128 else 32 if width <= 256 else 16}
+            knobs["v_splits"] = ceil_div(spec.v_dim, 256)
+        if spec.window:  # separate loops take the window's first blocks out of their order
+            knobs["separate_loops"] = False
+        return knobs | {"warps": 4, "split_keys": 0}
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         tiles = _Tiles.of(spec, config)
@@ -83,6 +104,8 @@ class TritonFamily(Family):
             yield "no query heads share a K/V head, so there is nothing to pack"
         if not target.capability:
             yield from common.interpreter_redundancies(config, self.default(problem, target))
+            return
+        if problem.batch_invariant:  # the rest is about the tile's shape, which is fixed
             return
         tiles, pack = _Tiles.of(problem.spec, config), group if config["pack_heads"] else 1
         rows, count = problem.seq * pack, tiles.programs(problem, pack)
@@ -112,19 +135,25 @@ class TritonFamily(Family):
             "split_keys": 0,
             "v_splits": ceil_div(spec.v_dim, 256),
         }
+        pinned = self.pinned(spec)
+        config.update(pinned)
         if not target.capability:
             return config
         # Narrow heads do better with several small blocks on an SM, and a wide output leaves few registers for scores.
         most_rows = min(power_of_two(problem.seq * pack), 64 if max(spec.dim, spec.v_dim) <= 64 else 128)
+        if spec.latent:  # the output is not split, so its columns take the registers of other rows
+            most_rows = min(most_rows, 64)
         most_keys = 64 if spec.v_dim <= 128 else 32
         for rows, keys, stages in _DEFAULT_TILES:
             rows = min(rows, most_rows)
-            config.update(block_m=rows, block_n=min(keys, most_keys), warps=8 if rows == 128 else 4, stages=stages)
+            warps = 8 if rows >= (64 if spec.latent else 128) else 4
+            config.update(block_m=rows, block_n=min(keys, most_keys), warps=warps, stages=stages)
+            config.update(pinned)
             if _most_shared_bytes(spec, config, target) <= target.shared_per_block:
                 break
         if problem.kv_seq >= 1024 and _Tiles.of(spec, config).programs(problem, pack) < target.sms:
             config["split_keys"] = 1
-        return config
+        return {**config, **pinned}
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         tiles = _Tiles.of(spec, config)
@@ -132,7 +161,8 @@ class TritonFamily(Family):
             **common.problem_constants(spec, target, _OWN_FIELDS),
             "block_m": tiles.m,
             "block_n": tiles.n,
-            "block_d": tiles.d,
+            "block_d": tiles.d - tiles.v if spec.latent else tiles.d,
+            "latent": spec.latent,
             "block_v": tiles.v,
             "v_parts": tiles.parts,
             "descriptors": config["loads"] == "descriptor",

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
+from tunekit.runtime.inputs.invariance import is_invariant
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets, present
 
@@ -47,7 +48,8 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Settings,
         changed[name] = mask if name == "mask" else _small(name, tensor, sizes, given, settings)
 
     scale = settings.scale if settings.scale is not None else 1 / math.sqrt(dim) if dim > 0 else 1.0
-    settings = settings._replace(scale=scale, max_seqlens=longest)
+    invariant = is_invariant(settings.batch_invariant)
+    settings = settings._replace(scale=scale, max_seqlens=longest, batch_invariant=invariant)
     return given._replace(**changed) if changed else given, settings, axes
 
 

@@ -30,6 +30,22 @@ def out_dtype(operands: Operands) -> torch.dtype:
     return operands.q.dtype if operands.v.dtype == torch.float8_e4m3fn else operands.v.dtype
 
 
+def may_be_latent(k: Tensor, v: Tensor) -> bool:
+    """Whether V is laid out as K's first columns are, so that only its address can tell."""
+    return v.shape[-1] < k.shape[-1] and _broadcast_strides(k) == _broadcast_strides(v)
+
+
+def is_latent(operands: Operands) -> bool:
+    """Whether V is a view of the first columns of a paged K."""
+    k, v = operands.k, operands.v
+    return operands.page_table is not None and may_be_latent(k, v) and k.data_ptr() == v.data_ptr() != 0
+
+
+def with_latent_v(operands: Operands) -> Operands:
+    """With such a view in V's place."""
+    return operands._replace(v=operands.k[..., : operands.v.shape[-1]])
+
+
 def describe(operands: Operands, settings: Settings) -> Description:
     """Of the backward pass if the operands hold `d_out`, and otherwise of the forward."""
     q, k, v = operands.q, operands.k, operands.v
@@ -68,13 +84,14 @@ def describe(operands: Operands, settings: Settings) -> Description:
         flags["mask_axes"] = _mask_axes(call["mask_strides"], (batch, heads, seq, kv_seq))
     if operands.page_table is not None:
         flags |= {"page": kv_rows, "requests": _likely_requests(batch, seq, kv_seq, q_rows)}
+        flags["latent"] = is_latent(operands)
         call |= {"page_size": kv_rows, "pages": k.shape[0], "page_table_stride": operands.page_table.stride(0)}
         for name in ("k_strides", "v_strides"):
             by_page, by_row, by_head = call[name]
             call[name] = (by_page, by_head, by_row)
     if operands.d_out is not None:
         assert operands.saved_out is not None
-        flags |= {"backward": True, "deterministic": bool(settings.deterministic)}
+        flags |= {"backward": True, "deterministic": bool(settings.deterministic), "batch_invariant": False}
         call |= {"out_strides": _strides(operands.saved_out), "d_out_strides": _strides(operands.d_out), "lse": False}
         for name, gradient in GRADIENTS.items():
             tensor = getattr(operands, name)
@@ -94,7 +111,7 @@ def learns_mask(operands: Operands) -> bool:
 
 def backward_of(forward: Problem, deterministic: bool, learned: bool, mask_shape: Sequence[int] | None) -> Problem:
     """It finds the sinks in the LSE. A mask that is learned, or may be, counts as varying where it is expanded."""
-    backward = replace(forward, backward=True, deterministic=deterministic, sinks=False)
+    backward = replace(forward, backward=True, deterministic=deterministic, sinks=False, batch_invariant=False)
     if mask_shape is None or not (learned or twins(backward)):
         return backward
     axes = _mask_axes(mask_strides_of(mask_shape), (forward.batch, forward.heads, forward.seq, forward.kv_seq))
@@ -131,6 +148,7 @@ def feature_flags(operands: Operands, settings: Settings) -> dict[str, Any]:
         "mask_mod": settings.mask_mod,
         "mask_rows": settings.mask_rows,
         "mask_keys": settings.mask_keys,
+        "batch_invariant": bool(settings.batch_invariant),
     }
 
 

@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     max_seqlens: tuple[int, int] | None = None  # a paged call's second is 0 until it is normalised
     table: Any = None  # a `TableSource`
     deterministic: bool | None = None
+    batch_invariant: bool | None = None  # a bool once normalised
     score_mod: str | None = None  # a digest
     numbers: tuple[float, ...] = ()  # as in `Call`
     kernels_only: bool = False  # the fallback cannot compute it: it is a call of flex_attention
@@ -53,6 +54,7 @@ class Settings(NamedTuple):
             softcap=problem.softcap,
             align=problem.align,
             deterministic=problem.deterministic,
+            batch_invariant=problem.batch_invariant,
             mask_gradient=problem.mask_gradient,
             mask_rows=problem.mask_rows,
             mask_keys=problem.mask_keys,
@@ -166,6 +168,7 @@ def _plain(settings: Settings) -> Settings:
         return_lse=bool(settings.return_lse),
         max_seqlens=_pair("max_seqlen_q and max_seqlen_k", settings.max_seqlens, shortest),
         deterministic=None if settings.deterministic is None else bool(settings.deterministic),
+        batch_invariant=None if settings.batch_invariant is None else bool(settings.batch_invariant),
     )
 
 

@@ -181,7 +181,8 @@ def _of_masks() -> list[_Recipe]:
 
 def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
     shared = ("dim", "v_dim", "dtype", "causal", "alibi", "ragged", "qk_dtype", "sinks", "kv_dtype", "score_mod")
-    flags: dict[str, Any] = {name: getattr(spec, name) for name in (*shared, "backward", "deterministic")}
+    switches = ("backward", "deterministic", "batch_invariant", "latent")
+    flags: dict[str, Any] = {name: getattr(spec, name) for name in (*shared, *switches)}
     flags |= dict(zip(_SIZE_NAMES, sizes, strict=True)) | {"align": recipe.align, "layout": recipe.layout}
     if spec.window:
         flags["window_left"], flags["window_right"] = recipe.window

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.inputs.operands import Operands, describe, is_latent, with_latent_v
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.plan import Plan
 from tunekit.tuning.check.cases import Case
@@ -23,17 +23,20 @@ _Run = tuple[Candidate, list[Tensor]]
 
 
 class Inputs:
-    """Copies of a call's operands, each at one side of a mapping of its own."""
+    """Copies of a call's operands, each at one side of a mapping of its own. A latent V stays within K."""
 
     def __init__(self, operands: Operands, side: Side) -> None:
         given = {name: tensor for name, tensor in operands._asdict().items() if tensor is not None}
+        if latent := is_latent(operands):
+            del given["v"]
         self._placed = {
             name: Isolated(
                 x.shape, x.stride(), x.dtype, x.device, side, _BUFFER_ALIGNMENT if name == "mask_plan" else 1
             )
             for name, x in given.items()
         }
-        self.operands = Operands(**{name: copy_into(self._placed[name].tensor, x) for name, x in given.items()})
+        copies = operands._replace(**{name: copy_into(self._placed[name].tensor, x) for name, x in given.items()})
+        self.operands = with_latent_v(copies) if latent else copies
         self._checksums = self._sums()
 
     def changed(self) -> Tensor:

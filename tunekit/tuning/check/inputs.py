@@ -11,7 +11,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import ceil_div
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import DTYPES, Operands
+from tunekit.runtime.inputs.operands import DTYPES, Operands, with_latent_v
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check import variations as changes
 from tunekit.tuning.check.captured import with_captured
@@ -58,6 +58,8 @@ def make_inputs(
         operands, settings = with_captured(operands, settings, p.score_mod)
     for name in variations:
         operands, settings = getattr(changes, name)(operands, settings)
+    if p.latent:
+        operands = with_latent_v(operands)
     if p.backward and with_forward_pass:
         operands = with_saved_results(operands, settings)
     return operands, settings
@@ -77,7 +79,8 @@ def _q_k_and_v(draw: "_Draw", kind: str) -> Operands:
     q = draw.rows(p.heads, p.seq, p.dim, draw.queries, q_range)
     if p.page:
         table = draw.page_table(p.page)
-        k, v = draw.pages(table, p.page, p.dim, k_range), draw.pages(table, p.page, p.v_dim, v_range)
+        k = draw.pages(table, p.page, p.dim, k_range)
+        v = k[..., : p.v_dim] if p.latent else draw.pages(table, p.page, p.v_dim, v_range)
         operands = Operands(q, k, v, page_table=table)
     else:
         k = draw.rows(p.kv_heads, p.kv_seq, p.dim, draw.keys, k_range)
@@ -140,7 +143,7 @@ def _tensor_bytes(problem: Problem) -> int:
     p = problem
     mask = math.prod(p.mask_shape) * (4 if p.mask_gradient else 1) if p.mask else 0
     queries, keys = p.tokens if p.ragged == "packed" else (p.batch * p.seq, p.batch * p.kv_seq)
-    elements = (p.heads * queries + p.kv_heads * keys) * (p.dim + p.v_dim)
+    elements = p.heads * queries * (p.dim + p.v_dim) + p.kv_heads * keys * (p.dim + (0 if p.latent else p.v_dim))
     return 2 * (mask + elements * (4 if p.backward else 1))  # the reference's gradients are whole, in float64
 
 

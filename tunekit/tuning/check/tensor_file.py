@@ -13,7 +13,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.layout import for_kernel
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, describe
+from tunekit.runtime.inputs.operands import Operands, describe, with_latent_v
 from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.tuning.check.inputs import with_saved_results
 
@@ -22,7 +22,7 @@ _ALIASES |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths"}
 _DERIVED = ("saved_out", "saved_lse", "mask_plan")
 _NAMES = (*_ALIASES, *(name for name in Operands._fields if name not in _DERIVED), "scale")
 _NOT_IN_TENSORS = {"causal", "align", "window_left", "window_right", "softcap", "layout", "dropout"}
-_NOT_IN_TENSORS |= {"deterministic", "mask_gradient"}
+_NOT_IN_TENSORS |= {"deterministic", "mask_gradient", "batch_invariant"}
 
 
 def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
@@ -34,7 +34,8 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
     implied["page"] = 1 if "page_table" in tensors else None
     if "mask" in tensors and tensors["mask"].is_floating_point() and flags.get("mask_gradient"):
         implied["mask"] = "additive"
-    features = Problem.of(seq=1, dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
+    implied["latent"] = flags.get("latent")
+    features = Problem.of(seq=1, dim=2, v_dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
     problem = describe(*_inputs(path, tensors, features)).problem
     for name, value in flags.items():
         if name not in _NOT_IN_TENSORS and value != (found := getattr(problem, name)):
@@ -45,6 +46,8 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
 def read_inputs(path: Path, problem: Problem, device: torch.device) -> tuple[Operands, Settings]:
     operands, settings = _inputs(path, _load(path), problem)
     operands = Operands._make(None if tensor is None else tensor.to(device) for tensor in operands)
+    if problem.latent:
+        operands = with_latent_v(operands)
     return with_saved_results(operands, settings) if problem.backward else operands, settings
 
 
@@ -88,6 +91,11 @@ def _inputs(path: Path, tensors: Mapping[str, Tensor], features: Problem) -> tup
         raise TunekitError(f"{path}: {error}") from None
     operands = Operands._make(None if tensor is None else tensor.contiguous() for tensor in operands)
     operands = for_kernel(operands._replace(saved_out=operands.d_out))  # it stands in until a device computes it
+    if p.latent:  # a file cannot hold a view
+        within_k = with_latent_v(operands)
+        if not torch.equal(within_k.v.view(torch.uint8), operands.v.view(torch.uint8)):
+            raise TunekitError(f"--latent needs the v_cache of {path} to equal the first columns of its k_cache")
+        operands = within_k
     if p.layout == "blhd" and longest is None:
         q, k, v = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in operands[:3] if tensor is not None)
         operands = operands._replace(q=q, k=k, v=v)

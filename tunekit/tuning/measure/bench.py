@@ -166,6 +166,7 @@ def _public_call(problem: Problem, table: Table, operands: Operands) -> partial[
     keywords: dict[str, Any] = {name: getattr(x, name) for name in _SMALL_TENSORS}
     keywords |= {"table": table, "is_causal": p.causal or None, "softcap": p.softcap}
     keywords |= {"dropout_p": p.dropout, "deterministic": p.deterministic or None}
+    keywords["batch_invariant"] = p.batch_invariant  # the problem says it, whatever the environment does
     if p.window:
         keywords["window_size"] = tuple(-1 if side is None else side for side in (p.window_left, p.window_right))
 

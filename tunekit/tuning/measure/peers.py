@@ -35,7 +35,7 @@ class CannotRunError(Exception):
 def sdpa_flags(problem: Problem) -> dict[str, Any] | None:
     """The flags with which SDPA expresses the problem, if it can with no mask built for it."""
     p, causal = problem, hides_later_keys(problem)
-    if not p.spec.features <= SDPA_FEATURES:
+    if not p.spec.features - {"batch_invariant"} <= SDPA_FEATURES:
         return None
     if causal and (p.mask or (p.align == "bottom_right" and p.seq != p.kv_seq)):
         return None
@@ -98,7 +98,7 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Implementat
     It is causal only where queries and keys are equally many, since its fast kernels know no other alignment.
     """
     p = problem
-    _require(p, frozenset({"causal", "packed", "paged", "kv_dtype"}))
+    _require(p, frozenset({"causal", "packed", "paged", "kv_dtype", "latent"}))
 
     def arrange(operands: Operands) -> list[list[Tensor]]:
         assert operands.page_table is not None
@@ -220,8 +220,8 @@ def usual_peer(problem: Problem) -> str:
 
 
 def _require(problem: Problem, features: frozenset[str]) -> None:
-    """Refuse a problem that has any other feature."""
-    for feature in sorted(problem.spec.features - features):
+    """Refuse a problem that has any other feature. No peer is batch-invariant, and each is timed as it is."""
+    for feature in sorted(problem.spec.features - features - {"batch_invariant"}):
         name = _FLAGS.get(feature, feature)
         value = getattr(problem, name)
         raise CannotRunError(f"it has no --{name.replace('_', '-')}" + ("" if value in (True, None) else f" {value}"))

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.operands import Operands, is_latent, with_latent_v
 from tunekit.runtime.launch.driver import target_of
 from tunekit.tuning.measure.effort import Effort, estimate_us
 from tunekit.tuning.measure.telemetry import read_conditions
@@ -32,9 +32,16 @@ def rotation(problem: Problem, operands: Operands) -> list[Operands]:
     if not operands.q.is_cuda:
         return [operands]
     size = sum(tensor.nbytes for tensor in operands if tensor is not None)
+    if is_latent(operands):
+        size -= operands.v.nbytes
     count = min(math.ceil(_L2_MULTIPLE * target_of(operands.q.device).l2_bytes / size), _MOST_COPIES)
-    copies = [Operands._make(None if x is None else x.clone() for x in operands) for _ in range(count - 1)]
+    copies = [_copy_of(operands) for _ in range(count - 1)]
     return [operands, *copies] * math.ceil(_RUN_US / (count * estimate_us(problem)))
+
+
+def _copy_of(operands: Operands) -> Operands:
+    copy = Operands._make(None if tensor is None else tensor.clone() for tensor in operands)
+    return with_latent_v(copy) if is_latent(operands) else copy
 
 
 def _bound(bind: Bind, inputs: Sequence[Operands]) -> list[Callable[[], object]]:
