@@ -35,7 +35,7 @@ def neighbourhood(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Te
 
 
 def learned_bias(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """While the table itself needs a gradient, torch serves the call."""
+    """In training, the table gets its gradient too."""
     return score + bias_by_distance[head, key - query + TOKENS]
 
 

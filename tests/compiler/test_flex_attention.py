@@ -307,13 +307,6 @@ def test_torch_gives_rows_that_huge_scores_hide_the_gradients_of_eager_fp32(kern
     assert not tunekit.stats()["kernels"]
 
 
-def test_a_captured_tensor_that_needs_a_gradient_goes_to_torch(kernel_server):
-    qkv, bias = kernel_server.qkv(1, 1, 16, 64), torch.zeros(16, device=kernel_server.device, requires_grad=True)
-    assert "needs a gradient" in tunekit.explain(*qkv, lambda s, b, h, i, j: s + bias[j]).reason
-    with torch.no_grad():
-        assert tunekit.explain(*qkv, lambda s, b, h, i, j: s + bias[j]).backend == "tunekit"
-
-
 class Rounded(torch.autograd.Function):
     """Its gradient passes straight through."""
 

@@ -25,6 +25,10 @@ MASK_GRADIENT_FAULTS = {  # of triton_backward. Each leaves dQ, dK and dV right
     "skips_a_split": (r"range\(call\.mask_splits\)", "range(1, call.mask_splits)"),
     "scales_it": (r"d_scores, 0\.0\)", "d_scores * call.scale, 0.0)"),
 }
+LEARNED_FAULTS = {  # likewise
+    "ignores_the_slope": (r"gradients \* slope", "gradients"),
+    "learns_from_some_keys": (r"gradients != 0\.0", "(gradients != 0.0) & (key % 16 != 0)"),
+}
 HOPPER_BACKWARD_FAULTS = {
     **{name: CUDA_FAULTS[name] for name in ("ignores_scale", "ignores_bottom_right", "does_not_wait")},
     "drops_the_lse_gradient": (r"\(delta - d_lse\[round\]\)", "delta"),
@@ -55,7 +59,8 @@ FAMILY = Planted()
 def plant_in(folder, family, fault):
     """Write the family into a new folder within `folder`, and return its path."""
     folder = folder / f"{family}-{fault}"
-    pattern, replacement = (CUDA_FAULTS | BACKWARD_FAULTS | MASK_GRADIENT_FAULTS | HOPPER_BACKWARD_FAULTS)[fault]
+    faults = CUDA_FAULTS | BACKWARD_FAULTS | MASK_GRADIENT_FAULTS | LEARNED_FAULTS | HOPPER_BACKWARD_FAULTS
+    pattern, replacement = faults[fault]
     language = built_in(family).language
     planted = 0
     for file in shutil.copytree(TEMPLATES / language, folder / language).rglob("*.*"):

@@ -15,7 +15,7 @@ follows from the rounding of an ideal kernel on the same inputs. A variant that
 is ok also touched no memory outside its tensors, left its inputs alone, wrote
 every result, and gave the same in a second run."""
 
-_TITLES = {"out": "output", "lse": "LSE", "dq": "dQ", "dk": "dK", "dv": "dV", "d_mask": "dMask"}
+_TITLES = {"out": "output", "lse": "LSE", "dq": "dQ", "dk": "dK", "dv": "dV", "d_mask": "dMask", "d_learned": "dTable"}
 _KINDS = ("normal", "peaked", "uniform")
 _OF_A_RESULT = ("error", "allowed", "inputs")
 

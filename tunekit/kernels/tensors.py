@@ -100,6 +100,7 @@ RESULTS: dict[str, dict[str, Declared]] = {
         "d_mask": Declared(
             "mask", "rows are aligned, and their padding may be written", ("mask_gradient",), gradient_of="mask"
         ),
+        "d_learned": Declared("float32", "see functions/learned.py; absent if nothing is learned", ("score_mod",)),
     },
 }
 # The gradients that every backward kernel gives, by their operand. Each is shaped as that, by `Call.NAME_strides`.

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunekit.kernels.tensors import RESULTS
-from tunekit.runtime.backward import backward_op, serve_backward
+from tunekit.kernels.tensors import GRADIENTS
+from tunekit.runtime.backward import backward_op, learned_tensors, serve_backward
 from tunekit.runtime.eligibility import DIFFERENTIABLE, why_only_pytorch_can
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Result, Settings
 from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.schema import flattened
-
-_GRADIENTS_OF = [declared.gradient_of for declared in RESULTS["backward"].values()]
 
 
 def with_gradients(forward: Plan, settings: Settings, *tensors: Any) -> Result:
@@ -60,10 +58,15 @@ def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str,
     learned = saved.mask is not None and saved.mask.requires_grad
     settings = ctx.settings._replace(mask_gradient=True) if learned else ctx.settings
     if torch.is_grad_enabled() or why_only_pytorch_can(operands):  # a second derivative, a tracer, vmap or a mode
-        results = backward_op(*flattened(operands, settings))[: None if learned else -1]
+        results = backward_op(*flattened(operands, settings))
     else:
         results = serve_backward(operands, settings)
-    found = dict(zip(_GRADIENTS_OF, results, strict=False))
+    found = dict(zip(GRADIENTS, results, strict=False))
+    if learned:
+        found["mask"] = results[-1]
+    if captured := learned_tensors(operands, settings):
+        parts = results[-1].split([tensor.numel() for tensor in captured.values()])
+        found |= {name: part.view_as(tensor) for (name, tensor), part in zip(captured.items(), parts, strict=True)}
     return found if saved.sinks is None else found | {"sinks": _sinks_gradient(saved)}
 
 

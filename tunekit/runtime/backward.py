@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.tensors import GRADIENTS
+from tunekit.kernels.functions.learned import learned_slots
+from tunekit.kernels.tensors import CAPTURED, GRADIENTS
 from tunekit.runtime import routes
 from tunekit.runtime.explanation import tally_of
 from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel, with_strides
@@ -51,23 +52,31 @@ def _differentiated(operands: Operands) -> list[Tensor]:
     return [getattr(operands, name) for name in GRADIENTS]
 
 
+def learned_tensors(operands: Operands, settings: Settings) -> dict[str, Tensor]:
+    """Those that the score_mod learns, by their names, in the order in which `d_learned` holds their gradients."""
+    return {CAPTURED[slot]: getattr(operands, CAPTURED[slot]) for slot in learned_slots(settings.score_mod)}
+
+
 @torch.library.custom_op("tunekit::attention_backward", mutates_args=(), schema=schema(results=len(GRADIENTS) + 1))
 def backward_op(*arguments: Any) -> tuple[Tensor, ...]:
-    """The last result is the mask's gradient, which is empty unless it is asked for."""
+    """The last result is `d_mask` or `d_learned`, and empty if the call has neither."""
     operands, settings = unflattened(arguments)
     with torch.no_grad():
         results = serve_backward(operands, settings)
     pairs = zip(results, _differentiated(operands), strict=False)
-    d_mask = results[-1].contiguous() if settings.mask_gradient else operands.q.new_empty(0)
-    return *(with_strides(gradient, strides_like(x, x.shape[-1])) for gradient, x in pairs), d_mask
+    last = results[-1].contiguous() if len(results) > len(GRADIENTS) else operands.q.new_empty(0)
+    return *(with_strides(gradient, strides_like(x, x.shape[-1])) for gradient, x in pairs), last
 
 
 @backward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     operands, settings = unflattened(arguments)
-    mask = operands.mask if settings.mask_gradient else None
-    d_mask = operands.q.new_empty(0) if mask is None else mask.new_empty(mask.shape)
-    return *(x.new_empty_strided(x.shape, strides_like(x, x.shape[-1])) for x in _differentiated(operands)), d_mask
+    last = operands.q.new_empty(0)
+    if settings.mask_gradient and operands.mask is not None:
+        last = operands.mask.new_empty(operands.mask.shape)
+    if captured := learned_tensors(operands, settings):
+        last = last.new_empty(sum(tensor.numel() for tensor in captured.values()), dtype=torch.float32)
+    return *(x.new_empty_strided(x.shape, strides_like(x, x.shape[-1])) for x in _differentiated(operands)), last
 
 
 def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:

@@ -3,14 +3,14 @@
 import torch
 
 from tunekit.kernels.call import UNBOUNDED
-from tunekit.kernels.tensors import GRADIENTS
+from tunekit.kernels.tensors import CAPTURED, GRADIENTS
 from tunekit.runtime.inputs.layout import is_ordinary, is_readable_in_place
 from tunekit.runtime.inputs.operands import Operands, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
 from tunekit.runtime.torch_private import in_dispatch_mode, in_forward_ad, in_function_transform
 
-DIFFERENTIABLE = (*GRADIENTS, "mask", "sinks")  # the last by PyTorch, from the kernels' LSE
+DIFFERENTIABLE = (*GRADIENTS, "mask", *CAPTURED, "sinks")  # the last by PyTorch, from the kernels' LSE
 
 
 def needs_gradients(operands: Operands) -> bool:

@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tunekit.kernels.functions.learned import LEARNED, LearnedLoad, follows_diagonals, learned_loads
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Instruction, Program, program_of
 
 
@@ -27,7 +28,7 @@ _RULES = {
     "trunc": Rule("where({0} < 0, ceil({0}), floor({0}))"),
     "trunc_divide": Rule("trunc_divide({0}, {1})"),
     "not": Rule("~{0}"),
-    "cast": Rule("{0}", ("{d}",)),
+    **dict.fromkeys(("cast", LEARNED), Rule("{0}", ("{d}",))),
     "add": Rule("{0} + {1}", ("{d}", "{d}")),
     "sub": Rule("{0} - {1}", ("{d}", "-{d}")),
     "neg": Rule("-{0}", ("-{d}",)),
@@ -62,21 +63,36 @@ def score_constants(digest: str | None, language: str) -> dict[str, Any] | None:
     if digest is None:
         return None
     program = program_of(digest)
-    writer = _Writer(program, language)
+    writer, loads = _Writer(program, language), learned_loads(digest)
+    # What is learned may depend on the score by a step function, which the slope does not show.
+    pairs = zip(program, writer.slopes, strict=True)
+    steps_with_the_score = any("score" in step.arguments and not slope for step, slope in pairs)
     return {
         "digest": digest,
         "lines": writer.lines,
         "result": writer.names[-1],
         "slope": writer.slopes[-1] or "ZERO",
-        "has_slope": writer.slopes[-1] != _UNIT_SLOPE,
+        "has_slope": writer.slopes[-1] != _UNIT_SLOPE or (bool(loads) and steps_with_the_score),
         "ranges": writer.ranges,
+        "learned": [_learned_constants(program, language, load) for load in loads],
+        "learned_end": max(loads, key=lambda load: load.tensor).end if loads else None,
+    }
+
+
+def _learned_constants(program: Program, language: str, load: LearnedLoad) -> dict[str, Any]:
+    writer = _Writer(program, language, variable=load.step)
+    return {
+        "lines": writer.lines,
+        "place": writer.names[load.place],
+        "slope": writer.slopes[-1] or "ZERO",
+        "follows_diagonals": follows_diagonals(program, load.place),
     }
 
 
 class _Writer:
-    """Takes the steps in order, and carries each one's derivative with respect to the score along."""
+    """Takes the steps in order, and carries each one's derivative with respect to the score, or another step, along."""
 
-    def __init__(self, program: Program, language: str) -> None:
+    def __init__(self, program: Program, language: str, variable: int = 0) -> None:
         self._is_cuda = language == "cuda"
         self.lines: list[str] = []
         self.names: list[str] = []
@@ -85,11 +101,13 @@ class _Writer:
         self._is_linear: list[bool] = []  # whether a step only adds and subtracts the query and the key
         for step in program:
             self._write(step, [program[operand] for operand in step.operands])
+            if len(self.slopes) == variable + 1:
+                self.slopes[variable] = _UNIT_SLOPE
 
     def _write(self, step: Instruction, sources: list[Instruction]) -> None:
         operands = [self.names[operand] for operand in step.operands]
         if step.operation in ARGUMENTS:
-            name, slope = step.operation, _UNIT_SLOPE if step.operation == "score" else None
+            name, slope = step.operation, None
         elif step.operation == "number":
             name, slope = f"{'p' if self._is_cuda else 'call'}.number_{step.slot}", None
         elif step.operation == "cast" and sources[0].kind == step.kind:

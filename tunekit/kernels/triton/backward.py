@@ -6,9 +6,10 @@ from typing import Any
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
+from tunekit.kernels.functions.learned import learned_loads
 from tunekit.kernels.launch import Launch, Pointer, Workspace
 from tunekit.kernels.target import Target
-from tunekit.kernels.triton import common, mask_gradient
+from tunekit.kernels.triton import common, learned, mask_gradient
 from tunekit.kernels.triton.common import power_of_two
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
@@ -129,6 +130,7 @@ class TritonBackwardFamily(Family):
         return {
             **common.problem_constants(spec, target, _own_fields(spec)),
             **(mask_gradient.constants(spec) if spec.mask_gradient else {}),
+            **(learned.constants(spec) if learned_loads(spec.score_mod) else {}),
             "mask_gradient": bool(spec.mask_gradient),
             **{name: config[name] for name in compiled},
             "block_d": d,
@@ -171,10 +173,14 @@ class TritonBackwardFamily(Family):
         if spec.mask_gradient:
             more_programs, more_values = mask_gradient.divided(variant, call, workspace)
             programs, values = programs | more_programs, values | more_values
+        if learned_loads(spec.score_mod):
+            return learned.launch(spec, binary, call, programs, _own_fields(spec), values, workspace)
         return common.launch(spec, binary, call, programs, _own_fields(spec), values, workspace)
 
 
 def _own_fields(spec: Spec) -> common.OwnFields:
+    if learned_loads(spec.score_mod):
+        return {**_OWN_FIELDS, **learned.FIELDS}
     return {**_OWN_FIELDS, **mask_gradient.FIELDS} if spec.mask_gradient else _OWN_FIELDS
 
 

@@ -99,12 +99,10 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
     tensors: dict[str, Any] = {}
     settings = Settings(scale=scale, enable_gqa=enable_gqa, return_lse=True, kernels_only=True)
     if score is not None:
-        if torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in score.tensors]:
-            return "a tensor that the score_mod captures needs a gradient"
-        if score.has_own_derivative and needs_gradients(Operands(q, k, v)):
-            return "the score_mod applies an autograd.Function, or turns gradients off"
         for name, tensor in zip(CAPTURED, score.tensors, strict=False):
-            tensors[name] = tensor.detach().contiguous()
+            tensors[name] = tensor.contiguous()
+        if score.has_own_derivative and needs_gradients(Operands(q, k, v, **tensors)):
+            return "the score_mod applies an autograd.Function, or turns gradients off"
         settings = settings._replace(score_mod=_digest(score.text), numbers=score.numbers)
     if block_mask is not None and mask is not None:
         blocks = _blocks(block_mask, mask, q, k)

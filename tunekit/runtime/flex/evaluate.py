@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunekit.kernels.functions.learned import LEARNED
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Program
 
 
@@ -38,7 +39,7 @@ def evaluate(program: Program, numbers: Sequence[Any], tensors: Sequence[Any], *
         operands, dtype = [values[operand] for operand in step.operands], dtypes[step.kind]
         if step.operation in given:
             value = given[step.operation]
-        elif step.operation == "cast":
+        elif step.operation in ("cast", LEARNED):
             value = operands[0]
         elif step.slot is None:
             value = (_OPERATIONS.get(step.operation) or getattr(torch, step.operation))(*operands)

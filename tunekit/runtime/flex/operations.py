@@ -29,6 +29,7 @@ _OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "sq
 def trace_score_mod(function: Callable[..., Any], device: torch.device | None) -> Traced:
     """With no device, the captured tensors may be on any."""
     trace = Trace(device, _OPERATIONS)
+    trace.learns = torch.is_grad_enabled()
     return trace.through(function, trace.arguments, "float")
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tunekit.kernels.functions.learned import LEARNED
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, KINDS
-from tunekit.runtime.torch_private.autograd_functions import functions_applied
+from tunekit.runtime.torch_private.autograd_functions import applied_any_since, functions_applied
 
 _INT_LIMIT = 2**31
 _LONGEST_ROW = 32  # each element adds its own steps
@@ -38,6 +39,7 @@ class Trace:
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
         self.gradients_were_off = False
+        self.learns = False  # whether loads from the tensors that need gradients are marked
         self.arguments = [self.step("float" if name == "score" else "int", name) for name in ARGUMENTS]
 
     def through(self, function: Callable[..., Any], arguments: list["Value"], kind: str) -> Traced:
@@ -51,7 +53,7 @@ class Trace:
         except (TypeError, AttributeError, IndexError, RuntimeError) as error:  # torch may know a meaning for it
             raise UntranslatableError(f"a function that raised {error!r} when traced") from None
         self.step(kind, "cast", self.value(result).place)
-        own_derivative = self.gradients_were_off or functions_applied() != applied_before
+        own_derivative = self.gradients_were_off or applied_any_since(applied_before, self.tensors)
         return Traced("\n".join(self.lines), tuple(self.numbers), tuple(self.tensors), own_derivative)
 
     def step(self, kind: str, operation: str, *operands: int) -> "Value":
@@ -109,7 +111,14 @@ class Trace:
                 position = self.apply("add", self.apply("mul", offset, size, least=offset_kind), position)
             offset = position
         assert offset is not None
-        return self.step(kind, _ELEMENT_NAMES[tensor.dtype], offset.place, self._slot(tensor))
+        slot = self._slot(tensor)
+        element = self.step(kind, _ELEMENT_NAMES[tensor.dtype], offset.place, slot)
+        return self._learned(element, offset, slot) if self.learns and tensor.requires_grad else element
+
+    def _learned(self, element: "Value", offset: "Value", slot: int) -> "Value":
+        start = sum([earlier.numel() for earlier in self.tensors[:slot] if earlier.requires_grad])
+        place, end = self.apply("add", offset, start), self.number(start + self.tensors[slot].numel(), "int")
+        return self.step("float", LEARNED, element.place, place.place, end.place)
 
     def _slot(self, tensor: Tensor) -> int:
         for slot, other in enumerate(self.tensors):

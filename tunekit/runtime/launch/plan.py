@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT, Call, Strides
 from tunekit.kernels.family import Variant
+from tunekit.kernels.functions.learned import learned_elements
 from tunekit.kernels.tensors import GRADIENTS, INPUTS
 from tunekit.problem import Spec
 from tunekit.runtime.inputs.operands import DTYPES
@@ -82,6 +83,8 @@ def result_layouts(spec: Spec, call: Call) -> tuple[Layout, ...]:
 
     if spec.backward:
         gradients = [rows(name, of, getattr(call, f"{name}_strides")) for of, name in GRADIENTS.items()]
+        if learned := learned_elements(spec.score_mod, call.numbers):
+            gradients.append(Layout("d_learned", (learned,), (1,), torch.float32))
         return (*gradients, _mask_gradient(spec, call)) if spec.mask_gradient else tuple(gradients)
     out = rows("out", "out", call.out_strides)
     if not call.lse:

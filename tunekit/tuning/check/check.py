@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tunekit.kernels.tensors import RESULTS
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check.gradients import cancellation, differentiated, gradients, largest
@@ -131,11 +130,13 @@ class ExpectedGradients(Expectation):
         of_queries = self._rows_among(by_head, operands.q, operands.q_lengths)
         of_keys = self._rows_among(self._chosen, operands.k, operands.kv_lengths)
         exact, ideal = gradients(formula, groups), gradients(formula, groups, ideal=True)
-        places = [of_queries, of_keys, of_keys]
-        for mask in differentiated(formula)[3:]:
+        tensors, places = differentiated(formula), [of_queries, of_keys, of_keys]
+        if (learned := tensors.get("d_learned")) is not None:
+            places.append((torch.arange(len(learned), device=formula.device),))
+        if (mask := tensors.get("d_mask")) is not None:
             places.append(self._rows_among(by_head[: mask.shape[0], : mask.shape[1]], mask, None))
         self.wanted = []
-        each = zip(RESULTS["backward"], places, exact, ideal, cancellation(formula), strict=False)
+        each = zip(tensors, places, exact, ideal, cancellation(formula), strict=False)
         for name, rows, exact_gradient, ideal_gradient, noise in each:
             values = exact_gradient[rows]
             of_ideal = largest((ideal_gradient[rows] - values).abs())
@@ -162,7 +163,8 @@ class ExpectedGradients(Expectation):
 
 def _summed_axes(formula: Formula) -> list[int]:
     """Of the batch and the heads, those over which a mask's gradient is summed. A sample must hold them whole."""
-    return [axis for mask in differentiated(formula)[3:] for axis in (0, 1) if mask.shape[axis] == 1]
+    mask = differentiated(formula).get("d_mask")
+    return [axis for axis in (0, 1) if mask is not None and mask.shape[axis] == 1]
 
 
 def expect(
@@ -198,7 +200,7 @@ def sample_groups(formula: Formula, scores: int, seed: int) -> Tensor | None:
     """As `sample_rows`, but whole groups of heads, and at least one: a key's gradient is a sum over all their rows."""
     groups, rows = formula.batch * formula.kv_heads, max(formula.seq, formula.operands.q.shape[-1])
     chosen = max(1, scores // (formula.group * rows * max(formula.kv_seq, 1)))
-    if chosen >= groups:
+    if chosen >= groups or "d_learned" in differentiated(formula):  # any score may add to any of its elements
         return None
     sharing_a_mask = math.prod((formula.batch, formula.kv_heads)[axis] for axis in _summed_axes(formula))
     chosen = max(1, chosen // sharing_a_mask)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tunekit.tuning.check.learned import learned_gradient, learned_size
 from tunekit.tuning.check.reference import Formula, weights_from
 from tunekit.tuning.check.rows import Rows
 
@@ -10,9 +11,15 @@ from tunekit.tuning.check.rows import Rows
 _CANCELLATION = 4 * torch.finfo(torch.float32).eps
 
 
-def differentiated(formula: Formula) -> list[Tensor]:
-    """Q, K and V, and the mask if its gradient is asked for."""
-    return [x for x in formula.operands[: 4 if formula.settings.mask_gradient else 3] if x is not None]
+def differentiated(formula: Formula) -> dict[str, Tensor]:
+    """By the names of their gradients: Q, K and V, then a learned mask or a stand-in for what a score_mod learns."""
+    q, k, v, mask = formula.operands[:4]
+    tensors = {"dq": q, "dk": k, "dv": v}
+    if formula.settings.mask_gradient and mask is not None:
+        tensors["d_mask"] = mask
+    if size := learned_size(formula):
+        tensors["d_learned"] = q.new_empty((), dtype=torch.float32).expand(size)
+    return tensors
 
 
 def gradients(formula: Formula, groups: Tensor | None = None, *, ideal: bool = False) -> list[Tensor]:
@@ -20,7 +27,7 @@ def gradients(formula: Formula, groups: Tensor | None = None, *, ideal: bool = F
 
     The ideal kernel works in fp32, from the saved output. It rounds its results, and P and dS for its matmuls.
     """
-    inputs, dtype = differentiated(formula), torch.float32 if ideal else torch.float64
+    inputs, dtype = differentiated(formula).values(), torch.float32 if ideal else torch.float64
     totals = [torch.zeros(x.shape, dtype=dtype, device=x.device) for x in inputs]
     with formula.as_written():
         for _, rows in formula.chunks(_rows_of(formula, groups)):
@@ -30,6 +37,9 @@ def gradients(formula: Formula, groups: Tensor | None = None, *, ideal: bool = F
             totals[2].index_put_(formula.kv_index(rows), dv, accumulate=True)
             if formula.settings.mask_gradient:
                 _add_to_mask(totals[3], rows, d_biases)
+            if learned_size(formula):
+                q, k, _ = formula.load(rows, dtype)
+                totals[3] += learned_gradient(formula, rows, formula.products(q, k, rows), d_biases)
     return [total.to(x.dtype) for total, x in zip(totals, inputs, strict=True)] if ideal else totals
 
 
@@ -99,7 +109,9 @@ def cancellation(formula: Formula) -> list[Tensor]:
     rows_for_a_key = max(1, formula.group * formula.seq // max(formula.kv_seq, 1))
     of_dq, of_dk = of_a_score * largest(operands.k.abs()), of_a_score * largest(operands.q.abs()) * rows_for_a_key**0.5
     noises = [of_dq, of_dk, torch.zeros_like(of_dq)]
-    for mask in differentiated(formula)[3:]:
+    if learned_size(formula):
+        noises.append(of_a_bias * terms.numel() ** 0.5)
+    if (mask := differentiated(formula).get("d_mask")) is not None:
         rows_for_a_bias = terms.numel() / max(mask.shape[:3].numel(), 1)
         noises.append(of_a_bias * rows_for_a_bias**0.5)
     return noises

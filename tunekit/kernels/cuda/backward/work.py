@@ -6,11 +6,13 @@ from typing import NamedTuple
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.division import StepCounts, division_of, section_of
 from tunekit.kernels.family import Config
+from tunekit.kernels.functions.learned import learned_elements
 from tunekit.kernels.mask_plan import CELL, PlanLayout
 from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 UNIT = 256  # bytes, in which the workspace is measured
+LEARNED_COPIES, MOST_COPIED_ELEMENTS = 32, 2**14  # see learned.cuh.j2
 
 
 class BackwardWork(NamedTuple):
@@ -77,6 +79,12 @@ def summed_mask_cells(spec: Spec, call: Call) -> int:
     return batches * heads * ceil_div(rows, CELL) * ceil_div(keys, CELL)
 
 
+def learned_sums(spec: Spec, call: Call) -> int:
+    """The floats in which the gradients of what a score_mod learns are summed. They lie where a mask's would."""
+    elements = learned_elements(spec.score_mod, call.numbers)
+    return elements * LEARNED_COPIES if elements <= MOST_COPIED_ELEMENTS else elements
+
+
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
     counts = StepCounts.of(spec, call, config)
     division = division_of(counts, config, target.sms)
@@ -104,7 +112,7 @@ def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Off
         4,
         4 * dq_slabs * k_pieces,
         4 * kv_slabs * (k_pieces + v_pieces),
-        4 * CELL * CELL * summed_mask_cells(spec, call),
+        4 * (CELL * CELL * summed_mask_cells(spec, call) + learned_sums(spec, call)),
         blocks * statistics_bytes(spec, block_m),
         4 * dq_slabs * 64 * spec.dim,
         4 * kv_slabs * 64 * (spec.dim + spec.v_dim),

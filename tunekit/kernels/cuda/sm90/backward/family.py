@@ -7,6 +7,8 @@ from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import (
+    LEARNED_COPIES,
+    MOST_COPIED_ELEMENTS,
     UNIT,
     BackwardWork,
     Offsets,
@@ -23,6 +25,7 @@ from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
+from tunekit.kernels.functions.learned import learned_elements, learned_loads
 from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Pointer, Step, Struct, TensorMap
 from tunekit.kernels.target import Target
@@ -81,10 +84,14 @@ class CudaSm90Backward(Family):
             yield "a mask's gradient must vary along the keys"
         if spec.mask_gradient == "summed" and spec.deterministic:
             yield "a mask's gradient is summed in any order"
+        if spec.deterministic and learned_loads(spec.score_mod):
+            yield "what a score_mod learns is summed in any order"
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         if spec.deterministic and config["dq_sum"] != "ordered":
             yield "only an ordered sum of dQ is deterministic"
+        if config["schedule"] == "frugal" and learned_loads(spec.score_mod):
+            yield "the frugal schedule rounds the weights, from which a score_mod learns"
         if config["dq_lag"] and config["ds_stages"] == 1:
             yield "dq_lag needs two buffers for dS, as one step's waits while the next is written"
         if config["pipelined"] and (config["stages"] == 1 or config["schedule"] == "two_passes"):
@@ -132,6 +139,8 @@ class CudaSm90Backward(Family):
             "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
             "params": declarations(self, spec, _OWN_FIELDS),
             "score_mod": score_constants(spec.score_mod, "cuda"),
+            "learned_copies": LEARNED_COPIES,
+            "most_copied_elements": MOST_COPIED_ELEMENTS,
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
             "plan_warps": PLAN_WARPS,
@@ -167,6 +176,9 @@ class CudaSm90Backward(Family):
         if cells := summed_mask_cells(spec, call):
             grid = (ceil_div(32 * cells, _ROW_THREADS), 1, 1)
             steps.append(Step("finish_mask_gradient", grid, _ROW_THREADS, 0, (struct,), early=True))
+        if elements := learned_elements(spec.score_mod, call.numbers):
+            grid = (ceil_div(elements, _ROW_THREADS), 1, 1)
+            steps.append(Step("finish_learned", grid, _ROW_THREADS, 0, (struct,), early=True))
         return Launch(steps, space.bytes)
 
 
