@@ -60,5 +60,6 @@ def test_hopper_warpgroups_never_ask_for_more_registers_than_their_block_has(blo
     ("batch", "width", "splits"), [(8, 512, False), (8, 528, True), (17, 512, True), (17, 256, False), (33, 512, False)]
 )
 def test_a_paged_decode_has_no_merge_where_its_table_is_too_narrow_to_gain_by_one(batch, width, splits):
-    call = Call.typical(Problem.of(batch=batch, heads=32, kv_heads=8, seq=1, kv_seq=width, dim=128, page=16))
-    assert may_split(call, CONFIG, whole_tiles(call, CONFIG, 132), 132) == splits
+    problem = Problem.of(batch=batch, heads=32, kv_heads=8, seq=1, kv_seq=width, dim=128, page=16)
+    call = Call.typical(problem)
+    assert may_split(problem.spec, call, CONFIG, whole_tiles(call, CONFIG, 132), 132) == splits

@@ -22,7 +22,7 @@ struct __align__(16) RowState {
  private:
   DEVICE float keys_lse() const {
     if (sum == 0) return -INF;
-    return NATURAL_UNITS ? fmaf(LN_2, __log2f(sum), top) : LN_2 * fmaf(top, unit, __log2f(sum));
+    return NATURAL_UNITS ? fmaf(LN_2, __log2f(sum), top) : __fmul_rn(LN_2, fmaf(top, unit, __log2f(sum)));
   }
 };
 

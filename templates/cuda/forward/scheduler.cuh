@@ -64,7 +64,11 @@ DEVICE Tile work_item(const Params& p, int item) {
   tile.blocks = visible_blocks(p, tile, 0, BLOCK_M);
   if (split) {
     tile.partial = partial;
+{% if batch_invariant %}
+    tile.blocks = within_chunk(tile.blocks, p.shares - 1 - partial / p.split_tiles);
+{% else %}
     tile.blocks = share_of(tile.blocks, partial / p.split_tiles, p.shares);
+{% endif %}
   }
   return tile;
 }

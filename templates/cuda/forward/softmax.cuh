@@ -141,6 +141,7 @@ struct Softmax {
     offset_is_stale = false;
     UNROLL for (int r = 0; r < 2; ++r) {
       float next = greatest(s, r);
+      if (INVARIANT && __float_as_int(next) < limit[r]) next = top[r];  // it must not move for another row's sake
       float finite = next == -INF ? 0.f : next;
       offset[r] = finite * unit[r];
       huge[r] = fabsf(offset[r]) > 4096.f;
@@ -152,7 +153,7 @@ struct Softmax {
       }
       shrink[r] = fast_exp2((top[r] - finite) * unit[r]);
       top[r] = next;
-      sum[r] *= shrink[r];
+      sum[r] = INVARIANT ? __fmul_rn(sum[r], shrink[r]) : sum[r] * shrink[r];  // never fused with an addition
       // Floats order as their bits do only against a limit that is not negative.
       const float next_limit = (USES_MAGIC ? next + MAGIC : next) + __fdividef(8.f, unit[r]);
       limit[r] = next_limit >= 0 && !huge[r] ? __float_as_int(next_limit) : ALWAYS;

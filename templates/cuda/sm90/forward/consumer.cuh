@@ -12,6 +12,7 @@ class Attention {
   u32 q[4 * QK_STEPS];       // with Q_IN_REGISTERS
   u32 weights[BLOCK_N / 4];  // P of the previous block
   bool has_arrived = false;  // the next K and V: asked ahead, so that the softmax hides the time that the answer takes
+  bool keeps_q = false;      // for a further chunk of the tile
 
  public:
   float o[V_TILE / 2 + 4 * SUM_IN_MATMUL] = {};
@@ -31,10 +32,34 @@ class Attention {
       if constexpr (OVERLAP == Overlap::none) serial_step(blocks);
       else overlapped_step(blocks);
     }
-    if (!Q_IN_REGISTERS && Q_STAGES > 1 && !has_one_block) matmuls.release_q();
+    if (!Q_IN_REGISTERS && Q_STAGES > 1 && !has_one_block) release_q();
     last_step();
     scorer.finish_output(o);
+{% if kv_dtype %}
+    const Params& p = scorer.p;
+    const float v_scale = p.v_scale ? p.v_scale[scorer.tile.kv_head * p.v_scale_stride] : 1.f;
+    UNROLL for (int i = 0; i < V_TILE / 2; ++i) o[i] *= v_scale;
+{% endif %}
   }
+{% if batch_invariant %}
+
+  // `run`, a chunk at a time. It leaves the rows' states in `state`.
+  DEVICE void run_in_chunks(Blocks blocks, RowState (&state)[2]) {
+    const ParkedSlab parked(scorer.p, scorer.tile, scorer.slab);
+    _Pragma("unroll 1") for (int chunk = u32(blocks.last - 1) / CHUNK_BLOCKS;; --chunk) {
+      const Blocks own = within_chunk(blocks, chunk);
+      keeps_q = own.first > blocks.first;
+      run(BlockIterator(own));
+      UNROLL for (int r = 0; r < 2; ++r) state[r] = row_state(r);
+      if (own.last < blocks.last) parked.fold_into(o, state);
+      if (!keeps_q) return;
+      parked.store(o, state);
+      softmax = {};
+      has_arrived = false;
+      UNROLL for (float& element : o) element = 0;
+    }
+  }
+{% endif %}
 
   DEVICE RowState row_state(int r) const {
     return RowState::of(scorer.p, scorer.rows.head[r], softmax.top[r], softmax.total(o, r), scorer.scale.unit[r]);
@@ -52,7 +77,7 @@ class Attention {
     matmuls.pass_turn();
     const KeyBlock block = fetch_block(blocks);
     mma_wait<0>();
-    if (Q_IN_REGISTERS || blocks.is_final()) matmuls.release_q();
+    if (Q_IN_REGISTERS || blocks.is_final()) release_q();
     take_scores(s, product, block, blocks);
     softmax.start(s, scorer.scale.unit, weights);  // P(j) = exp(S(j) - top)
     scorer.finish_weights(weights, block);
@@ -143,7 +168,11 @@ class Attention {
 
   // With one buffer for Q, the next tile's load waits for this, so it is worth a test in every step.
   DEVICE void release_single_q(const BlockIterator& blocks) {
-    if (!Q_IN_REGISTERS && Q_STAGES == 1 && blocks.is_final()) matmuls.release_q();
+    if (!Q_IN_REGISTERS && Q_STAGES == 1 && blocks.is_final()) release_q();
+  }
+
+  DEVICE void release_q() {
+    if (!keeps_q) matmuls.release_q();
   }
 };
 
@@ -175,16 +204,17 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
 
   if (own.empty()) matmuls.release_q();
   if (GROUPS > 1 && !MASKED) for (int end = all.last; end > own.last; --end) matmuls.skip_block(end - 1);
+{% if batch_invariant %}
+  RowState state[2] = {attention.row_state(0), attention.row_state(1)};
+  if (!own.empty()) attention.run_in_chunks(own, state);
+{% else %}
   if (!own.empty()) attention.run(BlockIterator(own));
+  RowState state[2] = {attention.row_state(0), attention.row_state(1)};
+{% endif %}
   if (GROUPS > 1 && WINDOW) for (int end = own.first; end > all.first; --end) matmuls.skip_block(end - 1);
 
-  RowState state[2] = {attention.row_state(0), attention.row_state(1)};
 {% if paged %}
   if (tile.has_bad_page) state[0].sum = state[1].sum = NOT_A_NUMBER;
-{% endif %}
-{% if kv_dtype %}
-  const float v_scale = p.v_scale ? p.v_scale[tile.kv_head * p.v_scale_stride] : 1.f;
-  UNROLL for (int i = 0; i < V_TILE / 2; ++i) attention.o[i] *= v_scale;
 {% endif %}
   if (TMA_STORE && !tile.is_share()) send_slab(p, out_map, matmuls.shared, tile, slab, attention.o, state);
   else store_slab(p, tile, slab, attention.o, state);

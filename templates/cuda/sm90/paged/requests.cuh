@@ -5,28 +5,35 @@
 //     split     It has several tiles, and so many keys that one of them would take a large part of a block's time.
 //               All of its tiles are split alike, so that those which run together find K and V in L2.
 //     whole     Any other. So are all the requests of a decode, where cutting the line would save less than a merge costs.
+// A batch-invariant call has no line: a split request's shares are its chunks, however few its tiles.
 enum class Kind { streamed, split, whole };
 constexpr u32 ALL_WHOLE = ~0u;  // as the blocks of a share
+constexpr bool HAS_LINE = SPLIT_KEYS && !INVARIANT;
 
 DEVICE int strips(const Params& p) { return p.packs * V_SPLITS; }  // tiles of a request that have the same rows
 
 struct Request {
   int row_tiles, blocks;  // the key blocks of its last tile
+  int chunks;             // in which any of its queries sees a key
 
   static DEVICE Request of(const Params& p, int batch) {
     const Sequence sequence = Sequence::of(p, min(batch, p.batch - 1));
     const int queries = batch < p.batch ? sequence.queries : 0;
     const int first = first_key(p, sequence.keys - min(queries, BLOCK_M >> pack_shift(p)));
-    return {ceil_div(queries << pack_shift(p), BLOCK_M), ceil_div(sequence.keys, BLOCK_N) - int(u32(first) / BLOCK_N)};
+    return {ceil_div(queries << pack_shift(p), BLOCK_M), ceil_div(sequence.keys, BLOCK_N) - int(u32(first) / BLOCK_N),
+            ceil_div(sequence.keys, CHUNK_KEYS) - int(u32(first_key(p, sequence.keys - queries)) / CHUNK_KEYS)};
   }
 
   // A tile's length on the line of streamed tiles. Starting and storing it counts as one more block.
   DEVICE u32 cost(const Params& p) const { return (blocks >> p.cost_shift) + 1; }
-  DEVICE u32 shares(u32 share_blocks) const { return SPLIT_KEYS ? max(blocks / share_blocks, 1) : 1; }
+  DEVICE u32 shares(u32 share_blocks) const {
+    if (!SPLIT_KEYS) return 1;
+    return INVARIANT ? (blocks > share_blocks ? chunks : 1) : max(blocks / share_blocks, 1);
+  }
 
   // What it adds to the requests of a kind: its length on the line, or its work items.
   DEVICE u32 size(const Params& p, Kind kind, u32 share_blocks) const {
-    const bool is_streamed = SPLIT_KEYS && row_tiles == 1 && share_blocks != ALL_WHOLE;
+    const bool is_streamed = HAS_LINE && row_tiles == 1 && share_blocks != ALL_WHOLE;
     if (kind == Kind::streamed) return is_streamed ? cost(p) * p.team_tiles : 0;
     if (is_streamed || (shares(share_blocks) > 1) != (kind == Kind::split)) return 0;
     return row_tiles * strips(p) * shares(share_blocks);
@@ -77,6 +84,10 @@ struct Totals {
   DEVICE explicit Totals(const Params& p) {
     constexpr u32 SHORTEST_STRETCH = (128 + BLOCK_N - 1) / BLOCK_N + 1;
     if (!SPLIT_KEYS) return;
+    if (INVARIANT) {
+      choose_chunked_requests(p);
+      return;
+    }
     const u32 longest = measure_line(p);
     stretch = max(ceil_div(line, p.teams), SHORTEST_STRETCH);
     if (int(longest * ceil_div(p.batch * p.team_tiles, p.teams) - stretch) <= p.merge_cost) {
@@ -85,12 +96,19 @@ struct Totals {
     }
     parts = ceil_div(line, stretch) * p.team_size;
     if (p.row_tiles == 1) return;
-    share_blocks = blocks_in_a_share(p);
+    share_blocks = blocks_in_a_share(p, p.split_waves);  // for which the workspace has room
     shares = sum(p, Kind::split);
     dealt = shares + sum(p, Kind::whole);
   }
 
   DEVICE bool are_all_whole() const { return !SPLIT_KEYS || share_blocks == ALL_WHOLE; }
+
+  // That `merge` must read: the line's, and then those of the shares. It adds up the lengths only where that may save some.
+  static DEVICE int waves_of_notes(const Params& p) {
+    if (HAS_LINE && p.merge_cost < 0) return 1 + p.split_waves;
+    const Totals totals(p);
+    return totals.are_all_whole() ? 0 : 1 + ceil_div(totals.shares, gridDim.x);
+  }
 
   // Parts of the line wait for memory and the other items for the tensor cores, so the parts are spread among them.
   // A wave of tiles comes last to even out the end, or first if there are no more than that.
@@ -107,6 +125,14 @@ struct Totals {
   }
 
  private:
+  // Those with a tile of over half a thread block's work, or fewer if the workspace has no room for all their chunks.
+  DEVICE void choose_chunked_requests(const Params& p) {
+    share_blocks = p.split_waves ? blocks_in_a_share(p, 2) : ALL_WHOLE;
+    while ((shares = sum(p, Kind::split)) > p.split_waves * gridDim.x) share_blocks += share_blocks / 2;
+    if (shares == 0) share_blocks = ALL_WHOLE;
+    else dealt = shares + sum(p, Kind::whole);
+  }
+
   // Gives the cost of its longest tile.
   DEVICE u32 measure_line(const Params& p) {
     u32 longest = 0;
@@ -126,17 +152,17 @@ struct Totals {
     return __reduce_add_sync(ALL_LANES, size);
   }
 
-  // So many that the shares fill at most p.split_waves waves, for which the workspace has room.
-  static DEVICE u32 blocks_in_a_share(const Params& p) {
+  // So many that the shares fill at most so many waves.
+  static DEVICE u32 blocks_in_a_share(const Params& p, int waves) {
     constexpr u32 FEWEST = (1024 + BLOCK_N - 1) / BLOCK_N;  // a smaller share costs more to merge than it saves
     constexpr float BEYOND_ROUNDING = 1.01f;
     float blocks = 0;
     _Pragma("unroll 1") for (int first = 0; first < p.batch; first += 32) {
       const Request request = Request::of(p, first + lane());
-      if (request.row_tiles > 1) blocks += float(request.row_tiles) * request.blocks;
+      if (request.row_tiles > 1 || !HAS_LINE) blocks += float(request.row_tiles) * request.blocks;
     }
     UNROLL for (int step = 1; step < 32; step *= 2) blocks += __shfl_xor_sync(ALL_LANES, blocks, step);
-    const float each = __fdividef(blocks * strips(p) * BEYOND_ROUNDING, p.split_waves * gridDim.x);
+    const float each = __fdividef(blocks * strips(p) * BEYOND_ROUNDING, waves * gridDim.x);
     return max(u32(ceilf(each)), FEWEST);
   }
 };

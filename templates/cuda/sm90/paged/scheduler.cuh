@@ -36,7 +36,7 @@ class Scheduler {
     if (!totals.are_all_whole()) clear_unused_notes();
     _Pragma("unroll 1") for (u32 item = blockIdx.x;; item = next_item(item)) {
       const Item own = totals.item(item);
-      if (SPLIT_KEYS && own.kind == Kind::streamed) stream(own.index);
+      if (HAS_LINE && own.kind == Kind::streamed) stream(own.index);
       else if (SPLIT_KEYS && own.kind == Kind::split) deal_share(own.index);
       else if (!deal_tile(own.index)) break;
     }
@@ -85,14 +85,18 @@ class Scheduler {
     const u32 share = found.offset / tiles, shares = request.shares(totals.share_blocks);
     Tile tile = dealt_tile(found.batch, found.offset % tiles);
     tile.partial = 2 * gridDim.x + index;  // after those of the line
+{% if batch_invariant %}
+    tile.blocks = within_chunk(tile.blocks, ceil_div(tile.sequence.keys, CHUNK_KEYS) - 1 - share);
+{% else %}
     tile.blocks = share_of(tile.blocks, share, shares);
+{% endif %}
     tell_merge(gridDim.x + index, tile, share == 0 ? shares : 0, tiles);
     announce(tile);
   }
 
   // False if there are no more.
   DEVICE bool deal_tile(u32 index) {
-    if (!totals.are_all_whole() && p.row_tiles == 1) return false;
+    if (HAS_LINE && !totals.are_all_whole() && p.row_tiles == 1) return false;
     const Walk::Found found = whole.find(p, Kind::whole, totals.share_blocks, index);
     if (found.batch == p.batch) return false;
     announce(dealt_tile(found.batch, found.offset));

@@ -7,14 +7,13 @@ from tunekit.kernels.call import MAX_DIM, Call, ceil_div
 from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS
 from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.forward import masks
-from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, Work
+from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MIN_SHARE_KEYS, Work
 from tunekit.kernels.family import Config, Family, Knob, Variant
 from tunekit.kernels.functions.source import score_constants
 from tunekit.kernels.launch import Launch, Step, TensorMap, Workspace
 from tunekit.problem import Problem, Spec
 
 MERGE_WARPS = 4
-_FAMILIES_OWN = ("batch_invariant", "latent")  # a family that has one of these features passes it to its template
 
 SHARED_KNOBS = (
     Knob("rescale", ("always", "lazy", "optimistic"), "when the softmax moves its running maximum"),
@@ -44,7 +43,7 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
     own_pointers = ("block_lists",) if spec.mask else ()
     own_numbers = (*Work._fields, "plan_with_lists", "bias_has_map") if spec.mask else Work._fields
     return {
-        **{name: value for name, value in spec._asdict().items() if name not in _FAMILIES_OWN},
+        **spec._asdict(),
         **{name: config[name] for name in ("block_m", "block_n", "rescale", "pack_heads", "v_splits")},
         "split_keys": bool(config["split_keys"]),
         "v_tile": v_tile,
@@ -57,6 +56,7 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
         "params": declarations(family, spec, own_numbers, own_pointers),
         "score_mod": score_constants(spec.score_mod, "cuda"),
         "plan_warps": PLAN_WARPS,
+        "chunk_keys": CHUNK_KEYS,
         "merge_warps": MERGE_WARPS,
     }
 
@@ -67,11 +67,17 @@ def partial_bytes(variant: Variant, work: Work) -> int:
     return work.tile_rows * row_bytes
 
 
+def parks_slabs(spec: Spec, call: Call) -> bool:
+    """Whether each thread block needs a partial result of its own: see parked_slab.cuh."""
+    return spec.batch_invariant and call.kv_seq > CHUNK_KEYS
+
+
 def launch(
     variant: Variant, call: Call, work: Work, blocks: int, threads: int, early: bool, maps: Sequence[TensorMap] = ()
 ) -> Launch:
     """The main kernel, between the steps of any mask and the merge of any split tiles."""
-    workspace = Workspace(work.split_tiles * work.shares * partial_bytes(variant, work))
+    parked_slabs = blocks if parks_slabs(variant.spec, call) else 0
+    workspace = Workspace((work.split_tiles * work.shares + parked_slabs) * partial_bytes(variant, work))
     if variant.spec.mask:
         bias_has_map = any(each.tensor == "mask" for each in maps)
         struct, steps = masks.listing(variant, call, work, workspace, bias_has_map)

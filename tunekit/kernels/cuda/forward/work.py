@@ -12,6 +12,8 @@ MAX_SHARES = 256
 MIN_SHARE_KEYS = 128  # a smaller share costs more to start and merge than it saves
 MERGE_KEYS = 256  # a tile takes about as long for this many keys as a merge does,
 PARTIAL_KEYS = 4  # and for this many more for each whole tile of partial results
+CHUNK_KEYS = 2048  # of a batch-invariant call: see chunks.cuh. Another value changes the bits
+_MOST_WAVES_OF_CHUNKS = 8
 
 
 class Work(NamedTuple):
@@ -66,6 +68,20 @@ def divide(call: Call, config: Config, slots: int) -> Work:
     whole_tiles = tiles - split_tiles
     items = whole_tiles + split_tiles * shares
     return Work(group, shift, packs, packs_per_kv_head, row_tiles, tile_rows, whole_tiles, split_tiles, shares, items)
+
+
+def divide_by_chunks(call: Call, config: Config, slots: int) -> Work:
+    """`divide` for a batch-invariant call. Its shares are the chunks, so only a call of few tiles is split."""
+    work = divide(call, {**config, "split_keys": 0}, slots)
+    tiles, chunks = work.items, ceil_div(call.kv_seq, CHUNK_KEYS)
+    if (
+        not config["split_keys"]
+        or chunks < 2
+        or 4 * tiles > 3 * slots
+        or tiles * chunks > _MOST_WAVES_OF_CHUNKS * slots
+    ):
+        return work
+    return work._replace(whole_tiles=0, split_tiles=tiles, shares=chunks, items=tiles * chunks)
 
 
 def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:

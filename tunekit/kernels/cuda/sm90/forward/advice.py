@@ -45,6 +45,8 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         "bias_stages": 0,
         "plan_bias": "shared",
     }
+    if spec.batch_invariant and not decode:  # its blocks may be too large for the taller tiles
+        shapes.append({"block_m": 128, "block_n": 128, "ping_pong": True})
     shapes.append({"block_m": 64, "block_n": 32})
     for shape in shapes:
         for stages, q_stages, tma_store in ((3, 2, True), (2, 2, True), (2, 1, True), (2, 1, False)):

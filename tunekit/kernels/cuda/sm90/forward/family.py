@@ -6,7 +6,7 @@ from typing import Any
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.forward import estimate, masks, parts
-from tunekit.kernels.cuda.forward.work import Work, divide, pairs, strips_in_l2
+from tunekit.kernels.cuda.forward.work import Work, divide, divide_by_chunks, pairs, strips_in_l2
 from tunekit.kernels.cuda.sm90.aligned_bias import SMALL_HEAD_BYTES, launch_with_copy, needs_copy
 from tunekit.kernels.cuda.sm90.forward import advice
 from tunekit.kernels.cuda.sm90.forward.layout import (
@@ -42,7 +42,7 @@ class CudaSm90(Family):
     cpp_host = "cuda_sm90.cuh.j2"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
-        | {"score_mod"}
+        | {"score_mod", "batch_invariant"}
     )
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
@@ -70,6 +70,18 @@ class CudaSm90(Family):
         if target.arch != "sm_90":
             yield "cuda_sm90 needs a Hopper GPU (sm_90)"
         yield from parts.unsupported(spec)
+        if spec.batch_invariant and (spec.mask or spec.qk_dtype):
+            yield "cuda_sm90 keeps no bits across batches with a mask, or with 8-bit Q and K"
+
+    def pinned(self, spec: Spec) -> Config:
+        if not spec.batch_invariant:
+            return {}
+        width = max(spec.dim, spec.v_dim)
+        return {
+            "block_n": 128 if width <= 128 else 64 if width <= 256 else 32,
+            "rescale": "lazy",
+            "sum_in_matmul": False,
+        }
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         columns = v_tile(spec, config)
@@ -105,12 +117,12 @@ class CudaSm90(Family):
         yield from advice.redundancies(problem, config, target)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        choices = advice.preferred(problem, target)
+        choices = (config | {**self.pinned(problem.spec)} for config in advice.preferred(problem, target))
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
     def tiling(self, load: Load, config: Config) -> Tiling:
         blocks_per_sm = int(config["blocks_per_sm"])
-        work = divide(load.call, config, load.target.sms * blocks_per_sm)
+        work = _divide(load.problem.spec, load.call, config, load.target.sms * blocks_per_sm)
         tiling = estimate.tiling(load, config, work, blocks_per_sm, slab=64)
         if _wants_a_copy(load.problem.spec, load.call, config):  # where it gets none, its threads' loads cost as much
             return tiling._replace(launches=tiling.launches + 1, scratch_bytes=tiling.scratch_bytes + load.mask_bytes)
@@ -134,10 +146,14 @@ class CudaSm90(Family):
         if _wants_a_copy(variant.spec, call, config) and (launch := launch_with_copy(variant, binary, call)):
             return launch
         slots = variant.target.sms * int(config["blocks_per_sm"])
-        work = _in_tile_order(variant, call, divide(call, config, slots), slots)
+        work = _in_tile_order(variant, call, _divide(variant.spec, call, config, slots), slots)
         blocks, threads = min(slots, work.items), 2 * int(config["block_m"]) + 128
         maps = tensor_maps(variant, call, work)
         return parts.launch(variant, call, work, blocks, threads, bool(config["early_launch"]), maps)
+
+
+def _divide(spec: Spec, call: Call, config: Config, slots: int) -> Work:
+    return divide_by_chunks(call, config, slots) if spec.batch_invariant else divide(call, config, slots)
 
 
 def _wants_a_copy(spec: Spec, call: Call, config: Config) -> bool:

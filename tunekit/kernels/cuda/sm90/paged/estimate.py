@@ -1,6 +1,7 @@
 """A paged call's division of work, as the lookup counts it."""
 
 from tunekit.kernels.cuda.forward import estimate
+from tunekit.kernels.cuda.forward.work import CHUNK_KEYS
 from tunekit.kernels.cuda.sm90.paged.advice import SHORT_TABLE
 from tunekit.kernels.cuda.sm90.paged.work import may_split, whole_tiles
 from tunekit.kernels.family import Config
@@ -15,8 +16,11 @@ def tiling(load: Load, config: Config) -> Tiling:
     if not config["split_keys"] and load.call.kv_seq > SHORT_TABLE and not load.is_measured:
         # The host cannot see the lengths, and one request may far outgrow the others.
         return whole._replace(steps=2 * whole.steps, most_steps=2 * whole.most_steps)
-    if not may_split(load.call, config, work, slots):
+    if not may_split(load.problem.spec, load.call, config, work, slots):
         return whole
+
+    if load.problem.batch_invariant:
+        return _in_chunks(whole, work.tile_rows * load.problem.v_dim / int(config["v_splits"]), slots)
 
     # The GPU gives each thread block an equal part of all the steps.
     all_steps = whole.tiles * whole.steps
@@ -24,3 +28,12 @@ def tiling(load: Load, config: Config) -> Tiling:
     steps = all_steps / items
     partial_bytes = 4 * min(items, slots) * work.tile_rows * load.problem.v_dim / int(config["v_splits"])
     return whole._replace(tiles=items, steps=steps, most_steps=steps, launches=2, scratch_bytes=partial_bytes)
+
+
+def _in_chunks(whole: Tiling, tile_elements: float, slots: int) -> Tiling:
+    """The GPU splits the tiles that are over half of a thread block's work."""
+    if 2 * slots * whole.most_steps <= whole.tiles * whole.steps:
+        return whole._replace(launches=2)
+    chunks = -(-whole.most_steps * whole.block // CHUNK_KEYS)
+    scratch_bytes = 4 * whole.tiles * chunks * tile_elements
+    return whole._replace(split_tiles=whole.tiles, shares=chunks, launches=2, scratch_bytes=scratch_bytes)

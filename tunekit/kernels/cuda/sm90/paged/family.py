@@ -37,7 +37,9 @@ class CudaSm90Paged(Family):
     language = "cuda"
     template = TEMPLATES / "cuda/sm90/paged/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90_paged.yaml"
-    features = frozenset({"causal", "window", "alibi", "softcap", "packed", "sinks", "paged", "kv_dtype"})
+    features = frozenset(
+        {"causal", "window", "alibi", "softcap", "packed", "sinks", "paged", "kv_dtype", "batch_invariant"}
+    )
     required_features = frozenset({"paged"})
     knobs = (
         *(knob for knob in CONTIGUOUS.knobs if knob.name in _CONTIGUOUS_KNOBS),
@@ -59,6 +61,9 @@ class CudaSm90Paged(Family):
         if spec.kv_dtype and (spec.dim % 16 or spec.v_dim % 16):
             yield "the head dims of an 8-bit cache must be multiples of 16"
 
+    def pinned(self, spec: Spec) -> Config:
+        return CONTIGUOUS.pinned(spec)
+
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         yield from CONTIGUOUS.violations(spec, as_contiguous(config), target)
         if not (given := registers(spec, config)):
@@ -76,7 +81,7 @@ class CudaSm90Paged(Family):
         yield from advice.redundancies(problem, config, target)
 
     def default(self, problem: Problem, target: Target) -> Config:
-        choices = advice.preferred(problem)
+        choices = (config | {**self.pinned(problem.spec)} for config in advice.preferred(problem))
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
@@ -96,7 +101,7 @@ class CudaSm90Paged(Family):
         spec, config, constants = variant.spec, variant.config, variant.constants
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = whole_tiles(call, config, slots)
-        splits = may_split(call, config, work, slots)
+        splits = may_split(spec, call, config, work, slots)
         blocks = slots if splits else min(slots, work.items)
         division = division_of(spec, call, config, work, blocks, splits)
 
@@ -109,17 +114,16 @@ class CudaSm90Paged(Family):
             arguments=(*_tensor_maps(variant, call, work, division.run_rows), struct),
             early=bool(config["early_launch"]),
         )
-        steps, workspace_bytes = [attention], 0
+        steps, workspace_bytes = [attention], division.partials * parts.partial_bytes(variant, work)
         if division.has_queue:
             steps.insert(0, Step("reset_queue", (1, 1, 1), 1, 0, (struct,), early=attention.early))
-            workspace_bytes = _COUNTER_BYTES
         if splits:
             most_blocks = _MERGE_BLOCKS * (4 if work.items <= _FEW_TILES else 1)
             grid = (blocks, min(ceil_div(work.tile_rows, MERGE_WARPS), most_blocks), 1)
             steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=True))
-            partial_bytes = parts.partial_bytes(variant, work)
-            split_tiles = blocks * (1 + division.split_waves)
-            workspace_bytes = division.partials * partial_bytes + _COUNTER_BYTES + split_tiles * _SPLIT_TILE_BYTES
+            workspace_bytes += blocks * (1 + division.split_waves) * _SPLIT_TILE_BYTES
+        if splits or division.has_queue:
+            workspace_bytes += _COUNTER_BYTES
         return Launch(steps, workspace_bytes)
 
 

@@ -5,7 +5,8 @@ import operator
 from typing import NamedTuple
 
 from tunekit.kernels.call import UNBOUNDED, Call, ceil_div
-from tunekit.kernels.cuda.forward.work import MERGE_KEYS, MIN_SHARE_KEYS, Work, divide
+from tunekit.kernels.cuda.forward.parts import parks_slabs
+from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MERGE_KEYS, MIN_SHARE_KEYS, Work, divide
 from tunekit.kernels.family import Config
 from tunekit.problem import Spec
 
@@ -13,6 +14,8 @@ _FEWEST_BOX_ROWS = 8
 _LARGEST_TEAM = 8
 _NARROW_TABLE = 512  # keys
 _LARGEST_SECTION = 8  # heads of K and V
+_CHUNK_BYTES = 2**24  # of the chunks' partial results
+_FEWEST_WAVES, _MOST_WAVES = 3, 31  # of those. A lane of the scheduler looks after each wave's note
 _MOST_COPIED_BYTES = 2**36  # of a pool that cp.async reaches, with offsets of 32 bits
 
 
@@ -52,8 +55,10 @@ def whole_tiles(call: Call, config: Config, slots: int) -> Work:
     return work._replace(section=strips_per_kv_head * _largest_divisor(call.kv_heads, _LARGEST_SECTION))
 
 
-def may_split(call: Call, config: Config, work: Work, slots: int) -> bool:
+def may_split(spec: Spec, call: Call, config: Config, work: Work, slots: int) -> bool:
     """Not in a decode whose page table is so narrow that even full requests would gain less than a merge's launch."""
+    if spec.batch_invariant:
+        return bool(config["split_keys"]) and call.kv_seq > CHUNK_KEYS
     if config["split_keys"] != 1 or work.row_tiles > 1 or call.kv_seq > _NARROW_TABLE:
         return bool(config["split_keys"])
     whole_keys = ceil_div(work.items, slots) * call.kv_seq
@@ -70,6 +75,11 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
     team_size = _team_size(strips, blocks)
     longest_line = call.batch * strips * (ceil_div(call.kv_seq, block_n) + 1)
     split_waves = int(config["split_keys"]) if work.row_tiles > 1 else 0
+    has_queue = work.row_tiles > 1 and (bool(config["split_keys"]) or work.items > blocks)
+    if spec.batch_invariant:
+        chunks = work.items * ceil_div(call.kv_seq, CHUNK_KEYS)
+        split_waves = _waves_of_chunks(spec, work, chunks, blocks) if splits else 0
+        has_queue = (chunks if splits else work.items) > blocks
     cost_shift = max(0, longest_line.bit_length() - 30)
     may_stay_whole = config["split_keys"] == 1 and work.row_tiles == 1
     merge_cost = MERGE_KEYS // block_n >> cost_shift if may_stay_whole else -UNBOUNDED
@@ -86,9 +96,15 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
         cost_shift=cost_shift,
         merge_cost=merge_cost if splits else UNBOUNDED,
         split_waves=split_waves,
-        partials=(2 + split_waves) * blocks if splits else 0,
-        has_queue=work.row_tiles > 1 and (bool(config["split_keys"]) or work.items > blocks),
+        partials=(2 + split_waves) * blocks if splits else blocks * parks_slabs(spec, call),
+        has_queue=has_queue,
     )
+
+
+def _waves_of_chunks(spec: Spec, work: Work, chunks: int, blocks: int) -> int:
+    """For which a batch-invariant call's workspace has room."""
+    affordable = _CHUNK_BYTES // (4 * spec.v_dim * work.tile_rows * blocks)
+    return min(ceil_div(chunks, blocks), max(affordable, _FEWEST_WAVES), _MOST_WAVES)
 
 
 def _pool_elements(call: Call) -> int:
