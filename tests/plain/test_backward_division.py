@@ -1,5 +1,7 @@
 """How the Hopper backward pass divides a call whose config leaves that to the call."""
 
+import math
+
 import pytest
 
 from tunekit.kernels.call import Call
@@ -24,7 +26,7 @@ def test_many_short_sequences_keep_a_group_in_one_item():
 
 def test_a_few_keys_for_many_queries_are_shared_until_the_card_is_busy():
     cross = work(batch=1, heads=8, seq=8192, kv_seq=77)
-    assert 8 * cross.key_tiles * cross.query_splits >= HOPPER.sms // 2
+    assert 8 * cross.query_splits >= HOPPER.sms // 2
 
 
 def test_a_prime_group_is_folded_unevenly():
@@ -42,5 +44,5 @@ def test_a_config_that_names_a_fold_gets_it_as_far_as_the_group_goes(group, fold
 @pytest.mark.parametrize("group", [1, 3, 48])
 def test_no_split_lacks_queries_and_no_section_is_empty(seq, group):
     divided = work(batch=3, heads=2 * group, kv_heads=2, seq=seq, kv_seq=100)
-    assert 1 <= divided.query_splits <= divided.query_blocks
+    assert 1 <= divided.query_splits <= math.ceil(seq / 64)
     assert 1 <= divided.section <= 3 * 2 * divided.parts

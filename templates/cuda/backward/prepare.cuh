@@ -14,15 +14,19 @@ DEVICE bool any_in_row(const uint4 (&chunks)[CHUNKS]) {
   return __ballot_sync(ALL_LANES, bits & 0x7fff7fff) >> (lane() & ~7) & 0xff;
 }
 
-// Eight threads share a row, and all loads are issued before the first is used.
-DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
-  constexpr int ROWS_AT_ONCE = ROW_THREADS / 8, ROUNDS = BLOCK_M / ROWS_AT_ONCE;
+// Eight threads share a row. They take as many rows in a sweep as their registers hold.
+constexpr int ROWS_AT_ONCE = ROW_THREADS / 8;
+constexpr int SWEEP_ROWS = V_CHUNKS > 4 ? ROWS_AT_ONCE : V_CHUNKS > 2 ? 2 * ROWS_AT_ONCE : BLOCK_M;
+
+// All loads are issued before the first is used. Says whether one of this thread's rows is swamped.
+DEVICE bool sweep_rows(const Params& p, const QueryBlock& block, int first_row) {
+  constexpr int ROUNDS = SWEEP_ROWS / ROWS_AT_ONCE;
   const Sequence& sequence = block.sequence;
   const i64 lse_head = ((PACKED ? 0 : i64(block.batch) * p.heads) + block.head) * p.q_rows;
   uint4 out[ROUNDS][V_CHUNKS] = {}, d_out[ROUNDS][V_CHUNKS] = {};
   float lse[ROUNDS], d_lse[ROUNDS];
   UNROLL for (int round = 0; round < ROUNDS; ++round) {
-    const int query = block.top() + round * ROWS_AT_ONCE + threadIdx.x / 8, row = sequence.q_start + query;
+    const int query = block.top() + first_row + round * ROWS_AT_ONCE + threadIdx.x / 8, row = sequence.q_start + query;
     const bool exists = query < sequence.queries;
     const unsigned short* out_row = p.saved_out + block.batch * p.out_batch + block.head * p.out_head + row * p.out_row;
     const unsigned short* do_row = p.d_out + block.batch * p.d_out_batch + block.head * p.d_out_head + row * p.d_out_row;
@@ -45,7 +49,7 @@ DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
     const bool is_swamped = CAN_SWAMP && fabsf(lse[round]) > SWAMPING_LSE;
     const bool has_gradient = !CAN_SWAMP || any_in_row(d_out[round]) || d_lse[round] != 0;
     if (threadIdx.x % 8) continue;
-    const int query = round * ROWS_AT_ONCE + threadIdx.x / 8, place = Statistics::place_of(query);
+    const int query = first_row + round * ROWS_AT_ONCE + threadIdx.x / 8, place = Statistics::place_of(query);
     const bool takes_part = lse[round] != -INF && (has_gradient || !is_swamped);  // padding is spared the new sum
     has_swamped_rows |= takes_part && is_swamped;
     statistics.lse[place] = !takes_part ? INF : is_swamped ? 0.f : LOG2_E * lse[round];
@@ -55,8 +59,15 @@ DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
     statistics.delta[place] = takes_part ? (delta - d_lse[round]) * (DROPOUT ? 1 - p.dropout : 1.f) : 0.f;
     if (DROPOUT) statistics.dropout_words[place] = Dropout::of(p.dropout_seed, block.batch, block.head).row_word(block.top() + query);
   }
+  return has_swamped_rows;
+}
+
+DEVICE void write_statistics(const Params& p, const QueryBlock& block) {
+  bool has_swamped_rows = false;
+  _Pragma("unroll 1") for (int row = 0; row < BLOCK_M; row += SWEEP_ROWS) has_swamped_rows |= sweep_rows(p, block, row);
 {% if can_swamp %}
 
+  Statistics& statistics = *statistics_of(p, block.number(p));
   has_swamped_rows = __syncthreads_or(has_swamped_rows);
   if (threadIdx.x == 0) statistics.has_swamped_rows = has_swamped_rows;
   const int slab = threadIdx.x / 32 * 16;

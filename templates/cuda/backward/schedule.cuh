@@ -1,72 +1,14 @@
 // ---- Schedule -------------------------------------------------------------------------------------------------------
-// The tiles that have shares of one sum form a chain, and add them in its order. The first stores its share, and the
-// last writes the gradient, so the sum is neither zeroed nor converted by another kernel, and always has the same
-// bits. Tiles are claimed by a ticket in the chains' order, so a block waits only for blocks that already run.
-enum class Action : unsigned char {
-  only,  // there is no other share
-  first,
-  middle,
-  last,
-  unordered,  // `prepare` has zeroed the sum, and `finish` converts it
-};
-
-struct __align__(4) Link {
-  u32 number;  // of the query block or key tile
-  u32 turn;  // shares before this one
-  Action action;
-  Gradient gradient;
-  unsigned char owner;  // the warpgroup that computes dQ's first piece; the next pieces go round
-};
-
 // A warpgroup's first piece of a block's dQ. It has none if that is DQ_PIECES or more.
 DEVICE int first_piece(int owner, int group) {
   return DQ_PIECES % GROUPS == 0 ? group : group - owner + (group < owner ? GROUPS : 0);
 }
 
-DEVICE Action action_in_chain(int turn, int shares) {
-  if (shares == 1) return Action::only;
-  return turn == 0 ? Action::first : turn == shares - 1 ? Action::last : Action::middle;
+// A tile's link in the chain of its dK or dV.
+DEVICE Link link_of(const Params& p, const Tile& tile, Gradient gradient) {
+  const u32 number = key_tile_number(p, tile.sequence, tile.batch, tile.kv_head, tile.index);
+  return {number, u32(tile.part), action_in_chain(tile.part, p.parts), gradient};
 }
-
-// A work item: a tile of keys, with up to p.fold of the query heads that share them and one of p.query_splits ranges of
-// the queries. The p.parts items of the same keys form the chain of their dK and dV. The shorter ones come first, so that
-// none waits long: those with the early queries, and the one with a group's leftover heads.
-constexpr int NO_MORE_TILES = -1;  // as a tile's batch
-struct Tile {
-  int batch, kv_head, index, part;
-  Sequence sequence;
-  int has_steps;
-
-  DEVICE int first_key() const { return index * BLOCK_N; }
-  DEVICE Link link(const Params& p, Gradient gradient) const {
-    return {key_tile_number(p, sequence, batch, kv_head, index), u32(part), action_in_chain(part, p.parts), gradient};
-  }
-};
-
-// All that the consumers branch on in a step, in one word. The first three have a bit for each warpgroup.
-struct Flags {
-  u32 active : 4;  // the block sees some of its keys
-  u32 masked : 4;  // attn_mask bears on some of them
-  u32 at_edge : 4;  // some of them are out of some query's reach
-  u32 swamped : 1;  // the block has swamped rows
-  u32 ends_tile : 1, action : 3, owner : 15;
-};
-DEVICE Flags uniform(Flags flags) {
-  int word;
-  memcpy(&word, &flags, sizeof word);
-  word = uniform(word);
-  memcpy(&flags, &word, sizeof word);
-  return flags;
-}
-
-// One block of one head's queries against a tile.
-struct Step {
-  Flags flags;
-  u32 number;  // of the query block
-  int block, head;
-  float slope;
-  Dropout dropout;
-};
 
 // Walks a tile's steps: the blocks downwards, so that under a causal mask all tiles begin at the same one, and for
 // each block the folded heads.

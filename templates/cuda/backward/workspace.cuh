@@ -1,4 +1,6 @@
 // ---- Workspace ------------------------------------------------------------------------------------------------------
+constexpr int K_CHUNKS = (DIM + 63) / 64, V_CHUNKS = (V_DIM + 63) / 64;  // of 64 columns
+
 // What `prepare` works out for each query of a block. A thread's four of every 16 queries lie side by side.
 struct __align__(16) Statistics {
   float lse[BLOCK_M];  // times log2(e); +inf for a row that takes no part, which makes its weights 0

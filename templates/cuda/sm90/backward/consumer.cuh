@@ -196,13 +196,12 @@ struct Consumer {
     await_product<0>(s);
     weights.score(s);
     weights.weigh(s, rounded);
-    UNROLL for (int i = 0; i < FRAGMENTS; ++i) factors[i] = {{ "true" if score_mod and score_mod.has_slope else "SOFTCAP || DROPOUT" }} ? pack(s[2 * i], s[2 * i + 1]) : rounded[i];
+    Weights::pack_factors(s, rounded, factors);
     matmuls.await_d_out();
     matmuls.issue_dp(dp);
     matmuls.issue_dv(dv, rounded);
     await_product<1>(dp);
-    UNROLL for (int i = 0; i < SCORES; ++i) s[i] = i % 2 ? unpack(factors[i / 2]).y : unpack(factors[i / 2]).x;
-    weights.differentiate(s, dp, ds);
+    weights.differentiate(factors, dp, ds);
   }
 
   DEVICE void values_step(const Weights& weights, ValueGradient& dv) {
@@ -279,7 +278,7 @@ struct Consumer {
 
   template <int N>
   DEVICE void deliver(const Tile& tile, Gradient gradient, float (&values)[N]) {
-    const Link link = tile.link(p, gradient);
+    const Link link = link_of(p, tile, gradient);
     const Action action = Action(uniform(int(link.action)));
     const int key = tile.first_key() + 64 * group;
     UNROLL for (int piece = 0; piece * PIECE < 2 * N; ++piece) {

@@ -80,7 +80,6 @@ struct Matmuls {
   DEVICE Descriptor in_ring(const char (&ring)[SLOTS][BYTES], u32 index) const {
     return base.at(1, ring[0] - shared.k[0]).at(index, BYTES);
   }
-  static DEVICE Descriptor with_chunks(Descriptor matrix, u32 chunk_bytes) { return {matrix.low + (chunk_bytes / 16 << 16)}; }
   DEVICE Descriptor keys() const { return in_ring(shared.k, kv.index); }
   DEVICE Descriptor values() const { return in_ring(shared.v, kv.index); }
   DEVICE Descriptor queries() const { return in_ring(shared.q, q.index); }

@@ -14,12 +14,6 @@ struct Maps {
   }
 };
 
-// The box of `rows` rows from row `first` of a sequence that begins at `start` and has `length` of them.
-DEVICE Place place_of(int batch, int head, int start, int length, int first, int rows) {
-  const int2 row = RAGGED ? clipped(start + first, length - first, rows) : int2{first, 0};
-  return {row.x, row.y, head, PACKED ? 0 : batch};
-}
-
 // One thread claims the block's tiles, keeps the rings full, and tells the other warps what each step is.
 struct Producer {
   const Params& p;
@@ -63,31 +57,22 @@ struct Producer {
       tell_adders({step.number, visit.turn(), Action(step.flags.action), Gradient::dq, (unsigned char)owner});
       owner = (owner + DQ_PIECES) % GROUPS;
     }
-    if (PASS != Pass::keys) tell_adders(tile.link(p, Gradient::dv));
-    if (PASS != Pass::values) tell_adders(tile.link(p, Gradient::dk));
+    if (PASS != Pass::keys) tell_adders(link_of(p, tile, Gradient::dv));
+    if (PASS != Pass::values) tell_adders(link_of(p, tile, Gradient::dk));
   }
 
   DEVICE Step describe(const Tile& tile, const Walk& walk, Visit visit) const {
     const Action action = action_in_chain(visit.turn(), tiles_met(p, tile.sequence, tile.batch, walk.head, walk.block));
-    Step step = {};
-    step.flags.active = visit.active();
-    step.flags.masked = visit.masked();
-    step.flags.at_edge = groups_at_edge(p, tile.sequence, walk.block, tile.index);
+    Step step = Step::of(p, tile.sequence, tile.batch, walk.head, walk.block, tile.index, visit);
     step.flags.action = u32(ORDERED || action == Action::only ? action : Action::unordered);
     step.flags.owner = owner;
-    step.number = query_block_number(p, tile.sequence, tile.batch, walk.head, walk.block);
-    step.block = walk.block;
-    step.head = walk.head;
-    if (ALIBI) step.slope = LOG2_E * p.alibi_slopes[tile.batch * p.slope_stride + walk.head];
-    if (DROPOUT) step.dropout = Dropout::of(p.dropout_seed, tile.batch, walk.head);
     return step;
   }
 
   DEVICE void load_tile(const Tile& tile) {
     Barrier& full = shared.kv_slots[kv.index].claim(kv.phase);
     if (tile.has_steps) {
-      const Sequence& sequence = tile.sequence;
-      const Place place = place_of(tile.batch, tile.kv_head, sequence.kv_start, sequence.keys, tile.first_key(), BLOCK_N);
+      const Place place = tile.keys_at(tile.first_key(), BLOCK_N);
       maps.k.load(shared.k[kv.index], place, full, false);
       maps.v.load(shared.v[kv.index], place, full, false);
     } else {
@@ -100,8 +85,7 @@ struct Producer {
   // Q and dO are loaded in the order in which their buffers come free.
   template <Pass PASS>
   DEVICE void load_step(const Tile& tile, const Step& step) {
-    const Sequence& sequence = tile.sequence;
-    const Place place = place_of(tile.batch, step.head, sequence.q_start, sequence.queries, step.block * BLOCK_M, BLOCK_M);
+    const Place place = tile.queries_at(step.head, step.block * BLOCK_M, BLOCK_M);
     auto load_d_out = [&] { maps.d_out.load(shared.d_out[q.index], place, shared.do_slots[q.index].claim(q.phase), false); };
 
     if (PASS != Pass::values) load_d_out();

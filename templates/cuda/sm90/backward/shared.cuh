@@ -1,5 +1,4 @@
 // ---- Shared memory --------------------------------------------------------------------------------------------------
-constexpr int K_CHUNKS = (DIM + 63) / 64, V_CHUNKS = (V_DIM + 63) / 64;
 constexpr int Q_CHUNK = BLOCK_M * ROW, KV_CHUNK = BLOCK_N * ROW;
 // A tile is read until its epilogue, after its K and V were released; a step until the dQ of the step after it.
 constexpr int TILES = 4, STEPS = 8, LINKS = 8;

@@ -15,17 +15,12 @@ UNIT = 256  # bytes, in which the workspace is measured
 LEARNED_COPIES, MOST_COPIED_ELEMENTS = 32, 2**14  # see learned.cuh.j2
 
 
-class BackwardWork(NamedTuple):
-    """The fields of `Params` that schedule.cuh reads."""
+class Extents(NamedTuple):
+    """The fields of `Params` by which blocks, tiles and visits are numbered."""
 
     group: int
-    fold: int
-    head_parts: int
-    query_splits: int
-    parts: int
     query_blocks: int  # of a head; in a packed batch, of all its sequences
     key_tiles: int
-    section: int
     visit_batches: int  # with a mask: the sequences and heads that have a table of visits of their own
     visit_heads: int
 
@@ -33,6 +28,24 @@ class BackwardWork(NamedTuple):
     def visit_columns(self) -> int:
         """Of all tables together. A table's rows are padded to 16 bytes."""
         return self.visit_batches * self.visit_heads * 4 * ceil_div(self.query_blocks, 4)
+
+
+class BackwardWork(NamedTuple):
+    """The fields of `Params` that schedule.cuh reads."""
+
+    fold: int
+    head_parts: int
+    query_splits: int
+    parts: int
+    section: int
+
+
+class Sums(NamedTuple):
+    """Which gradients have several shares. One with a single share needs no sum."""
+
+    piece: int  # columns that are summed together
+    of_dq: bool
+    of_kv: bool
 
 
 class Offsets(NamedTuple):
@@ -44,6 +57,7 @@ class Offsets(NamedTuple):
     statistics_at: int
     dq_sums_at: int
     kv_sums_at: int
+    cells_at: int
     visits_at: int
     mask_plan_at: int
     workspace_end: int
@@ -88,35 +102,45 @@ def learned_sums(spec: Spec, call: Call) -> int:
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
     counts = StepCounts.of(spec, call, config)
     division = division_of(counts, config, target.sms)
-    section = section_of(spec, counts, division, config, target.sms)
+    return BackwardWork(*division, section_of(spec, counts, division, config, target.sms))
 
-    block_m, block_n = int(config["block_m"]), int(config["block_n"])
+
+def extents_of(spec: Spec, call: Call, block_m: int, block_n: int) -> Extents:
     blocks, tiles = ceil_div(call.seq, block_m), ceil_div(call.kv_seq, block_n)
     if spec.ragged == "packed":
         blocks, tiles = call.q_rows // block_m + call.batch, call.kv_rows // block_n + call.batch
     has_plan = call.mask_planned or plans_mask(spec, call)
     visit_batches = call.batch if (has_plan and call.mask_strides[0]) or spec.ragged else 1
     visit_heads = call.heads if has_plan and call.mask_strides[1] else 1
-    return BackwardWork(call.group, *division, blocks, tiles, section, visit_batches, visit_heads)
+    return Extents(call.group, blocks, tiles, visit_batches, visit_heads)
 
 
-def workspace(spec: Spec, call: Call, config: Config, work: BackwardWork) -> Offsets:
-    block_m, block_n, columns = int(config["block_m"]), int(config["block_n"]), piece(spec, config)
+def workspace(
+    spec: Spec,
+    call: Call,
+    block_m: int,
+    block_n: int,
+    extents: Extents,
+    sums: Sums,
+    counter_bytes: int = 4,
+    cell_bytes: int = 0,
+) -> Offsets:
+    """The counters are the ticket and any others of the family's own, and the cells are any stored P and dS."""
     batches = 1 if spec.ragged == "packed" else call.batch
-    blocks = batches * call.heads * work.query_blocks
-    # A gradient with one share needs no sum.
-    dq_slabs = blocks * block_m // 64 if call.kv_seq > block_n else 0
-    kv_slabs = batches * call.kv_heads * work.key_tiles * block_n // 64 if work.parts > 1 else 0
-    k_pieces, v_pieces = ceil_div(spec.dim, columns), ceil_div(spec.v_dim, columns)
+    blocks = batches * call.heads * extents.query_blocks
+    dq_slabs = blocks * block_m // 64 if sums.of_dq else 0
+    kv_slabs = batches * call.kv_heads * extents.key_tiles * block_n // 64 if sums.of_kv else 0
+    k_pieces, v_pieces = ceil_div(spec.dim, sums.piece), ceil_div(spec.v_dim, sums.piece)
     sizes = (
-        4,
+        counter_bytes,
         4 * dq_slabs * k_pieces,
         4 * kv_slabs * (k_pieces + v_pieces),
         4 * (CELL * CELL * summed_mask_cells(spec, call) + learned_sums(spec, call)),
         blocks * statistics_bytes(spec, block_m),
         4 * dq_slabs * 64 * spec.dim,
         4 * kv_slabs * 64 * (spec.dim + spec.v_dim),
-        4 * work.visit_columns * (work.key_tiles + 1) if spec.mask else 0,
+        cell_bytes,
+        4 * extents.visit_columns * (extents.key_tiles + 1) if spec.mask else 0,
         PlanLayout.of(spec, call).bytes if plans_mask(spec, call) else 0,
     )
     return Offsets(*accumulate(ceil_div(size, UNIT) for size in sizes))

@@ -56,8 +56,8 @@ def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:
 def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[str]:
     call = Call.typical(problem)
     work = divide(problem.spec, call, config, target)
-    if int(config["fold_heads"]) > work.group:
-        yield f"fold_heads={work.group} folds as many heads"
+    if int(config["fold_heads"]) > call.group:
+        yield f"fold_heads={call.group} folds as many heads"
     for knob in FROM_THE_CALL:
         unpinned = ChainMap({knob: FROM_THE_CALL[knob]}, cast(dict[str, Value], config))
         if config[knob] and work == divide(problem.spec, call, unpinned, target):

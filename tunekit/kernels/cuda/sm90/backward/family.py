@@ -5,36 +5,31 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.backward import parts
 from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import (
-    LEARNED_COPIES,
-    MOST_COPIED_ELEMENTS,
-    UNIT,
     BackwardWork,
+    Extents,
     Offsets,
+    Sums,
     divide,
+    extents_of,
     piece,
-    plans_mask,
-    summed_mask_cells,
     workspace,
 )
-from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step
-from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy, needs_copy, suits_copy_engine
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
-from tunekit.kernels.functions.learned import learned_elements, learned_loads
-from tunekit.kernels.functions.source import score_constants
-from tunekit.kernels.launch import Launch, Pointer, Step, Struct, TensorMap
+from tunekit.kernels.functions.learned import learned_loads
+from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
 MAX_DIM = 256
-_ROW_THREADS = 256  # of `prepare`
-_OWN_FIELDS = (*BackwardWork._fields, *Offsets._fields, "bias_has_map")
+_OWN_FIELDS = (*Extents._fields, *BackwardWork._fields, *Offsets._fields, "bias_has_map")
 
 
 class CudaSm90Backward(Family):
@@ -42,10 +37,7 @@ class CudaSm90Backward(Family):
     name = "cuda_sm90_backward"
     language = "cuda"
     operation = "backward"
-    features = frozenset(
-        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
-        | {"mask_gradient"}
-    )
+    features = parts.FEATURES
     template = TEMPLATES / "cuda/sm90/backward/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm90_backward.yaml"
     knobs = (
@@ -74,18 +66,7 @@ class CudaSm90Backward(Family):
             yield "cuda_sm90_backward needs a Hopper GPU (sm_90)"
         if max(spec.dim, spec.v_dim) > MAX_DIM:
             yield f"head dims go up to {MAX_DIM}"
-        if spec.dim % 8 or spec.v_dim % 8:
-            yield "head dims must be multiples of 8"
-        if spec.mask and spec.ragged == "packed":
-            yield "a packed batch takes no mask"
-        if spec.mask_gradient and spec.softcap:
-            yield "under a softcap, dS is not the mask's gradient"
-        if spec.mask_gradient == "keys_summed":
-            yield "a mask's gradient must vary along the keys"
-        if spec.mask_gradient == "summed" and spec.deterministic:
-            yield "a mask's gradient is summed in any order"
-        if spec.deterministic and learned_loads(spec.score_mod):
-            yield "what a score_mod learns is summed in any order"
+        yield from parts.unsupported(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         if spec.deterministic and config["dq_sum"] != "ordered":
@@ -121,30 +102,16 @@ class CudaSm90Backward(Family):
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         registers = REGISTERS[int(config["block_n"])]
-        return {
-            **{
-                name: getattr(spec, name)
-                for name in ("dim", "v_dim", "dtype", "ragged", "mask", "mask_gradient", "paged")
-            },
-            **{name: name in spec.features for name in ("causal", "window", "alibi", "softcap", "dropout")},
+        return parts.constants(self, spec, _OWN_FIELDS) | {
             **{name: config[name] for name in ("block_m", "block_n", "stages", "kv_stages", "ds_stages", "dq_lag")},
             **{name: config[name] for name in ("schedule", "pipelined", "ping_pong")},
-            "additive": spec.additive,
             "stages_bias": stages_bias(spec, config, target),
-            "can_swamp": spec.can_swamp,
             "ordered": config["dq_sum"] == "ordered",
             "staged": config["dq_staged"],
             "piece": piece(spec, config),
             "edge_maps": any(2 * dim > ROW and 2 * dim % ROW > 0 for dim in (spec.dim, spec.v_dim)),
-            "ptx_type": "f16" if spec.dtype == "fp16" else "bf16",
-            "params": declarations(self, spec, _OWN_FIELDS),
-            "score_mod": score_constants(spec.score_mod, "cuda"),
-            "learned_copies": LEARNED_COPIES,
-            "most_copied_elements": MOST_COPIED_ELEMENTS,
             "producer_registers": registers.producer,
             "consumer_registers": registers.consumer,
-            "plan_warps": PLAN_WARPS,
-            "row_threads": _ROW_THREADS,
             "shared_bytes": shared_bytes(spec, config, target),
         }
 
@@ -153,52 +120,33 @@ class CudaSm90Backward(Family):
         wants_a_copy = variant.constants["stages_bias"] and needs_copy(spec, call)
         if wants_a_copy and (launch := launch_with_copy(variant, binary, call)):
             return launch
-        work = divide(spec, call, config, variant.target)
-        space = workspace(spec, call, config, work)
-        struct = params(variant, call, (*work, *space, suits_copy_engine(spec, call)))
-        needs_plan = plans_mask(spec, call)
-        if needs_plan:
-            struct = struct.redirected("mask_plan", Pointer("workspace", UNIT * space.mask_plan_at))
+        block_m, block_n = int(config["block_m"]), int(config["block_n"])
+        work, extents = divide(spec, call, config, variant.target), extents_of(spec, call, block_m, block_n)
+        sums = Sums(piece(spec, config), of_dq=call.kv_seq > block_n, of_kv=work.parts > 1)
+        space = workspace(spec, call, block_m, block_n, extents, sums)
+        struct = parts.struct(variant, call, space, (*extents, *work, *space, suits_copy_engine(spec, call)))
 
         batches = 1 if spec.ragged == "packed" else call.batch
-        query_blocks = (batches * call.heads * work.query_blocks, 1, 1)
-        grid = (min(sms, batches * call.kv_heads * work.parts * work.key_tiles), 1, 1)
-        arguments: list[TensorMap | Struct] = [*_tensor_maps(variant, call, batches), struct]
-        steps = [plan_step(variant, call, struct)] if needs_plan else []
-        if spec.mask:
-            steps.append(Step("list_visits", (work.visit_columns, 1, 1), 32, 0, (struct,), early=True))
-        steps += [
-            Step("prepare", query_blocks, _ROW_THREADS, 0, (struct,), early=True),
-            Step("attention", grid, 2 * int(config["block_n"]) + 128, binary.shared_bytes, arguments, early=True),
-        ]
-        if config["dq_sum"] == "unordered" and call.kv_seq > int(config["block_n"]):
-            steps.append(Step("finish", query_blocks, 2 * int(config["block_m"]), 0, (struct,), early=True))
-        if cells := summed_mask_cells(spec, call):
-            grid = (ceil_div(32 * cells, _ROW_THREADS), 1, 1)
-            steps.append(Step("finish_mask_gradient", grid, _ROW_THREADS, 0, (struct,), early=True))
-        if elements := learned_elements(spec.score_mod, call.numbers):
-            grid = (ceil_div(elements, _ROW_THREADS), 1, 1)
-            steps.append(Step("finish_learned", grid, _ROW_THREADS, 0, (struct,), early=True))
-        return Launch(steps, space.bytes)
+        grid = (min(sms, batches * call.kv_heads * work.parts * extents.key_tiles), 1, 1)
+        arguments = (*_tensor_maps(variant, call), struct)
+        steps = parts.first_steps(variant, call, extents, struct)
+        steps.append(Step("attention", grid, 2 * block_n + 128, binary.shared_bytes, arguments, early=True))
+        if config["dq_sum"] == "unordered" and sums.of_dq:
+            steps.append(Step("finish", parts.query_grid(spec, call, extents), 2 * block_m, 0, (struct,), early=True))
+        return Launch([*steps, *parts.last_steps(spec, call, struct)], space.bytes)
 
 
-def _tensor_maps(variant: Variant, call: Call, batches: int) -> list[TensorMap]:
+def _tensor_maps(variant: Variant, call: Call) -> list[TensorMap]:
     """The maps of Q, K, V and dO, then any edge maps, then any of the bias."""
     spec, block_m, block_n = variant.spec, int(variant.config["block_m"]), int(variant.config["block_n"])
-    queries, keys = (batches, call.heads, call.q_rows), (batches, call.kv_heads, call.kv_rows)
-    tensors = (
-        ("q", queries, spec.dim, call.q_strides, block_m),
-        ("k", keys, spec.dim, call.k_strides, block_n),
-        ("v", keys, spec.v_dim, call.v_strides, block_n),
-        ("d_out", queries, spec.v_dim, call.d_out_strides, block_m),
-    )
+    q, k, v, d_out = parts.matrices(spec, call)
     maps = []
     for is_edge in (False, True) if variant.constants["edge_maps"] else (False,):
-        for name, shape, dim, strides, rows in tensors:
-            width = 2 * dim % ROW or ROW if is_edge else min(2 * dim, ROW)
-            maps.append(rows_map(name, 2, (*shape, dim), strides, (rows, width), bool(spec.ragged)))
+        for (name, shape, strides), rows in ((q, block_m), (k, block_n), (v, block_n), (d_out, block_m)):
+            width = 2 * shape[3] % ROW or ROW if is_edge else min(2 * shape[3], ROW)
+            maps.append(rows_map(name, 2, shape, strides, (rows, width), bool(spec.ragged)))
     if variant.constants["stages_bias"]:
-        bias = rows_map("mask", 2, (*queries, call.kv_seq), call.mask_strides[:3], (block_m, ROW), ragged=False)
+        bias = rows_map("mask", 2, (*q.shape[:3], call.kv_seq), call.mask_strides[:3], (block_m, ROW), ragged=False)
         maps.append(bias._replace(any_address=True) if suits_copy_engine(spec, call) else maps[0])
     return maps
 
