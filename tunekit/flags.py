@@ -23,8 +23,8 @@ _REQUEST_GROUP = re.compile(r"(?:(\d{1,10})x)?(\d{1,10})/(\d{1,10})")
 # switch    true or false                      choice  one of the flag's `choices`
 # positive  a number; 0 is off                 share   a number from 0 to 1; 0 is off
 # axes      some letters of `MASK_AXES`        requests  groups such as "2x1024/4096 62x1/2048"
-# digest    names a traced function
-Kind = Literal["size", "side", "switch", "choice", "positive", "share", "axes", "requests", "digest"]
+# digest    names a traced function            count   a whole number; 0 is off
+Kind = Literal["size", "count", "side", "switch", "choice", "positive", "share", "axes", "requests", "digest"]
 
 
 class Requests(NamedTuple):
@@ -50,6 +50,8 @@ class Flag(NamedTuple):
         match self.kind:
             case "size":
                 return _whole_number(name, value, least=1)
+            case "count":
+                return _whole_number(name, value, least=0) or None
             case "side":
                 side = _whole_number(name, value, least=-1)
                 return None if side == -1 else side

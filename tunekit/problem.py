@@ -49,11 +49,12 @@ class Spec(NamedTuple):
     latent: bool = False
     block_mask: tuple[int, int] | None = None  # the queries and keys of a `BlockMask`'s blocks
     mask_mod: str | None = None
+    shared_prefix: bool = False  # no feature, but a hint that changes no result: a family may ignore it
 
     @property
     def features(self) -> frozenset[str]:
         """The names of those that are on. A ragged batch goes by its kind, "packed" or "padded"."""
-        names = [name for name in self._field_defaults if getattr(self, name)]
+        names = [name for name in self._field_defaults if getattr(self, name) and name != "shared_prefix"]
         if self.block_mask:  # "mask" means a tensor
             names.remove("mask")
         return frozenset(str(self.ragged) if name == "ragged" else name for name in names)
@@ -140,6 +141,7 @@ class Problem:
     mask_rows: Annotated[int | None, Flag("size", "With --mask blocks: a block's queries. Default: 128.")] = None
     mask_keys: Annotated[int | None, Flag("size", "With --mask blocks: a block's keys. Default: 128.")] = None
     mask_mod: Annotated[str | None, Flag("digest", "With --mask blocks: the mask_mod, by its digest.")] = None
+    shared_prefix: Annotated[int | None, Flag("count", "With --page: the leading keys that all requests share.")] = None
 
     @classmethod
     def of(cls, **flags: Any) -> "Problem":
@@ -230,6 +232,8 @@ class Problem:
     def bytes_moved(self) -> int:
         """Q, K, V and the output once each, and in a backward pass their gradients too. A latent V is part of K."""
         spec, (queries, keys) = self.spec, self.tokens
+        if shared := self.shared_prefix:
+            keys = shared + sum(group.entries * max(group.keys - shared, 0) for group in self.groups)
         of_queries = queries * self.heads * (self.dim * spec.qk_bytes + self.v_dim * 2)
         of_keys = keys * self.kv_heads * (self.dim * spec.k_bytes + (0 if self.latent else self.v_dim * spec.v_bytes))
         return (of_queries + of_keys) * (2 if self.backward else 1)
@@ -275,7 +279,7 @@ _IS_SWITCH = [Spec._field_defaults.get(name) is False for name in Spec._fields]
 
 # A flag that is on, and the one that it has no meaning without.
 _NEEDS = {"deterministic": "backward", "mask_axes": "mask", "mask_hidden": "mask", "kv_dtype": "page"}
-_NEEDS |= {"mask_gradient": "backward", "latent": "page"}
+_NEEDS |= {"mask_gradient": "backward", "latent": "page", "shared_prefix": "page"}
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 _EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
 # Dropout and a score_mod know a token's place in the batch, and the keys that a mask hides move the others.
@@ -290,6 +294,13 @@ def resized(problem: Problem, seq: int, kv_seq: int, layout: str) -> Problem:
     for name in _CACHED_BY_SIZE:
         attributes.pop(name, None)
     return other
+
+
+def check_shared_prefix(keys: int, page: int, most_keys: int) -> None:
+    if keys > most_keys:
+        raise TunekitError(f"shared_prefix is {keys}, but a request's pages hold at most {most_keys} keys")
+    if keys % page:
+        raise TunekitError(f"shared_prefix must be whole pages, but {keys} is no multiple of the page size {page}")
 
 
 def _fill_in_sizes(values: dict[str, Any]) -> None:
@@ -347,6 +358,10 @@ def _reconcile_features(values: dict[str, Any]) -> None:
         raise TunekitError("mask_gradient needs an additive mask")
     if values.get("latent") and values["v_dim"] >= values["dim"]:
         raise TunekitError(f"latent needs a v_dim below dim ({values['dim']}): V is the first columns of K")
+    if values.get("shared_prefix"):
+        check_shared_prefix(values["shared_prefix"], values["page"], values["kv_seq"])
+    if values.get("batch_invariant"):  # where the keys are divided must not depend on the other requests
+        values["shared_prefix"] = None
     if values.get("causal"):
         values["window_right"] = None
     if values.get("mask_axes") == "bqk":

@@ -32,6 +32,7 @@ _METAVARS = {
     "digest": "DIGEST",
     "size": "N[,N]",
     "side": "N[,N]",
+    "count": "N[,N]",
     "positive": "X",
     "share": "X",
     "axes": "AXES",

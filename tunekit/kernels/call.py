@@ -50,6 +50,7 @@ class Call(NamedTuple):
     page_size: Annotated[int, "paged"] = 0
     pages: Annotated[int, "paged"] = 0  # of the pool
     page_table_stride: Annotated[int, "paged"] = 0
+    shared_prefix: Annotated[int, "shared_prefix"] = 0  # keys, in whole pages, which all requests that long share
     d_out_strides: Annotated[Strides, "backward"] = (0, 0, 0)  # may be 0 on any axis
     dq_strides: Annotated[Strides, "backward"] = (0, 0, 0)
     dk_strides: Annotated[Strides, "backward"] = (0, 0, 0)
@@ -96,7 +97,8 @@ class Call(NamedTuple):
         if p.page:
             width = ceil_div(p.kv_seq, p.page)
             pages = sum(group.entries * ceil_div(group.keys, p.page) for group in p.groups)
-            return call._replace(kv_seq=width * p.page, page_size=p.page, pages=pages, page_table_stride=width)
+            call = call._replace(kv_seq=width * p.page, page_size=p.page, pages=pages, page_table_stride=width)
+            return call._replace(shared_prefix=p.shared_prefix or 0)
         if p.mask_gradient:
             call = call._replace(d_mask_strides=mask_strides_of(p.mask_shape, ALIGNMENT // p.spec.mask_bytes))
         if p.backward:

@@ -9,6 +9,7 @@ from tunekit.table import Table
 from tunekit.table.files import TableSource
 
 _TYPES: dict[object, str] = {
+    int: "SymInt",
     float: "float",
     float | None: "float?",
     int | None: "int?",

@@ -27,7 +27,7 @@ def parse_value(name: str, text: str, flag: Flag | None = None) -> Any:
 
     flag = flag or FLAGS[name]
     value: Any = word
-    if flag.kind in ("size", "side"):
+    if flag.kind in ("size", "side", "count"):
         if re.fullmatch(r"[1-9]\d{0,2}( \d{3})+", text.strip()) and _could_be_a_list(text.split()):
             raise TunekitError(f"{word!r:.40} could be one number or a list: write one size, with no space")
         value = _size(name, word)

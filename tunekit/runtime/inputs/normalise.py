@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
+from tunekit.problem import check_shared_prefix
 from tunekit.runtime.inputs.invariance import is_invariant
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets, present
@@ -38,6 +39,8 @@ def normalised(given: Operands, settings: Settings) -> tuple[Operands, Settings,
         given = given._replace(page_table=_page_table(given))
         batch, width = given.page_table.shape  # type: ignore[union-attr]
         longest = (longest[0], width * k.shape[1])
+        if settings.shared_prefix:
+            check_shared_prefix(settings.shared_prefix, k.shape[1], longest[1])
     dim = q.shape[-1]
     if dim != k.shape[-1]:
         raise TunekitError(f"query and key must have one head dim, not {dim} and {k.shape[-1]}")

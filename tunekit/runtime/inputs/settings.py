@@ -42,6 +42,7 @@ class Settings(NamedTuple):
     mask_mod: str | None = None  # a digest
     mask_rows: int | None = None  # the size of a `BlockMask`'s blocks
     mask_keys: int | None = None
+    shared_prefix: int = 0
 
     @classmethod
     def of(cls, problem: Problem) -> "Settings":
@@ -58,6 +59,7 @@ class Settings(NamedTuple):
             mask_gradient=problem.mask_gradient,
             mask_rows=problem.mask_rows,
             mask_keys=problem.mask_keys,
+            shared_prefix=problem.shared_prefix or 0,
         )
 
     @property
@@ -169,6 +171,7 @@ def _plain(settings: Settings) -> Settings:
         max_seqlens=_pair("max_seqlen_q and max_seqlen_k", settings.max_seqlens, shortest),
         deterministic=None if settings.deterministic is None else bool(settings.deterministic),
         batch_invariant=None if settings.batch_invariant is None else bool(settings.batch_invariant),
+        shared_prefix=whole_number("shared_prefix", settings.shared_prefix),
     )
 
 
@@ -176,6 +179,12 @@ def _number(name: str, value: Any) -> float:
     if isinstance(value, (int, float)) or (hasattr(value, "__float__") and not getattr(value, "is_cuda", False)):
         return float(value)
     raise TunekitError(f"{name} must be a number on the host, not {type(value).__name__}")
+
+
+def whole_number(name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not _is_whole(value) or value < 0:
+        raise TunekitError(f"{name} must be a whole number on the host, at least 0, not {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
 
 
 def _pair(name: str, values: Any, least: int | None) -> tuple[Any, Any] | None:
