@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tunekit.errors import TunekitError
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.dispatch import explanation_of, serve, serve_anew, serve_into
+from tunekit.runtime.dispatch import explanation_of, serve, serve_anew
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key
+from tunekit.runtime.paged import rows_of, serve_paged
 from tunekit.runtime.routes import known
 from tunekit.table.files import TableSource
 
@@ -138,6 +138,7 @@ def attention_paged(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     batch_invariant: bool | None = None,
+    shared_prefix: int = 0,
     return_lse: bool = False,
     out: Tensor | None = None,
     table: TableSource | None = None,
@@ -150,53 +151,16 @@ def attention_paged(
     page_table         int32, (batch, most pages): each request's pages, in order. Unused ones may hold anything
     kv_lengths         int32, (batch,): each request's keys, the new tokens among them
     k_scale, v_scale   for a float8_e4m3fn cache: one factor, or fp32 ones for each K/V head
+    shared_prefix      the leading keys, in whole pages, that all requests have in common. It changes only the speed
     out                receives the output
 
     The host reads no tensor. The log-sum-exp is (batch, heads, length), or (heads, total).
     """
-    rows, longest = _paged_rows(q, page_table, cu_seqlens_q, max_seqlen_q)
     given = (
-        rows, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table
+        q, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table
     )  # fmt: skip
-    window_size, longest = as_key(window_size), as_key(longest)
-    settings = (
-        0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table,
-        None, batch_invariant,
-    )  # fmt: skip
-    if out is not None:
-        _check_out(out, q, v_cache)
-    in_place = out is not None and out.is_contiguous() and not is_dynamo_compiling()
-    result: Any = serve_into(out.flatten(0, -3), given, settings) if in_place else traced_or_served(given, settings)  # type: ignore[union-attr]
-
-    output, lse = result if return_lse else (result, None)
-    if rows is not q:
-        output = output.unflatten(0, q.shape[:2])
-        lse = None if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1)
-    if out is not None:
-        output = out if in_place else out.copy_(output)
-    return (output, lse) if return_lse else output
-
-
-def _paged_rows(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any) -> tuple[Tensor, tuple[int, int]]:
-    """The queries as (total, heads, dim), and `Settings.max_seqlens`."""
-    for name, tensor in (("q", q), ("page_table", page_table)):
-        if not isinstance(tensor, Tensor):
-            raise TunekitError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if offsets is not None:
-        if q.ndim != 3 or longest is None:
-            raise TunekitError(f"cu_seqlens_q needs max_seqlen_q, and q as (total, heads, dim); q is {tuple(q.shape)}")
-        return q, (longest, 0)
-    if q.ndim != 4:
-        raise TunekitError(f"without cu_seqlens_q, q must be (batch, length, heads, dim), not {tuple(q.shape)}")
-    if page_table.ndim == 2 and page_table.shape[0] != q.shape[0]:
-        raise TunekitError(f"q has {q.shape[0]} requests, but page_table has {page_table.shape[0]}")
-    return q.flatten(0, 1), (q.shape[1], 0)
-
-
-def _check_out(out: Tensor, q: Tensor, v_cache: Tensor) -> None:
-    shape = (*q.shape[:-1], v_cache.shape[-1]) if isinstance(v_cache, Tensor) and v_cache.ndim else q.shape
-    if not isinstance(out, Tensor) or out.shape != shape or out.dtype != q.dtype or out.device != q.device:
-        raise TunekitError(f"out must be a {q.dtype} tensor of shape {tuple(shape)} on {q.device}")
+    options = is_causal, scale, softcap, return_lse, batch_invariant, max_seqlen_q, shared_prefix, window_size, table
+    return serve_paged(given, options, out)
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:
@@ -223,7 +187,7 @@ def split_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Oper
     if packed:
         named["max_seqlens"] = (named["max_seqlen_q"], named["max_seqlen_k"])
     if paged:
-        rows, longest = _paged_rows(named["q"], named["page_table"], named["q_lengths"], named["max_seqlen_q"])
+        rows, longest = rows_of(named["q"], named["page_table"], named["q_lengths"], named["max_seqlen_q"])
         named |= {"q": rows, "max_seqlens": longest, "align": "bottom_right", "enable_gqa": True}
     return Operands._make(map(named.get, Operands._fields)), Settings._make(map(named.get, Settings._fields))
 

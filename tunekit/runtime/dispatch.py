@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime import new_lengths, routes
 from tunekit.runtime.autograd import with_gradients
 from tunekit.runtime.eligibility import (
@@ -24,7 +23,6 @@ from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
-from tunekit.runtime.launch.plan import Plan
 from tunekit.runtime.planning import plan_for, plan_for_training
 from tunekit.runtime.policy import OBSERVERS, Policy, chooser_for, current_policy, keep_route
 from tunekit.runtime.routes import Route, Run, Tensors, known
@@ -46,19 +44,6 @@ def serve_anew(tensors: Tensors, settings: Fields) -> Any:
     (_, tally, run), operands = _first_route(tensors, settings)
     tally.calls += 1
     return run(*operands)
-
-
-def serve_into(out: Tensor, given: Tensors, settings: Fields) -> Result:
-    """`serve`, with the output written to a tensor that has its shape and dtype."""
-    (_, tally, run), operands = route_of(given, settings)
-    tally.calls += 1
-    plan = getattr(run, "__self__", None)  # a route holds a plan's bound method, which is quicker to call
-    if isinstance(plan, Plan) and out.stride() == plan.results[0].strides and out.data_ptr() % ALIGNMENT == 0:
-        others = [result.empty(out.device) for result in plan.results[1:]]
-        plan.into([out, *others], operands)
-        return (out, *others) if others else out  # type: ignore[return-value]
-    result = run(*operands)
-    return out.copy_(result) if isinstance(result, Tensor) else (out.copy_(result[0]), result[1])
 
 
 def route_of(given: Tensors, settings: Fields) -> tuple[Route, Tensors]:

@@ -16,7 +16,7 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
 from tunekit.runtime.launch.arguments import Arguments
 from tunekit.runtime.launch.driver import as_pointer, index_of, load_kernel
-from tunekit.runtime.launch.plan import Plan
+from tunekit.runtime.launch.plan import Layout, Plan
 from tunekit.runtime.launch.raw_calls import LaunchArguments, call_again, driver_function, launch_config
 from tunekit.runtime.torch_private import current_device, current_stream, empty_on_current_gpu
 
@@ -62,9 +62,14 @@ class DevicePlan(Plan):
         check_layout(binary, launch)
         self._steps, self.workspace_bytes = launch
         self._arguments = Arguments(launch.steps, self.tensor_names)
-        self._allocations = [(result.padded_shape, result.strides, result.dtype) for result in self.results]
+        self._allocations = [result.allocation for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
         self._launch_kernel = driver_function("cuLaunchKernelEx", may_wait=True)
+
+    def viewed_as(self, results: tuple[Layout, ...]) -> Plan:
+        other: Any = super().viewed_as(results)
+        other._allocations = [result.allocation for result in results]
+        return other  # type: ignore[no-any-return]
 
     def __call__(self, q: Any, k: Any, v: Any, *others: Any) -> Any:
         if current_device() != self._index:

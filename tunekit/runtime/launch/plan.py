@@ -1,5 +1,6 @@
 """A variant made ready for one call shape. The tuner times the very plans that production runs."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,15 +26,15 @@ class Layout(NamedTuple):
     padding: int = 0  # elements after each row, the last one too, that a kernel may write
 
     @property
-    def padded_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-1], self.shape[-1] + self.padding)
+    def allocation(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        return (*self.shape[:-1], self.shape[-1] + self.padding), self.strides, self.dtype
 
     def without_padding(self, tensor: Tensor) -> Tensor:
         return tensor[..., : self.shape[-1]] if self.padding else tensor
 
     def empty(self, device: torch.device | str) -> Tensor:
-        shape = self.padded_shape if self.padding else self.shape
-        return self.without_padding(torch.empty_strided(shape, self.strides, dtype=self.dtype, device=device))
+        shape, strides, dtype = self.allocation
+        return self.without_padding(torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
 
 class Plan(ABC):
@@ -54,6 +55,12 @@ class Plan(ABC):
     def repeats_exactly(self) -> bool:
         """Whether equal inputs give equal bits. An ordinary backward pass adds in any order."""
         return not self.variant.spec.backward or self.variant.spec.deterministic
+
+    def viewed_as(self, results: tuple[Layout, ...]) -> "Plan":
+        """A plan that gives the same memory other shapes."""
+        other = copy.copy(self)
+        other.results = results
+        return other
 
     @abstractmethod
     def into(

@@ -51,7 +51,7 @@ class Outputs:
 
     def __init__(self, plan: Plan, side: Side) -> None:
         device = plan.device
-        self._placed = [Isolated(r.padded_shape, r.strides, r.dtype, device, side, ALIGNMENT) for r in plan.results]
+        self._placed = [Isolated(*result.allocation, device, side, ALIGNMENT) for result in plan.results]
         self.results = [r.without_padding(placed.tensor) for r, placed in zip(plan.results, self._placed, strict=True)]
         self.workspace = None
         if plan.workspace_bytes:

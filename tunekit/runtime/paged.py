@@ -1,0 +1,144 @@
+"""A call of `attention_paged`, whose queries may have a batch axis, and whose output may have a place already.
+
+Kernels take packed queries. Making the views to and fro would take a third of a repeated call's host time, so where
+a kernel can use the caller's memory as it is, the call gets a route of its own that makes none.
+"""
+
+import operator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.call import ALIGNMENT
+from tunekit.runtime.dispatch import route_of
+from tunekit.runtime.inputs.layout import is_ordinary
+from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.inputs.settings import Result, Settings, as_key, whole_number
+from tunekit.runtime.launch.plan import Layout, Plan
+from tunekit.runtime.policy import current_policy, keep_route
+from tunekit.runtime.routes import Run, Tensors, known
+
+Options = tuple[Any, ...]  # the arguments that are no tensors, in the order in which `_packed` unpacks them
+
+
+def serve_paged(given: Tensors, options: Options, out: Tensor | None) -> Any:
+    """`given` are the fields of `Operands`, with the queries as the caller has them."""
+    if is_dynamo_compiling():
+        from tunekit.runtime.compiled import traced
+
+        operands, settings = _packed(given, options, out)
+        return _as_asked(traced(operands, settings), given[0], out)
+    _, _, _, _, _, longest, shared_prefix, window, _ = options
+    # 2.0 would find what was kept for 2, and so escape its check.
+    signature = options, type(longest), type(shared_prefix), as_key(window)
+    tensors = given if out is None else (*given, out)
+    if route := known(tensors, signature):
+        _, tally, run = route
+        tally.calls += 1
+        return run(*tensors)
+
+    policy, (operands, settings) = current_policy(), _packed(given, options, out)
+    route, accepted = route_of(operands, settings)
+    _, tally, run = route
+    tally.calls += 1
+    is_unchanged = all(map(operator.is_, accepted, operands))
+    if not (is_unchanged and (direct := _without_views(run, given[0], operands.q, out))):
+        return _as_asked(run(*accepted), given[0], out)
+    if _can_be_kept(options):
+        keep_route(policy, tensors, signature, tally, direct)
+    return direct(*tensors)
+
+
+def rows_of(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any) -> tuple[Tensor, tuple[int, int]]:
+    """The queries as (total, heads, dim), and `Settings.max_seqlens`."""
+    for name, tensor in (("q", q), ("page_table", page_table)):
+        if not isinstance(tensor, Tensor):
+            raise TunekitError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if offsets is not None:
+        if q.ndim != 3 or longest is None:
+            raise TunekitError(f"cu_seqlens_q needs max_seqlen_q, and q as (total, heads, dim); q is {tuple(q.shape)}")
+        return q, (longest, 0)
+    if q.ndim != 4:
+        raise TunekitError(f"without cu_seqlens_q, q must be (batch, length, heads, dim), not {tuple(q.shape)}")
+    if page_table.ndim == 2 and page_table.shape[0] != q.shape[0]:
+        raise TunekitError(f"q has {q.shape[0]} requests, but page_table has {page_table.shape[0]}")
+    return q.flatten(0, 1), (q.shape[1], 0)
+
+
+def _packed(given: Tensors, options: Options, out: Tensor | None) -> tuple[Operands, Settings]:
+    is_causal, scale, softcap, return_lse, batch_invariant, longest, shared_prefix, window, table = options
+    operands: Any = Operands(*given)
+    rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, longest)
+    if out is not None:
+        _check_out(out, operands.q, operands.v)
+    settings = Settings(
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=True,
+        window_size=as_key(window),
+        softcap=softcap,
+        align="bottom_right",
+        return_lse=return_lse,
+        max_seqlens=as_key(max_seqlens),
+        table=table,
+        batch_invariant=batch_invariant,
+        shared_prefix=whole_number("shared_prefix", shared_prefix),
+    )
+    return operands._replace(q=rows), settings
+
+
+def _can_be_kept(options: Options) -> bool:
+    """Not with a list, nor with a tensor that stands for a number and may be changed in place."""
+    *numbers, window, _ = options
+    return not isinstance(as_key(window), list) and all(isinstance(each, int | float | None) for each in numbers)
+
+
+def _check_out(out: Tensor, q: Tensor, v_cache: Tensor) -> None:
+    shape = (*q.shape[:-1], v_cache.shape[-1]) if isinstance(v_cache, Tensor) and v_cache.ndim else q.shape
+    if not isinstance(out, Tensor) or out.shape != shape or out.dtype != q.dtype or out.device != q.device:
+        raise TunekitError(f"out must be a {q.dtype} tensor of shape {tuple(shape)} on {q.device}")
+
+
+def _as_asked(result: Result, q: Tensor, out: Tensor | None) -> Result:
+    """The result of packed queries, with the axes of `q` and in `out`."""
+    output, lse = result if isinstance(result, tuple) else (result, None)
+    if q.ndim == 4:
+        output = output.unflatten(0, q.shape[:2])
+        lse = None if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+    if out is not None:
+        output = out.copy_(output)
+    return output if lse is None else (output, lse)
+
+
+def _without_views(run: Run, q: Tensor, rows: Tensor, out: Tensor | None) -> Run | None:
+    """What gives the same as `_as_asked`, for the caller's own tensors. None unless `run` is no more than a kernel."""
+    plan = getattr(run, "__self__", None)  # a route holds a plan's bound method, which is quicker to call
+    if not isinstance(plan, Plan) or rows.data_ptr() != q.data_ptr():
+        return None
+    if q.ndim == 4:
+        plan = plan.viewed_as(tuple(_with_batch_axis(result, *q.shape[:2]) for result in plan.results))
+    if out is None:
+        return plan.__call__
+    return partial(_into_last, plan) if is_ordinary(out) and out.is_contiguous() else None
+
+
+def _with_batch_axis(result: Layout, batch: int, length: int) -> Layout:
+    if result.name == "lse":
+        heads, total = result.shape
+        return result._replace(shape=(batch, heads, length), strides=(length, total, 1))
+    strides = (length * result.strides[0], *result.strides)
+    return result._replace(shape=(batch, length, *result.shape[1:]), strides=strides)
+
+
+def _into_last(plan: Plan, *tensors: Any) -> Result:
+    """The last tensor is `out`."""
+    out, operands = tensors[-1], tensors[:-1]
+    aligned = plan.results[0].empty(plan.device) if out.data_ptr() % ALIGNMENT else out
+    results = [aligned] if len(plan.results) == 1 else [aligned, plan.results[1].empty(plan.device)]
+    plan.into(results, operands)
+    if aligned is not out:
+        out.copy_(aligned)
+    return out if len(results) == 1 else (out, results[1])  # type: ignore[no-any-return]
