@@ -7,15 +7,17 @@ from tests.support.planted_templates import (
     BACKWARD_FAULTS,
     CUDA_FAULTS,
     HOPPER_BACKWARD_FAULTS,
+    INVARIANCE_FAULTS,
     MASK_GRADIENT_FAULTS,
     plant_in,
 )
 from tunekit.kernels.build.render import render
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
-from tunekit.kernels.target import for_arch
+from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
+from tunekit.tuning.check.cases import binary_cases
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
@@ -89,3 +91,17 @@ def test_each_fault_in_the_real_backward_template_is_wrong(tmp_path, faults, fla
         outcomes = worker.check(problem, [Candidate(source, config) for source in sources.values()])
     statuses = {fault: outcome.status for fault, outcome in zip(sources, outcomes, strict=True)}
     assert statuses == {"none": "ok"} | dict.fromkeys(faults, "wrong"), [each.reason for each in outcomes]
+
+
+def test_the_check_finds_bits_that_depend_on_the_batch_the_chunk_or_a_knob(tmp_path, monkeypatch):
+    problem = Problem.of(batch=1, heads=1, seq=8, dim=16, causal=True, batch_invariant=True)
+    of_bits = [case for case in binary_cases(problem.spec, INTERPRETER) if case.same_bits]
+    monkeypatch.setattr("tunekit.tuning.workers.worker.binary_cases", lambda *_: of_bits)  # the others take long
+    sources = ["triton", *(plant_in(tmp_path, "triton", fault) for fault in INVARIANCE_FAULTS)]
+    with Worker("cpu") as worker:
+        config = built_in("triton").default(problem, worker.target) | {"separate_loops": False}
+        right, by_batch, by_chunk, by_knob = worker.check(problem, [Candidate(source, config) for source in sources])
+    assert right.status == "ok", right.reason
+    assert "of queries 0 to 8 has other bits alone than in a batch" in by_batch.reason
+    assert "of queries 8 to 8 has other bits alone than in a batch" in by_chunk.reason
+    assert "other bits than with the family's default" in by_knob.reason

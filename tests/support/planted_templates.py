@@ -36,6 +36,13 @@ HOPPER_BACKWARD_FAULTS = {
     "leaves_unseen_rows_unwritten": (r"min\(rows\.count, BLOCK_M\)", "0"),
     "sees_keys_beyond_the_end": (r"key\(r\) < sequence\.keys \?", "true ?"),
 }
+INVARIANCE_FAULTS = {  # of triton. Each is far smaller than a rounding of the output
+    "depends_on_the_batch": (r"call\.scale \* UNIT\b", "call.scale * (UNIT + 1e-6 * call.batch)"),
+    "depends_on_the_chunk": (r"call\.scale \* UNIT\b", "call.scale * (UNIT + 1e-6 * (call.seq == 1).to(tl.float32))"),
+    "depends_on_a_knob": (r"call\.scale \* UNIT\b", "call.scale * (UNIT + (0.0 if SEPARATE_LOOPS else 1e-6))"),
+}
+_FAULTS = CUDA_FAULTS | BACKWARD_FAULTS | MASK_GRADIENT_FAULTS | LEARNED_FAULTS
+_FAULTS |= HOPPER_BACKWARD_FAULTS | INVARIANCE_FAULTS
 _MODULE = """
 from pathlib import Path
 
@@ -59,8 +66,7 @@ FAMILY = Planted()
 def plant_in(folder, family, fault):
     """Write the family into a new folder within `folder`, and return its path."""
     folder = folder / f"{family}-{fault}"
-    faults = CUDA_FAULTS | BACKWARD_FAULTS | MASK_GRADIENT_FAULTS | LEARNED_FAULTS | HOPPER_BACKWARD_FAULTS
-    pattern, replacement = faults[fault]
+    pattern, replacement = _FAULTS[fault]
     language = built_in(family).language
     planted = 0
     for file in shutil.copytree(TEMPLATES / language, folder / language).rglob("*.*"):

@@ -30,6 +30,9 @@ def run(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     flash_attn: Annotated[bool, typer.Option("--flash-attn", help="Let `import flash_attn` give tunekit's.")] = False,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Give each token the same bits in any batch, or else raise.")
+    ] = False,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems as a shapes file.")] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Then tune the costliest problems for later runs.")] = False,
     table: Annotated[
@@ -54,6 +57,8 @@ def run(
             _install_flash_attn(Path(folder))
             imports.append(folder)
         environment = _environment(folder, imports, tables, recording=bool(record or tune))
+        if batch_invariant:
+            environment["TUNEKIT_BATCH_INVARIANT"] = "1"
         status = exit_status([sys.executable, "-m" if module else "--", script, *(args or ())], environment)
         counts = read_counts(Path(folder))
     report(counts)

@@ -13,7 +13,8 @@ LEGEND = """\
 An error is one element's distance from the float64 reference. What is allowed
 follows from the rounding of an ideal kernel on the same inputs. A variant that
 is ok also touched no memory outside its tensors, left its inputs alone, wrote
-every result, and gave the same in a second run."""
+every result, and gave the same in a second run. With --batch-invariant it
+also gave the bits of its family's default, in a batch and alone."""
 
 _TITLES = {"out": "output", "lse": "LSE", "dq": "dQ", "dk": "dK", "dv": "dV", "d_mask": "dMask", "d_learned": "dTable"}
 _KINDS = ("normal", "peaked", "uniform")

@@ -168,8 +168,11 @@ def _cast(builder: Any, source: Any, kind: Any) -> Any:
     return interpreter.TensorHandle(np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
 
 
-def _dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    return _triton_dot(builder, _widened(a), _widened(b), *rest)
+def _dot(builder: Any, a: Any, b: Any, sums: Any, *rest: Any) -> Any:
+    """In float64. In float32, BLAS rounds a row differently by its place in the tile, which a GPU does not."""
+    wide = interpreter.TensorHandle(sums.data.astype(np.float64), tl.float64)
+    result = _triton_dot(builder, _widened(a), _widened(b), wide, *rest)
+    return interpreter.TensorHandle(result.data.astype(sums.data.dtype), sums.dtype.scalar)
 
 
 def _binary(builder: Any, a: Any, b: Any, operation: Any) -> Any:

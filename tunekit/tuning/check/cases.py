@@ -31,6 +31,7 @@ class Case(NamedTuple):
     sampled: bool = True  # if it is large, the reference covers only a sample of its rows
     after_a_kernel: bool = False  # it also runs behind a kernel that is still writing its inputs
     of_binary: bool = False
+    same_bits: bool = False  # its results must have the bits of the family's default, and of a sequence alone
 
 
 def gate_cases(problem: Problem) -> list[Case]:
@@ -126,6 +127,8 @@ _RECIPES = (
 )
 _OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), unequal=False)
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
+# It has enough keys to be split, and enough rows to fill a card.
+_SAME_BITS = _Recipe("same bits", (5, 8, 2, 300, 4700), (2, 2, 1, 9, 140), window=(2500, 20), page=48)
 _LEARNED_AXES = ("bhqk", "hqk", "qk", "k", "bhq")
 _EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
 
@@ -133,6 +136,7 @@ _EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
 @lru_cache(maxsize=64)
 def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
     recipes = [*_RECIPES, *([_EMPTY_SEQUENCES] if spec.ragged else []), *(_of_masks() if spec.mask else [])]
+    recipes += [_SAME_BITS] if spec.batch_invariant else []
     cases = []
     for number, recipe in enumerate(recipes):
         sizes = recipe.interpreted if target == INTERPRETER else recipe.on_gpu
@@ -157,9 +161,10 @@ def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
                 lse=recipe.kind != "uniform",
                 variations=tuple(variations),
                 side="end" if number % 2 else "start",
-                sampled=recipe.waves,
+                sampled=recipe.waves or recipe is _SAME_BITS,
                 after_a_kernel=recipe.after_a_kernel,
                 of_binary=True,
+                same_bits=recipe is _SAME_BITS,
             )
         )
     return tuple(cases)

@@ -229,5 +229,10 @@ def distance(got: Tensor, wanted: Tensor) -> Tensor:
     return (got - wanted).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
+def unequal_bits(one: Tensor, other: Tensor) -> Tensor:
+    bits = torch.int16 if one.itemsize == 2 else torch.int32
+    return one.view(bits) != other.view(bits)
+
+
 def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

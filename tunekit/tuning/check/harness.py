@@ -12,7 +12,7 @@ from tunekit.runtime.inputs.operands import Operands, describe, is_latent, with_
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.plan import Plan
 from tunekit.tuning.check.cases import Case
-from tunekit.tuning.check.check import Place, Verdict, distance, expect, unravel
+from tunekit.tuning.check.check import Place, Verdict, distance, expect, unequal_bits, unravel
 from tunekit.tuning.check.isolated import POISON, Isolated, Side, copy_into
 from tunekit.tuning.check.late_writer import written_late
 from tunekit.tuning.workers.outcomes import Candidate, Finding
@@ -72,7 +72,7 @@ class Harness:
 
     def __init__(self, case: Case, operands: Operands, settings: Settings) -> None:
         self.case, self._inputs = case, Inputs(operands, case.side)
-        self.operands = self._inputs.operands
+        self.operands, self.settings = self._inputs.operands, settings
         self.call = describe(self.operands, settings._replace(return_lse=case.lse)).call
         self.expected = expect(self.operands, settings, case.seed if case.sampled else None)
         self._first: _Run | None = None  # to pass: the others are compared with it
@@ -124,7 +124,7 @@ class Harness:
             cause = "it does not wait for the kernel before it" if late else "in a second run on the same buffers"
             faults.append(lambda: (fault := verdict().fault) and f"{cause}: {fault}")
         if plan.repeats_exactly:
-            faults.append(_start_finding(plan, map(_unequal_bits, first, outputs.results), "differs between two runs"))
+            faults.append(_start_finding(plan, map(unequal_bits, first, outputs.results), "differs between two runs"))
         return faults
 
     def _compare(
@@ -165,11 +165,6 @@ def _start_finding(plan: Plan, flags: Iterable[Tensor], complaint: str) -> _Find
         return None
 
     return find
-
-
-def _unequal_bits(one: Tensor, other: Tensor) -> Tensor:
-    bits = torch.int16 if one.itemsize == 2 else torch.int32
-    return one.view(bits) != other.view(bits)
 
 
 def _blank(result: Tensor) -> Tensor:

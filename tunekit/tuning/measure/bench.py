@@ -81,7 +81,7 @@ def race(
         # The padding is 0, since a peer multiplies it by 0, and NaN would stay.
         operands, settings = make_inputs(problem, device, padding=0, with_forward_pass=False)
         operands = operands if mask is None else operands._replace(mask=mask)
-        ours = Implementation(lambda *tensors: _public_call(problem, table, Operands(*tensors))())
+        ours = Implementation(lambda *tensors: public_call(problem, table, Operands(*tensors))())
         ours = ours._replace(learns_mask=problem.mask_gradient)
         explanation = _explained(problem, table, operands)
         dropped_by_pytorch = problem.dropout and not explanation.family  # with bits that the reference does not know
@@ -133,7 +133,7 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
     def calls(problem: Problem) -> list[Callable[[], object]]:
         operands, flags = make_inputs(problem, device, padding=0)[0], sdpa_flags(problem)
         tensors = [tensor for tensor in operands[:4] if tensor is not None]
-        return [_public_call(problem, table, operands), *([] if flags is None else [partial(sdpa, *tensors, **flags)])]
+        return [public_call(problem, table, operands), *([] if flags is None else [partial(sdpa, *tensors, **flags)])]
 
     def clock(call: Callable[[], object], repeats: int) -> float:
         if device.type == "cuda":
@@ -158,7 +158,7 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
     return HostTimes(*figures)
 
 
-def _public_call(problem: Problem, table: Table, operands: Operands) -> partial[Tensor]:
+def public_call(problem: Problem, table: Table, operands: Operands) -> partial[Tensor]:
     """With only the arguments that a user would spell out."""
     p, x = problem, operands
     if p.score_mod:
@@ -188,7 +188,7 @@ def _explained(problem: Problem, table: Table, operands: Operands) -> Explanatio
     operands = operands._replace(q=operands.q.detach().requires_grad_(problem.backward))
     if problem.mask_gradient and operands.mask is not None:
         operands = operands._replace(mask=operands.mask.detach().requires_grad_())
-    call = _public_call(problem, table, operands)
+    call = public_call(problem, table, operands)
     with torch.enable_grad():
         return explain(*call.args, **call.keywords)
 

@@ -115,7 +115,10 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Implementat
         return calls
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return sdpa(q, k, v, is_causal=p.causal and q.shape[2] == k.shape[2], enable_gqa=True)
+        is_causal = p.causal and q.shape[2] == k.shape[2]
+        if p.latent and not is_causal:  # its kernel for such wide heads takes no groups, so their heads become rows
+            return sdpa(q.view(*k.shape[:2], -1, p.dim), k, v).reshape(*q.shape[:3], p.v_dim)
+        return sdpa(q, k, v, is_causal=is_causal, enable_gqa=True)
 
     def run(*calls: list[Tensor]) -> list[Tensor]:
         with _held_to(backend):

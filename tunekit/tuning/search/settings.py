@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.kernels.family import Family, Value
-from tunekit.kernels.registry import BUILT_IN, SPECIALISTS, specialised
+from tunekit.kernels.registry import BUILT_IN, SPECIALISTS, invariant_family, specialised
 from tunekit.kernels.target import Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
@@ -83,6 +83,8 @@ class SearchSettings:
         """Each family's configs, under the family's source. Those for other calls only if there is none else."""
         families = {name: resolve_family(self.sources[name]) for name in self.values}
         own = {name: family for name, family in families.items() if self._is_meant(family, problem.spec)}
+        if problem.batch_invariant and not self.named:  # no other would ever serve
+            own = {name: family for name, family in own.items() if family is invariant_family(problem.spec, target)}
         return {
             self.sources[name]: Candidates(Space(family, self.values[name]), problem, target)
             for name, family in (own or families).items()

@@ -121,7 +121,7 @@ _TABLE_WIDTHS = (None, None, 32_768, 131_072)  # keys that a page table has room
 _FIRST_ROUND = 0.6  # of each series, or all of it where its head dim is a common one
 # A stage has some of the benchmarks' rows, which keep the compilers busy, and some series, which keep the card busy.
 # The series' problems alternate, so that each of a card's workers takes another.
-_STAGE_ROWS, _STAGE_SERIES = 20, 8
+_STAGE_ROWS, _STAGE_SERIES = 24, 8
 
 
 @cache
@@ -180,7 +180,7 @@ def _sizes(dice: Dice, region: Region, group: int, width: int, most_work: int) -
 
 def _benchmark_rows() -> Iterator[Shape]:
     """What each row poses to the table. The rows of users' functions borrow plain entries."""
-    for file in ("shapes", "train", "masks", "biases", "serve"):
+    for file in ("shapes", "train", "masks", "biases", "serve", "latent"):
         with warnings.catch_warnings(action="ignore"):  # of columns that only the benchmarks read
             rows = read_shapes(BENCHMARKS / f"{file}.csv")
         for row in rows:

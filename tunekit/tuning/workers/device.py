@@ -21,6 +21,7 @@ from tunekit.runtime.launch.plan import Plan
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
+from tunekit.tuning.check.invariance import find_variance
 from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.peers import baseline
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
@@ -59,10 +60,16 @@ def prepare(case: Case) -> None:
     _with_room(too_large(case.problem), _harness, case)
 
 
-def examine(case: Case, built: Built, thorough: bool) -> dict[Candidate, Finding]:
+def examine(case: Case, built: Built, thorough: bool, default: Built | None = None) -> dict[Candidate, Finding]:
+    """With its family's `default`, the variant must be batch-invariant too."""
+
     def run() -> dict[Candidate, Finding]:
         harness = _harness(case)
         findings = harness.examine(built.candidate, _plan(built, harness.call), thorough)
+        if default and not (finding := findings[built.candidate]).fault:
+            planners = functools.partial(_plan, built), functools.partial(_plan, default)
+            fault = find_variance(case.problem, harness.operands, harness.settings, *planners)
+            findings[built.candidate] = finding._replace(fault=fault)
         if harness.spoiled:
             _forget()
         return findings

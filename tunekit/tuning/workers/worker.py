@@ -205,17 +205,26 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             for candidate in entrants:
                 if (built := entrants[candidate].built) is None:
                     continue
-                timeout_s = self._allowance(case.problem, 1 + thorough)
+                timeout_s = self._allowance(case.problem, 1 + thorough + 3 * case.same_bits)
                 try:
+                    default = self._default_beside(candidate, case.problem) if case.same_bits else None
                     with self._card.shared():
                         self._remote.prepare(case)
-                        findings = self._remote.call("examine", case, built, thorough, timeout_s=timeout_s)
+                        findings = self._remote.call("examine", case, built, thorough, default, timeout_s=timeout_s)
                 except (BuildError, ChildError) as error:
                     entrants[candidate] = entrants[candidate].raised(error, case)
                     continue
                 for judged in findings.keys() & entrants.keys():
                     entrants[judged] = entrants[judged].found(case, findings[judged])
         return [entrants[entrant.outcome.candidate] for entrant in given]
+
+    def _default_beside(self, candidate: Candidate, problem: Problem) -> Built:
+        """The default config of the candidate's family."""
+        default = replace(candidate, config=resolve_family(candidate.family).default(problem, self.target))
+        outcome, built = self._order(problem.spec, default).collect(reject_flawed=False)
+        if built is None:
+            raise BuildError(f"the default config, whose bits it must have, cannot be built: {outcome.reason}")
+        return built
 
     def _race(self, problem: Problem, entrants: Sequence[Entrant], effort: Effort, with_baseline: bool) -> Race:
         """If the race breaks down, each runs alone to find the culprits. The rest race again, at need without SDPA."""
