@@ -13,6 +13,7 @@ _FORWARD = {
     "cuda_sm90": "cuda.sm90.forward.family",
     "cuda_sm90_paged": "cuda.sm90.paged.family",
     "cuda_sm80": "cuda.sm80.forward.family",
+    "cuda_sm80_decode": "cuda.sm80.decode.family",
     "triton": "triton.forward",
 }
 _BACKWARD = {"cuda_sm90_backward": "cuda.sm90.backward.family", "triton_backward": "triton.backward"}

@@ -40,36 +40,6 @@ struct Request {
   }
 };
 
-// A warp's walk along the requests of one kind, 32 at a time.
-struct Walk {
-  int first = 0;   // of the 32
-  u32 before = 0;  // the size of all before that
-
-  struct Found { int batch; u32 offset; };
-
-  // The request in which `position` lies, or p.batch if it lies beyond them all. Positions must not decrease.
-  DEVICE Found find(const Params& p, Kind kind, u32 share_blocks, u32 position) {
-    _Pragma("unroll 1") for (; first < p.batch; first += 32) {
-      const u32 size = Request::of(p, first + lane()).size(p, kind, share_blocks);
-      const u32 total = __reduce_add_sync(ALL_LANES, size);
-      if (position - before < total) return among(size, position - before);
-      before += total;
-    }
-    return {p.batch, 0};
-  }
-
- private:
-  DEVICE Found among(u32 size, u32 position) const {
-    u32 end = size;
-    UNROLL for (int step = 1; step < 32; step *= 2) {
-      const u32 earlier = __shfl_up_sync(ALL_LANES, end, step);
-      if (lane() >= step) end += earlier;
-    }
-    const int holder = __popc(__ballot_sync(ALL_LANES, end <= position));
-    return {first + holder, position - __shfl_sync(ALL_LANES, end - size, holder)};
-  }
-};
-
 struct Item {
   Kind kind;
   u32 index;  // among those of its kind

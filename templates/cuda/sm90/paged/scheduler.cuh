@@ -11,8 +11,6 @@ static_assert(sizeof(SplitTile) == 64, "the launcher's size does not match this 
 DEVICE u32* items_taken(const Params& p) { return reinterpret_cast<u32*>(partial_row(p, p.partials, 0)); }
 DEVICE SplitTile* notes(const Params& p) { return reinterpret_cast<SplitTile*>(items_taken(p) + 4); }
 
-DEVICE void prefetch(const int* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // One warp takes the thread block's work items, announces their tiles to the other warps, and loads Q. An item is a
 // part of the line, a share of a split tile, or a whole tile. What the items are depends on the lengths alone, so
 // results repeat exactly, whichever thread block takes them.
@@ -49,6 +47,11 @@ class Scheduler {
     return gridDim.x + uniform(lane() == 0 ? atomicAdd(items_taken(p), 1) : 0);
   }
 
+  DEVICE Walk::Found find(Walk& walk, Kind kind, u32 position) const {
+    const u32 share_blocks = kind == Kind::streamed ? 1 : totals.share_blocks;
+    return walk.find(p, position, [&](int batch) { return Request::of(p, batch).size(p, kind, share_blocks); });
+  }
+
   DEVICE void clear_unused_notes() const {
     const u32 note = lane() * gridDim.x + blockIdx.x;
     const bool is_used = lane() == 0 ? note < totals.parts : note - gridDim.x < totals.shares;
@@ -62,7 +65,7 @@ class Scheduler {
     const u32 end = min((team + 1) * totals.stretch, totals.line);
     if (lane() == 0) notes(p)[part].shares = 0;
     _Pragma("unroll 1") for (u32 position = team * totals.stretch; position < end;) {
-      const Walk::Found found = streamed.find(p, Kind::streamed, 1, position);
+      const Walk::Found found = find(streamed, Kind::streamed, position);
       const u32 cost = Request::of(p, found.batch).cost(p);
       const u32 start = position - found.offset % cost;  // of the tile
       Tile tile = tile_at(found.batch, found.offset / cost * p.team_size + member, 0);
@@ -79,7 +82,7 @@ class Scheduler {
   }
 
   DEVICE void deal_share(u32 index) {
-    const Walk::Found found = split.find(p, Kind::split, totals.share_blocks, index);
+    const Walk::Found found = find(split, Kind::split, index);
     const Request request = Request::of(p, found.batch);
     const u32 tiles = request.row_tiles * strips(p);
     const u32 share = found.offset / tiles, shares = request.shares(totals.share_blocks);
@@ -97,7 +100,7 @@ class Scheduler {
   // False if there are no more.
   DEVICE bool deal_tile(u32 index) {
     if (HAS_LINE && !totals.are_all_whole() && p.row_tiles == 1) return false;
-    const Walk::Found found = whole.find(p, Kind::whole, totals.share_blocks, index);
+    const Walk::Found found = find(whole, Kind::whole, index);
     if (found.batch == p.batch) return false;
     announce(dealt_tile(found.batch, found.offset));
     return true;
@@ -123,13 +126,6 @@ class Scheduler {
     tile.sequence = Sequence::of(p, batch);
     tile.blocks = visible_blocks(p, tile, 0, BLOCK_M);
     return tile;
-  }
-
-  // The blocks that lie between `from` and `to`, where all of them together have the length `whole`.
-  static DEVICE Blocks portion(Blocks blocks, u32 from, u32 to, u32 whole) {
-    const float each = __fdividef(blocks.last - blocks.first, whole);
-    auto cut = [&](u32 at) { return at >= whole ? blocks.last : min(blocks.first + int(at * each), blocks.last); };
-    return {cut(from), cut(to)};
   }
 
   DEVICE void tell_merge(int note, const Tile& tile, int shares, int stride) const {

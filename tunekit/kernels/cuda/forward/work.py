@@ -84,6 +84,12 @@ def divide_by_chunks(call: Call, config: Config, slots: int) -> Work:
     return work._replace(whole_tiles=0, split_tiles=tiles, shares=chunks, items=tiles * chunks)
 
 
+def page_divisor(divisor: int) -> tuple[int, int]:
+    """A multiplier and a shift: for x below 2^30, x / divisor = umulhi(4 * x, multiplier) >> shift."""
+    shift = (divisor - 1).bit_length()
+    return ceil_div(2 ** (30 + shift), divisor), shift
+
+
 def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:
     """How many pairs of tiles `in_pairs` deals: whole waves of them.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import UNBOUNDED, Call, ceil_div
 from tunekit.kernels.cuda.forward.parts import parks_slabs
-from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MERGE_KEYS, MIN_SHARE_KEYS, Work, divide
+from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MERGE_KEYS, MIN_SHARE_KEYS, Work, divide, page_divisor
 from tunekit.kernels.family import Config
 from tunekit.problem import Spec
 
@@ -26,7 +26,7 @@ class PagedWork(NamedTuple):
     run_rows: int
     block_runs: int
     page_runs: int
-    page_multiplier: int  # with the shift, to divide a number below 2^30 by `page_runs`
+    page_multiplier: int  # with the shift, to divide by `page_runs`
     page_shift: int
     team_size: int
     teams: int
@@ -71,7 +71,7 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
     tma = uses_tma(call.page_size, config) or _pool_elements(call) * spec.k_bytes >= _MOST_COPIED_BYTES
     run_rows = math.gcd(call.page_size, block_n) if tma else 1
     page_runs = call.page_size // run_rows
-    page_shift = (page_runs - 1).bit_length()
+    page_multiplier, page_shift = page_divisor(page_runs)
     team_size = _team_size(strips, blocks)
     longest_line = call.batch * strips * (ceil_div(call.kv_seq, block_n) + 1)
     split_waves = int(config["split_keys"]) if work.row_tiles > 1 else 0
@@ -88,7 +88,7 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
         run_rows=run_rows,
         block_runs=block_n // run_rows,
         page_runs=page_runs,
-        page_multiplier=ceil_div(2 ** (30 + page_shift), page_runs),
+        page_multiplier=page_multiplier,
         page_shift=page_shift,
         team_size=team_size,
         teams=blocks // team_size,

@@ -1,0 +1,57 @@
+"""The decode family's division of work: among a thread block's warps, and among thread blocks."""
+
+import pytest
+import torch
+
+from tests.compiler.contract.test_paged import assert_same, paged
+from tests.support.contract import named
+
+pytestmark = [
+    pytest.mark.needs("page"),
+    pytest.mark.parametrize("kernel", [("cuda_sm80_decode", "cuda")], ids=["cuda_sm80_decode"], indirect=True),
+    pytest.mark.gpu,
+]
+
+
+@pytest.mark.parametrize("knobs", [{}, {"warps": 4, "block_n": 32, "stages": 1}], ids=named)
+@pytest.mark.parametrize(
+    ("requests", "heads", "kv_heads"),
+    [
+        ("1x1/30000", 8, 1),  # one tile for the whole card
+        ("3x1/700", 8, 2),  # a share for each thread block
+        ("1x1/9000 3x1/1100 70x1/90", 8, 2),
+        ("140x1/200 5x1/1", 16, 8),  # bundles of several packs
+        ("2x300/700 3x4/500 40x1/130", 6, 2),
+        ("5x2/900", 71, 1),
+    ],
+)
+def test_any_batch_is_right_and_repeats(kernel, requests, heads, kv_heads, knobs):
+    inputs = paged(kernel, requests, heads=heads, kv_heads=kv_heads)
+    assert_same(kernel.check(*inputs, **knobs), kernel.run(*inputs, **knobs))
+
+
+@pytest.mark.parametrize("page", [1, 6, 512])
+@pytest.mark.parametrize(
+    "flags", [{"dim": 112}, {"dim": 80, "v_dim": 208}, {"dim": 144, "kv_dtype": "e4m3"}], ids=named
+)
+def test_rows_that_are_no_whole_chunks(kernel, flags, page):
+    kernel.check(*paged(kernel, "1x9/700 2x1/333", page=page, window_left=300, heads=4, kv_heads=4, **flags))
+
+
+def test_a_bad_page_in_another_thread_blocks_piece_spoils_the_request(kernel):
+    operands, settings = paged(kernel, "1x1/20000 1x1/100")
+    expected, _ = kernel.check(operands, settings)
+    operands.page_table[0, 1000] = len(operands.k)
+    out, lse = kernel.run(operands, settings)
+    assert out[0].isnan().all() and lse[:, 0].isnan().all()
+    assert torch.equal(out[1], expected[1])
+
+
+def test_a_reused_workspace_hands_over_no_stale_result(kernel):
+    operands, settings = paged(kernel, "1x1/20000")
+    plan = kernel.plan(operands, settings)
+    expected = kernel.check(operands, settings)[0]
+    negated = operands._replace(v=-operands.v)
+    results = [plan(*each)[0] for each in [operands, negated] * 50]
+    assert all(torch.equal(out, expected) for out in results[::2])
+    assert all(torch.allclose(out, -expected, atol=1e-4) for out in results[1::2])

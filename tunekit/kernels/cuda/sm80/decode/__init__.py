@@ -1,0 +1,1 @@
+"""The `cuda_sm80_decode` family."""
