@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.flag_rules import check_shared_prefix
 from tunekit.kernels.tensors import INPUTS
-from tunekit.problem import check_shared_prefix
 from tunekit.runtime.inputs.invariance import is_invariant
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, argument, holds_offsets, present
