@@ -5,21 +5,25 @@ So the cost carries a timing over to other sizes, and the timings supply all tha
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
+from tunekit.bounded import Bounded
 from tunekit.kernels.family import Variant
+from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load, Tiling
+from tunekit.problem import Problem, Spec
 from tunekit.select.cost import cost_us, fitted_rates
 from tunekit.select.variants import best_of_each_kind, carried_over
 from tunekit.table import TORCH, Choice, Entry
 from tunekit.table.distance import is_alike
 from tunekit.table.index import Group, Neighbours
 
-_WITNESSES = 10  # the nearest entries, whose timings count and whose good configs are the candidates
-_GOOD = 2.0  # a config that is this much slower than an entry's best kernel is not proposed by it
+_WITNESSES = 10  # the nearest entries, whose timings count and whose configs are the candidates
 _TIE = 0.02  # among configs this close, the one that wins most often serves: each further binary costs a compile
+_MAX_SPECS = 64  # that borrow from one group
 
 Measured = list[tuple[Choice, Variant]]  # the kernels of an entry that work on the card, fastest first
 
@@ -46,8 +50,16 @@ class _Evidence(NamedTuple):
     """What one entry says. Factors are logarithms of a time over its cost."""
 
     level: float  # the mean factor of its kernels
-    factors: dict[str, float]  # beyond that, by `_name`
-    proposals: list[tuple[str, Choice, Variant]]
+    factors: list[tuple[str, float]]  # beyond that, by `_name`
+    proposals: Measured
+
+
+class _Offer(NamedTuple):
+    """What one entry proposes to the calls of one spec."""
+
+    variants: dict[str, tuple[Variant, Entry, Choice]]  # by `_name`
+    is_whole: bool
+    borrowed: bool
 
 
 class Predictor:
@@ -56,6 +68,7 @@ class Predictor:
     def __init__(self, group: Group, measured: Callable[[Entry], Measured]) -> None:
         self._group, self._measured = group, measured
         self._evidence: dict[int, _Evidence] = {}
+        self._offers: Bounded[Spec, dict[int, _Offer]] = Bounded(_MAX_SPECS)
         wins = Counter(
             _name(choice)
             for entry in group.entries
@@ -66,53 +79,63 @@ class Predictor:
         self._preference = {name: 1 - _TIE * count / most for name, count in wins.items()}
 
     def forecast(self, load: Load, neighbours: Neighbours) -> Forecast:
-        entries, nearest = self._group.as_near, neighbours.nearest[:_WITNESSES]
-        witnesses = [(1 / (distance**2 + 0.2), self._evidence_of(place, load)) for distance, place in nearest]
-        level = sum(weight * each.level for weight, each in witnesses) / sum(weight for weight, _ in witnesses)
+        problem, nearest = load.problem, neighbours.nearest[:_WITNESSES]
+        factors = self._factors(nearest, load.target)
+        offers = self._offers.get(problem.spec) or self._offers.keep(problem.spec, {})
+        variants: dict[str, tuple[Variant, Entry, Choice]] = {}
+        for _, place in reversed(nearest):
+            offer = offers.get(place) or offers.setdefault(place, self._offer(place, problem))
+            variants |= offer.variants
 
-        def factor(name: str) -> float:
-            total = weights = 0.0
-            for weight, each in witnesses:
-                if name in each.factors:
-                    total += weight * each.factors[name]
-                    weights += weight
-            return math.exp(level + total / weights) if weights else math.inf
-
-        problem, closest = load.problem, entries[nearest[0][1]]
-        borrowed = not is_alike(closest.problem, problem)
+        closest, (_, is_whole, borrowed) = self._group.as_near[nearest[0][1]], offers[nearest[0][1]]
         source = f"as predicted from the table's {'borrowed' if borrowed else 'near'} entries"
-        kernels: dict[str, Pick] = {}
-        for (_, place), (_, evidence) in zip(nearest, witnesses, strict=True):
-            for name, choice, measured in evidence.proposals:
-                if name not in kernels and (variant := carried_over(measured, problem.spec)):
-                    time_us = _kernel_cost(load, variant) * factor(name) * self._preference.get(name, 1)
-                    reason = f"the fastest config, {source}"
-                    kernels[name] = Pick(variant, reason, entries[place], choice, borrowed, time_us)
-        sdpa = Pick(None, f"SDPA is faster, {source}", closest, None, borrowed, _sdpa_cost(load) * factor(TORCH))
-        is_whole = all(name in kernels for name, _, _ in witnesses[0][1].proposals[:1])
-        return Forecast(closest, sorted(kernels.values(), key=lambda pick: pick.time_us), sdpa, is_whole)
+        reason, kernels = f"the fastest config, {source}", []
+        for name, (variant, entry, choice) in variants.items():
+            time_us = _kernel_cost(load, variant) * factors[name] * self._preference.get(name, 1)
+            kernels.append(Pick(variant, reason, entry, choice, borrowed, time_us))
+        sdpa_us = _sdpa_cost(load) * factors[TORCH] if TORCH in factors else math.inf
+        sdpa = Pick(None, f"SDPA is faster, {source}", closest, None, borrowed, sdpa_us)
+        return Forecast(closest, sorted(kernels, key=attrgetter("time_us")), sdpa, is_whole)
 
-    def _evidence_of(self, place: int, call: Load) -> _Evidence:
-        if evidence := self._evidence.get(place):
-            return evidence
+    def _factors(self, nearest: list[tuple[float, int]], target: Target) -> dict[str, float]:
+        """Each contestant's time over its cost: a mean of these entries', by the inverse square of their distance."""
+        totals, weights = defaultdict[str, float](float), defaultdict[str, float](float)
+        levels = all_weights = 0.0
+        for distance, place in nearest:
+            level, factors, _ = self._evidence.get(place) or self._work_through(place, target)
+            weight = 1 / (distance**2 + 0.2)
+            levels += weight * level
+            all_weights += weight
+            for name, factor in factors:
+                totals[name] += weight * factor
+                weights[name] += weight
+        return {name: math.exp(levels / all_weights + total / weights[name]) for name, total in totals.items()}
+
+    def _work_through(self, place: int, target: Target) -> _Evidence:
         entry = self._group.entries[place]
-        load = Load.of(entry.problem, call.target._replace(sms=entry.sms), is_measured=True)
+        load = Load.of(entry.problem, target._replace(sms=entry.sms), is_measured=True)
         measured, factors = self._measured(entry), {}
         for choice, variant in measured:
             factors[_name(choice)] = math.log(choice.time_us / _kernel_cost(load, variant))
         level = sum(factors.values()) / max(1, len(factors))
         if (time_us := sdpa_time(entry)) < math.inf:
             factors[TORCH] = math.log(time_us / _sdpa_cost(load))
-        proposals = [(_name(choice), choice, variant) for choice, variant in proposed(measured)]
-        evidence = _Evidence(level, {name: each - level for name, each in factors.items()}, proposals)
+        evidence = _Evidence(level, [(name, each - level) for name, each in factors.items()], proposed(measured))
         return self._evidence.setdefault(place, evidence)
+
+    def _offer(self, place: int, problem: Problem) -> _Offer:
+        entry, proposals = self._group.as_near[place], self._evidence[place].proposals
+        variants = {}
+        for choice, measured in proposals:
+            if variant := carried_over(measured, problem.spec):
+                variants[_name(choice)] = variant, entry, choice
+        is_whole = all(_name(choice) in variants for choice, _ in proposals[:1])
+        return _Offer(variants, is_whole, borrowed=not is_alike(entry.problem, problem))
 
 
 def proposed(measured: Measured) -> Measured:
-    """The kernels that an entry offers to other sizes. Costs compare well only within one family."""
-    choices = [choice for choice, _ in measured]
-    good = [each for each in choices if each.family == choices[0].family and each.time_us <= _GOOD * choices[0].time_us]
-    offered = {id(choice) for choice in best_of_each_kind(good)}
+    """The kernels that an entry offers to other sizes. One that lost by far may have had the wrong tile for it."""
+    offered = {id(choice) for choice in best_of_each_kind(choice for choice, _ in measured)}
     return [(choice, variant) for choice, variant in measured if id(choice) in offered]
 
 
