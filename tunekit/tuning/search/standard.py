@@ -36,8 +36,8 @@ FEW_LONG = Region("few-long", (1_200, 8_000), (6_000, 50_000))
 CROSS = Region("cross", (256, 4_096), (10_000, 400_000), (64, 512))
 CHUNK = Region("chunk", (16, 128), (500, 16_000), (512, 16_000))
 SPECULATIVE = Region("speculative", (2, 8), (100, 8_000), (256, 8_000))
-DECODE = Region("decode", (1, 1), (24, 3_000), (600, 32_000))
-SHORT_DECODE = Region("short-decode", (1, 1), (24, 3_000), (16, 600))
+DECODE = Region("decode", (1, 1), (24, 8_000), (600, 32_000))
+SHORT_DECODE = Region("short-decode", (1, 1), (24, 8_000), (16, 600))
 
 PREFILLS = (MEDIUM, SHORT, LONG, FEW, MEDIUM, FEW_LONG, SHORT, LONG, TINY)
 DECODES = (DECODE, SHORT_DECODE)
@@ -71,7 +71,7 @@ class Series(NamedTuple):
 
 # The most useful first.
 SERIES = (
-    Series("forward", COMMON, 36, FULL, {}),
+    Series("forward", COMMON, 46, (*FULL, DECODE, SHORT_DECODE, DECODE), {}),
     Series("forward", COMMON, 20, CAUSAL, IS_CAUSAL),
     Series("backward", COMMON, 16, ENCODING, TRAINS),
     Series("backward", COMMON, 18, PREFILLS, TRAINS | IS_CAUSAL),
@@ -88,12 +88,13 @@ SERIES = (
     Series("forward", RARER, 6, CAUSAL, IS_CAUSAL),
     Series("backward", RARER, 6, ENCODING, TRAINS),
     Series("backward", RARER, 6, PREFILLS, TRAINS | IS_CAUSAL),
-    Series("padding mask", (256, 80, 32), 8, FULL, PADDING),
+    Series("padding mask", (256, 80, 96, 32), 8, FULL, PADDING),
     Series("padding mask", COMMON, 6, FULL, PADDING | {"mask": "additive"}),
-    Series("padding mask, backward", (256,), 7, PREFILLS, PADDING | TRAINS),
-    Series("bias", (80, 256), 6, PREFILLS, BIAS),
-    Series("paged", (256, 512), 6, DECODES, PAGES),
+    Series("padding mask, backward", (256, 96), 6, PREFILLS, PADDING | TRAINS),
+    Series("bias", (80, 96, 256, 512), 6, PREFILLS, BIAS),
+    Series("paged", (256, 96, 512), 6, DECODES, PAGES),
     Series("paged", (256,), 6, STEPS, PAGES),
+    Series("ragged", (256,), 6, PREFILLS, PACKED | IS_CAUSAL),
     Series("ragged", COMMON, 6, PREFILLS, PACKED),
     Series("ragged, backward", COMMON, 4, PREFILLS, PACKED | TRAINS),
     Series("ragged", COMMON, 6, FULL, PADDED),
@@ -107,9 +108,9 @@ SERIES = (
     Series("paged, e4m3", COMMON, 6, DECODES, PAGES | {"kv_dtype": "e4m3"}),
     Series("paged, e4m3", COMMON, 4, STEPS, PAGES | {"kv_dtype": "e4m3"}),
     Series("forward", RAREST, 8, FULL, {}),
-    Series("backward", RAREST, 4, ENCODING, TRAINS),
-    Series("forward", RAREST, 4, CAUSAL, IS_CAUSAL),
-    Series("backward", RAREST, 4, PREFILLS, TRAINS | IS_CAUSAL),
+    Series("backward", RAREST, 6, ENCODING, TRAINS),
+    Series("forward", RAREST, 6, CAUSAL, IS_CAUSAL),
+    Series("backward", RAREST, 6, PREFILLS, TRAINS | IS_CAUSAL),
 )
 BENCHMARK = "benchmark row"  # the kind of those
 
