@@ -18,15 +18,16 @@ import numpy as np
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import Target, for_arch
 from tunekit.kernels.tiling import Load, Tiling
-from tunekit.problem import Problem
+from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.select.choice import Chooser
 from tunekit.select.cost import RATES_FILE, Rates, cost_us
 from tunekit.select.prediction import sdpa_tiling, sdpa_time
 from tunekit.table import TORCH, Entry, Table, load_table
 
 RATES = ("forward", "backward", "sdpa_forward", "sdpa_backward")
+COUNTED_FEATURES = {"causal", "backward", "mask", "window", "padded", "packed", "paged"}
 FOLDS = 20
-STEPS, DAMPING, NUDGE = 12, 0.5, 1e-4
+STEPS, DAMPING, NUDGE = 8, 0.5, 1e-4
 OUTLIER = 0.2  # an error of more than this counts less than its square
 # Round figures for an H100. The fit starts here, and a rate that the timings say little about stays near.
 NOMINAL = Rates(
@@ -35,6 +36,8 @@ NOMINAL = Rates(
     tile=0.5,
     kept=2e-5,
     step=0.15,
+    latency=0.3,
+    key=6e-4,
     streamed=1e-5,
     score=3e-5,
     biased_score=5e-5,
@@ -43,7 +46,10 @@ NOMINAL = Rates(
     scratch_byte=7e-7,
     mask_byte=3.3e-7,
     turn=1.0,
+    share=0.02,
     idle=0.3,
+    stall=0.5,
+    bad_luck=1.0,
     overlap=2.0,
 )
 NOMINAL_WEIGHT = 0.2
@@ -98,34 +104,45 @@ def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
 
 
 def timings_of(table: Table) -> dict[str, list[Timing]]:
-    """Of dense problems, by the name of the rates that they teach."""
+    """By the name of the rates that they teach."""
     timings = defaultdict(list)
     for entry in table:
         spec, load = entry.problem.spec, Load.of(entry.problem, target_of(entry), is_measured=True)
-        if spec.features <= {"causal", "backward", "mask"} and not entry.problem.mask_hidden:
+        if spec.features <= COUNTED_FEATURES:
             for choice in entry.leaders:
                 if choice.family != TORCH and (family := built_in(choice.family)).language == "cuda":
                     tiling = family.tiling(load, family.complete(choice.config))
                     timings[spec.operation].append(Timing(load, tiling, choice.time_us, (spec, str(choice.config))))
-            if entry.sdpa_us:
+            if entry.sdpa_us and spec.features <= SDPA_FEATURES and not entry.problem.mask_hidden:
                 timings[f"sdpa_{spec.operation}"].append(Timing(load, sdpa_tiling(load), entry.sdpa_us, spec))
     return timings
+
+
+def numbered(keys: list[Hashable]) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each less the mean of its group."""
+    return np.asarray(values - (np.bincount(groups, values) / np.bincount(groups))[groups])
 
 
 def fitted(timings: list[Timing]) -> Rates:
     """Damped Gauss-Newton steps on the rates' logarithms, which keeps them positive.
 
-    The lookup gives each config a factor of its own, so the error beside the config's mean counts most.
+    The lookup gives each config a factor of its own, so an error that all its timings share counts least. The error
+    beside the other configs of the same problem counts most, since that decides the choice.
     """
-    numbers: dict[Hashable, int] = {}
-    configs = np.array([numbers.setdefault(timing.config, len(numbers)) for timing in timings])
+    configs = numbered([timing.config for timing in timings])
+    problems = numbered([timing.load.problem for timing in timings])
 
     def errors(logs: np.ndarray) -> np.ndarray:
         rates = Rates(*np.exp(logs).tolist())
         each = np.array([math.log(time_us / cost_us(load, tiling, rates)) for load, tiling, time_us, _ in timings])
-        means = (np.bincount(configs, each) / np.bincount(configs))[configs]
-        both = np.concatenate([each - means, means / 2])
-        softened = both / (1 + (both / OUTLIER) ** 2) ** 0.25
+        beside_config = centred(each, configs)
+        weighed = np.concatenate([2 * centred(beside_config, problems), beside_config, (each - beside_config) / 2])
+        softened = weighed / (1 + (weighed / OUTLIER) ** 2) ** 0.25
         return np.concatenate([softened, NOMINAL_WEIGHT * (logs - np.log(NOMINAL))])
 
     logs, identity = np.log(NOMINAL), np.eye(len(NOMINAL))

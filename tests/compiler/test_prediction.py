@@ -60,7 +60,7 @@ def test_a_senseless_runner_up_leaves_the_winner(fault):
 
 
 def test_an_entry_of_other_head_dims_whose_fast_configs_do_not_fit_leaves_the_call_to_the_next():
-    nearer = entry(choice(120.0, block_m=128))  # 256 rows of the call's heads do not fit in the registers
+    nearer = entry(choice(160.0, block_m=128))  # 256 rows of the call's heads do not fit in the registers
     further = replace(entry(), **choice(50.0, block_m=64, stages=2, ping_pong=False))
     further = replace(further, problem=replace(TUNED, dim=136, v_dim=136))
     assert served(Chooser(Table([nearer, further])), dim=88, v_dim=88) == (64, 0, 2)
@@ -77,6 +77,22 @@ def test_without_a_compiler_only_bundled_tiles_stand_in(tmp_path, monkeypatch):
 
 def first_pick(entries, problem):
     return next(Chooser(Table(entries)).picks(problem, False, CARD))
+
+
+def test_a_config_that_lost_by_far_serves_the_sizes_that_suit_it():
+    few = replace(TUNED, batch=1, heads=4, kv_heads=4, seq=256, kv_seq=4096)
+    small = Choice(**choice(30.0, block_m=64, ping_pong=False))
+    large = Choice(**choice(65.0, block_m=256))
+    place = {"gpu": CARD.gpu, "arch": CARD.arch, "sms": CARD.sms, "problem": few}
+    table = [Entry(**place, **vars(small), runners_up=(large,))]
+    picks = Chooser(Table(table)).picks(replace(few, batch=2), True, CARD)
+    assert {pick.variant.config["block_m"] for pick in picks if pick.entry} == {64, 256}
+
+
+def test_a_sample_of_a_ragged_batch_has_its_mean_length():
+    problem = Problem.of(batch=64, seq=4096, dim=64, ragged="packed")
+    sampled = sum(each.number * each.kept for each in Load.of(problem, CARD).sequences)
+    assert sampled == pytest.approx(problem.tokens[0], rel=0.03)
 
 
 def lost_to_sdpa(problem, family, time_us, sdpa_us):

@@ -6,6 +6,7 @@ Time is counted in steps, of one block of queries against one tile.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
@@ -75,7 +76,7 @@ class StepCounts(NamedTuple):
         items = tiles * division.parts
         overhead = _ITEM_STEPS + _SHARE_STEPS * (division.parts > 1)
         longest = self.longest_item(division) + overhead
-        waits = _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1) + self._lag(division, sms)
+        waits = _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1) + self.lag(division, sms)
         even = (tiles * self.group * self.mean_blocks + items * overhead) / sms
         less, more = sorted((even, longest))
         if self.mean_blocks < self.most_blocks:
@@ -84,7 +85,7 @@ class StepCounts(NamedTuple):
         idle = _IDLE * (in_waves - more) if self.group % division.fold == 0 else _TAIL * less
         return more + idle + _TAIL * less + waits
 
-    def _lag(self, division: Division, sms: int) -> float:
+    def lag(self, division: Division, sms: int) -> float:
         """Of the last of the tiles that start together. A whole causal tile starts at queries of its own."""
         lag = _LAG_STEPS * min(self.tiles, sms / (self.kv_heads * division.parts)) if self.is_ordered else 0
         if self.most_blocks < self.blocks:  # a window
@@ -101,8 +102,13 @@ class StepCounts(NamedTuple):
                 return
 
 
+@lru_cache(maxsize=64)  # the lookup asks for each config of a tile, and then the launch
+def _best_division(counts: StepCounts, sms: int) -> Division:
+    return min(counts.divisions(sms), key=lambda division: counts.steps(division, sms))
+
+
 def division_of(counts: StepCounts, config: Config, sms: int) -> Division:
-    best = min(counts.divisions(sms), key=lambda division: counts.steps(division, sms))
+    best = _best_division(counts, sms)
     if not config["fold_heads"] and not config["split_queries"]:
         return best
     fold = min(int(config["fold_heads"]), counts.group) or best.fold

@@ -14,7 +14,7 @@ def tiling(load: Load, config: Config, work: Work, blocks_per_sm: int, slab: int
     block_m, block_n, v_splits = int(config["block_m"]), int(config["block_n"]), int(config["v_splits"])
     rows_of_a_query, v_columns = 1 << work.pack_shift, load.problem.v_dim / v_splits
     row_tiles, steps, most_steps = load.cut(block_m / rows_of_a_query, block_n)
-    slabs, _, _ = load.cut(slab / rows_of_a_query, block_n)
+    slabs = load.cut(slab / rows_of_a_query, block_n)[0] if slab < block_m else row_tiles
     rows = slab * slabs / row_tiles
     tiles = row_tiles * work.packs * v_splits
     split_tiles = min(work.split_tiles, tiles)  # a ragged batch leaves some tiles empty
@@ -31,4 +31,5 @@ def tiling(load: Load, config: Config, work: Work, blocks_per_sm: int, slab: int
         shares=work.shares,
         launches=2 if split_tiles else 1,
         scratch_bytes=4 * split_tiles * work.shares * work.tile_rows * v_columns,
+        stages=int(config["stages"]),
     )
