@@ -17,7 +17,9 @@ ADVICE = {
     "torch.float": "run the model in fp16 or bf16, or under autocast",
     "tensors are on": "move the model to an NVIDIA GPU",
     "needs a gradient": "no kernel trains that tensor. If you are not training, use torch.no_grad()",
-    "is nested": "give nn.TransformerEncoder enable_nested_tensor=False, and other layers plain tensors",
+    "is nested": "pass plain tensors, to varlen_attn if their lengths differ",
+    "need_weights=True": "call nn.MultiheadAttention with need_weights=False",
+    "no kernel can be generated": "keep the function to the operations that tunekit.flex_attention takes",
     "head dim is above": "nothing to do, as no kernel takes such a head, and tuning cannot add one",
     "turned off": "let `sdpa_kernel` allow a fused back end",
     "differ on": "give either attn_mask, with two axes or more, or is_causal",
@@ -42,8 +44,7 @@ BYPASSES = {
 }
 OTHER_BYPASSES = (
     "where attention is written with matmuls, call scaled_dot_product_attention instead. For torch.nn's attention "
-    "layers, pass need_weights=False and call torch.backends.mha.set_fastpath_enabled(False). For torch's "
-    "flex_attention, call tunekit.flex_attention"
+    "layers, pass need_weights=False"
 )
 
 
@@ -65,9 +66,10 @@ def read_counts(folder: Path) -> Counts:
     counts = Counts()
     for path in folder.glob("*.json"):
         found = json.loads(path.read_text())
-        for kind, name, calls in found["calls"]:
-            servers = {"kernels": counts.kernels, "fallbacks": counts.fallbacks}
-            (servers[kind] if kind in servers else counts.interfaces[kind])[name] += calls
+        for name, by_kernel, interface, calls in found["calls"]:
+            (counts.kernels if by_kernel else counts.fallbacks)[name] += calls
+            if interface:
+                counts.interfaces[interface]["kernels" if by_kernel else "fallbacks"] += calls
         for flags, calls in found["problems"]:
             counts.problems[Problem(**flags)] += calls
         counts.modules.update(found["modules"] or ())

@@ -14,10 +14,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tunekit.integrations.patch import patch, state
+from tunekit.integrations.patch import patch
 from tunekit.integrations.record import Recorder
 from tunekit.paths import write_atomically
-from tunekit.runtime.explanation import all_calls
+from tunekit.runtime.explanation import TallyKey, all_calls
 
 _until_exit = contextlib.ExitStack()
 
@@ -31,18 +31,14 @@ def start() -> None:
         _CountsFile(Path(folder), recorder)
 
 
-def _calls() -> Counter[tuple[str, str]]:
-    return all_calls() + state.calls_by_interface.copy()
-
-
 class _CountsFile:
     """Each process writes one of its own. The hooks keep this object alive."""
 
     def __init__(self, folder: Path, recorder: Recorder) -> None:
         self._folder, self._recorder = folder, recorder
         self._name = uuid.uuid4().hex
-        self._inherited: Counter[tuple[str, str]] = Counter()  # by a fork
-        self._written = _calls()
+        self._inherited: Counter[TallyKey] = Counter()  # by a fork
+        self._written = all_calls()
         self._has_failed = False
         self._write(ended=False)
         self._write_at_exit()
@@ -60,7 +56,7 @@ class _CountsFile:
 
         @functools.wraps(send)
         def write_and_send(*args: Any, **kwargs: Any) -> None:
-            if multiprocessing.parent_process() and _calls() != self._written:
+            if multiprocessing.parent_process() and all_calls() != self._written:
                 self._write(ended=False)
             send(*args, **kwargs)
 
@@ -69,12 +65,12 @@ class _CountsFile:
     def _forget_the_parents(self) -> None:
         self._name = uuid.uuid4().hex
         self._recorder.calls.clear()
-        self._inherited = self._written = _calls()
+        self._inherited = self._written = all_calls()
 
     def _write(self, ended: bool = True) -> None:
         if self._has_failed or not self._folder.is_dir():  # a daemon may outlive the command
             return
-        self._written = _calls()
+        self._written = all_calls()
         counts = {
             "calls": [(*key, calls) for key, calls in (self._written - self._inherited).items()],
             "problems": [(problem.flags(), calls) for problem, calls in self._recorder.problems().items()],

@@ -39,7 +39,7 @@ def _new_route(operands: Operands, settings: Settings) -> routes.Route:
             f"a kernel served this call's forward pass, and none serves its backward: {explanation.reason}"
         )
     run = plan if laid_out is operands else partial(_through_copies, plan)
-    return keep_route(policy, operands, settings, tally_of(explanation), run)
+    return keep_route(policy, operands, settings, tally_of(explanation, settings.interface), run)
 
 
 def _through_copies(run: routes.Run, *tensors: Any) -> tuple[Tensor, ...]:

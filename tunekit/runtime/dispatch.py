@@ -73,7 +73,8 @@ def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
     if not OBSERVERS and (description := new_lengths.description_of(tensors, settings)):
         explanation, plan = plan_for(chooser_for(policy, settings.table), description, tensors[0].device)
         if plan is not None:
-            return keep_route(policy, tensors, fields, tally_of(explanation), plan.__call__), tensors
+            tally = tally_of(explanation, settings.interface)
+            return keep_route(policy, tensors, fields, tally, plan.__call__), tensors
 
     given, settings = accepted(Operands(*tensors), settings)
     if reason := why_only_pytorch_can(given):
@@ -86,7 +87,7 @@ def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
     for observer in OBSERVERS:
         observer(*normalised(given, settings)[:2])
     explanation, run = _decide(given, settings, policy)
-    tally = tally_of(explanation)
+    tally = tally_of(explanation, settings.interface)
     if not tally.by_kernel and needs_gradients(given):
         run = partial(_counting_the_backward_pass, run, tally)
     return keep_route(policy, given, signature, tally, run), given

@@ -24,12 +24,18 @@ class Explanation(NamedTuple):
 
 @dataclass(slots=True)
 class Tally:
+    name: str  # of the kernel, or why PyTorch serves
     by_kernel: bool
+    interface: str = ""  # through which the calls came; empty for SDPA and `tunekit.attention`
     calls: int = 0
     calls_before_reset: int = 0
 
+    def through(self, interface: str) -> "Tally":
+        return _tally(self.name, self.by_kernel, interface)
 
-_tallies: dict[tuple[str, str], Tally] = {}
+
+TallyKey = tuple[str, bool, str]  # its first fields
+_tallies: dict[TallyKey, Tally] = {}
 
 
 def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
@@ -38,17 +44,18 @@ def stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
     A backward pass counts as a call of its own. A graph's replays are not calls.
     """
     counts: dict[str, dict[str, int]] = {"kernels": {}, "fallbacks": {}}
-    for (kind, name), tally in list(_tallies.items()):
+    for tally in list(_tallies.values()):
         if tally.calls:
-            counts[kind][name] = tally.calls
+            of_its_kind = counts["kernels" if tally.by_kernel else "fallbacks"]
+            of_its_kind[tally.name] = of_its_kind.get(tally.name, 0) + tally.calls
         if reset:
             tally.calls_before_reset += tally.calls
             tally.calls = 0
     return counts
 
 
-def all_calls() -> Counter[tuple[str, str]]:
-    """By the two keys of `stats`, whether the program has reset those or not."""
+def all_calls() -> Counter[TallyKey]:
+    """Whether the program has reset `stats` or not."""
     return Counter({key: tally.calls_before_reset + tally.calls for key, tally in list(_tallies.items())})
 
 
@@ -56,6 +63,10 @@ def by_pytorch(reason: str) -> Explanation:
     return Explanation("torch", reason)
 
 
-def tally_of(explanation: Explanation) -> Tally:
-    key = ("kernels", explanation.kernel) if explanation.kernel else ("fallbacks", explanation.reason)
-    return _tallies.get(key) or _tallies.setdefault(key, Tally(by_kernel=bool(explanation.kernel)))
+def tally_of(explanation: Explanation, interface: str = "") -> Tally:
+    return _tally(explanation.kernel or explanation.reason, bool(explanation.kernel), interface)
+
+
+def _tally(name: str, by_kernel: bool, interface: str) -> Tally:
+    key = name, by_kernel, interface
+    return _tallies.get(key) or _tallies.setdefault(key, Tally(*key))

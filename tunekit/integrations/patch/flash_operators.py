@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import state
+from tunekit.integrations.patch.cards import OTHER_CARD, is_known_to_gain
 from tunekit.integrations.patch.flash_calls import (
     UNUSUAL,
     head_major,
@@ -29,7 +30,6 @@ from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.plan import Layout, Plan
 from tunekit.runtime.planning import plan_for
 from tunekit.runtime.policy import OBSERVERS, Policy, chooser_for, current_policy, keep_route
@@ -110,16 +110,15 @@ def _serve(interface: str, by_kernel: Pass, original: Original, named: Named) ->
     _, tally, plan = routes.known(tensors, signature) or _new_route(interface, named)
     result = by_kernel(plan, named) if tally.by_kernel else original()
     tally.calls += 1
-    state.calls_by_interface[interface, "kernels" if tally.by_kernel else "fallbacks"] += 1
     return result
 
 
 def _new_route(interface: str, named: Named) -> routes.Route:
     policy, call = current_policy(), translated(named)
     if isinstance(call, str):  # perhaps for what no guard sees, such as an address
-        return routes.never, tally_of(_kept(interface, call)), routes.never
+        return routes.never, tally_of(_kept(interface, call), interface), routes.never
     explanation, plan = _decide(interface, *call, policy)
-    return keep_route(policy, *route_key(named), tally_of(explanation), plan)
+    return keep_route(policy, *route_key(named), tally_of(explanation, interface), plan)
 
 
 def _decide(interface: str, operands: Operands, settings: Settings, policy: Policy) -> tuple[Explanation, Any]:
@@ -133,8 +132,8 @@ def _decide(interface: str, operands: Operands, settings: Settings, policy: Poli
         return _kept(interface, UNUSUAL), None
     if reason := why_pytorch(operands, settings) or why_too_large(operands, settings):
         return by_pytorch(reason), None
-    if device.type == "cuda" and target_of(device).arch != "sm_90":
-        return _kept(interface, "a GPU other than Hopper"), None
+    if not is_known_to_gain(device):
+        return _kept(interface, OTHER_CARD), None
     for observer in OBSERVERS:
         observer(operands, settings)
     explanation, plan = plan_for(chooser_for(policy, None), describe(operands, settings), device)

@@ -5,7 +5,7 @@ have begun or ended, after it has put the generator back. So the generator's sta
 """
 
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
@@ -22,7 +22,6 @@ Listener = Callable[[Operands, Settings], None]
 LOCK = threading.RLock()
 serving = False
 serving_all = False  # the other interfaces too, and not only SDPA
-calls_by_interface: Counter[tuple[str, str]] = Counter()  # of those others, and by the first key of `stats`
 listeners: tuple[Listener, ...] = ()
 dropout_may_be_replayed = False  # with no error if by PyTorch, so the overrides stay when the last patch has ended
 knows_all_draws = True  # of this patch: none was captured in a CUDA graph, or has made room for a later one

@@ -14,6 +14,7 @@ from tunekit.table import Table
 
 HALF = (torch.float16, torch.bfloat16)
 EIGHT_BIT = (torch.int8, torch.float8_e4m3fn)
+FLEX = "flex_attention"
 Result = Tensor | tuple[Tensor, Tensor]
 _NAMES = tuple(INPUTS)
 _SCALES = ("q_scale", "k_scale", "v_scale")  # each may be given as a number
@@ -61,6 +62,11 @@ class Settings(NamedTuple):
             mask_keys=problem.mask_keys,
             shared_prefix=problem.shared_prefix or 0,
         )
+
+    @property
+    def interface(self) -> str:
+        """As in `Tally`."""
+        return FLEX if self.kernels_only else ""
 
     @property
     def window_left(self) -> int | None:
