@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import Patch
+from tunekit.integrations.patch.saving import without_expansion
 from tunekit.problem import Problem
 from tunekit.runtime import policy, routes
 from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_no_gradients, why_only_pytorch_can
@@ -116,6 +117,6 @@ def _as_fp16(operands: Operands) -> Operands:
 
 def _hidden_share(mask: Tensor) -> float:
     """Only False and -inf hide a score. The dtype's lowest number is a bias, which kernels have to add."""
-    stored = mask.detach()[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    stored = without_expansion(mask.detach())
     visible = stored if stored.dtype == torch.bool else stored != -math.inf
     return 1 - int(visible.count_nonzero()) / visible.numel()

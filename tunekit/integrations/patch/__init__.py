@@ -1,4 +1,4 @@
-"""Taking over PyTorch's SDPA operators. flash_operators.py takes over the other interfaces.
+"""Taking over PyTorch's SDPA operators. flash_operators.py, flex.py and fast_path.py take over the other interfaces.
 
 `torch.nn.functional.scaled_dot_product_attention` stays the function that it is. What changes are the kernels of the
 operators behind it, which PyTorch reaches only after subclasses, bias objects, modes, autocast and tracers have had
@@ -9,8 +9,11 @@ kernel for. Tracers and dispatch modes get PyTorch's own composite, so a graph i
 Their calls are served when they reach a leaf, the operator of one of SDPA's fused back ends.
 """
 
-from tunekit.integrations.patch import composite, flash_operators, leaves, state
+from typing import Any
+
+from tunekit.integrations.patch import composite, fast_path, flash_operators, leaves, state
 from tunekit.integrations.patch.state import Listener
+from tunekit.runtime.torch_private import flex_function
 
 _patches: list["Patch"] = []
 
@@ -42,7 +45,7 @@ class Patch:
 
 
 def patch() -> Patch:
-    """`patch_sdpa`, and the same for torch's `varlen_attn` and an installed flash-attn, however they are imported."""
+    """`patch_sdpa`, and the same for `varlen_attn`, `flex_attention`, torch.nn's fast path and flash-attn."""
     return Patch(all_interfaces=True)
 
 
@@ -54,11 +57,24 @@ def patch_sdpa() -> Patch:
     return Patch()
 
 
+def _flex_attention(
+    query: Any, key: Any, value: Any, score_mod: Any, block_mask: Any, scale: Any, enable_gqa: Any, return_lse: Any,
+    kernel_options: Any, *, return_aux: Any,
+) -> Any:  # fmt: skip
+    """The code that torch's function gets. That keeps its own defaults."""
+    from tunekit.integrations.patch.flex import attend
+
+    return attend(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux)
+
+
 def _apply_all() -> None:
     state.listeners = tuple(each.listener for each in _patches if each.listener)
     state.serving_all = any(each.all_interfaces for each in _patches)
     if state.serving_all:
         flash_operators.install()
+    flex_function.stand_in(_flex_attention if state.serving_all else None)
+    for override in fast_path.OVERRIDES:
+        override.set(installed=state.serving_all)
     state.serving = len(_patches) > len(state.listeners)
     may_serve = state.serving or state.dropout_may_be_replayed
     composite.OVERRIDE.set(installed=may_serve or bool(state.listeners))

@@ -37,8 +37,12 @@ def _copy(tensor: Tensor) -> Tensor:
     """Expanded axes stay expanded, unless each element needs a gradient of its own."""
     if tensor.requires_grad or 0 not in tensor.stride():
         return tensor.clone()
-    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    return tensor[once].clone().expand_as(tensor)
+    return without_expansion(tensor).clone().expand_as(tensor)
+
+
+def without_expansion(tensor: Tensor) -> Tensor:
+    """A view in which the expanded axes have a size of 1."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 class _TwiceDifferentiable(torch.autograd.Function):

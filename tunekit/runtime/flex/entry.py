@@ -19,13 +19,16 @@ from tunekit.runtime.flex.fallback import Arguments, by_torch
 from tunekit.runtime.flex.mask_plans import mask_plan_in_graph, mask_plan_of
 from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
 from tunekit.runtime.flex.trace import Traced, UntranslatableError
+from tunekit.runtime.inputs.invariance import refuse_if_invariant
 from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.inputs.settings import HALF, Settings, autocast_dtype
+from tunekit.runtime.inputs.settings import FLEX, HALF, Settings, autocast_dtype
 from tunekit.runtime.planning import TOO_WIDE
 from tunekit.runtime.policy import KERNEL_DEVICES, OBSERVERS, current_policy
 
 _MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
+
+_NOT_IN_GRAPH = "a compiled call has a tensor subclass, a function transform, or no kernel for its backward pass"
 
 
 def flex_attention(
@@ -49,23 +52,39 @@ def flex_attention(
     arguments = Arguments(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux
     )
+    return by_kernel_or(by_torch, arguments)
+
+
+def by_kernel_or(otherwise: Callable[[Arguments], Any], arguments: Arguments) -> Any:
     call = _translated(arguments)
+    if isinstance(call, str):
+        return count_for_torch(call, otherwise, arguments)
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced_by_kernel
 
-        result: Any = None if isinstance(call, str) else traced_by_kernel(*call)
-        return by_torch(arguments) if result is None else arguments.result(*result)
+        result: Any = traced_by_kernel(*call)
+        return count_for_torch(_NOT_IN_GRAPH, otherwise, arguments) if result is None else arguments.result(*result)
 
-    if isinstance(call, str):
-        tally = tally_of(by_pytorch(call))
-    else:
-        (_, tally, run), operands = route_of(*call)
+    (_, tally, run), operands = route_of(*call)
+    if not tally.by_kernel:
+        return count_for_torch(tally.name, otherwise, arguments)
     tally.calls += 1
-    if tally.by_kernel:
-        return arguments.result(*run(*operands))
-    result = by_torch(arguments)
-    count_backward_pass(result if isinstance(result, Tensor) else result[0], tally)
+    return arguments.result(*run(*operands))
+
+
+def count_for_torch(reason: str, attend: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+    """Makes a call that no kernel serves. In a compiled graph it is counted once, when it is traced."""
+    _count(reason)
+    result = attend(arguments)
+    if not is_dynamo_compiling():
+        count_backward_pass(result if isinstance(result, Tensor) else result[0], tally_of(by_pytorch(reason), FLEX))
     return result
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _count(reason: str) -> None:
+    refuse_if_invariant(reason)
+    tally_of(by_pytorch(reason), FLEX).calls += 1
 
 
 def explain_flex(*args: Any, **kwargs: Any) -> Explanation:

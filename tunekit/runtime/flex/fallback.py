@@ -17,11 +17,11 @@ from torch.nn.attention import flex_attention as torch_flex
 from tunekit.runtime.eligibility import why_only_pytorch_can
 from tunekit.runtime.fallback import SCORES_VANISH, may_be_nonzero, where_huge
 from tunekit.runtime.inputs.operands import Operands
+from tunekit.runtime.torch_private import flex_function
 
 ScoreMod = Callable[..., Tensor]
 _LOWEST = -(2.0**126)  # stays finite in base 2
 _LSE_ERROR = 2.0**-21  # relative, from its way through base 2
-_torch_flex_attention: Callable[..., Any] = torch_flex.flex_attention  # the public name may be patched later
 
 
 class Arguments(NamedTuple):
@@ -89,11 +89,11 @@ def _shifted(score_mod: ScoreMod, shift: Tensor) -> ScoreMod:
 
 def _attend(arguments: Arguments) -> Any:
     on_gpu = isinstance(arguments.query, Tensor) and arguments.query.is_cuda
-    function = _compiled() if on_gpu and not is_dynamo_compiling() else _torch_flex_attention
+    function = _compiled() if on_gpu and not is_dynamo_compiling() else flex_function.original
     return function(*arguments[:-1], return_aux=arguments.return_aux)
 
 
 @cache
 def _compiled() -> Callable[..., Any]:
     """Uncompiled, it would hold every score in memory."""
-    return torch.compile(_torch_flex_attention)
+    return torch.compile(flex_function.original)

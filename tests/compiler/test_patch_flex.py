@@ -1,0 +1,89 @@
+"""torch's `flex_attention` gives under `patch()` what it gives without it."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+import tunekit
+from tests.support.serving import servers, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+
+
+@pytest.fixture(params=servers(("cpu", "triton"), ("cuda", "cuda_sm90")))
+def server(request, monkeypatch):
+    torch.compiler.reset()
+    yield from serving(*request.param, monkeypatch)
+
+
+def by_distance(score, batch, head, query, key):
+    return score - (query - key).abs() * 0.1 * (head + 1)
+
+
+def in_a_layer(q, k, v, score_mod):
+    return flex_attention(q, k, v, score_mod) * 2
+
+
+def served():
+    return sum(tunekit.stats(reset=True)["kernels"].values())
+
+
+def test_an_eager_call_through_a_name_from_before_the_patch(server):
+    q, k, v = (x.transpose(1, 2) for x in server.tensors((2, 130, 4, 64), *[(2, 130, 2, 64)] * 2))
+    mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, 130, 130, server.device)
+    options = {"block_mask": mask, "scale": 0.1, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+    with tunekit.patch():
+        ours = flex_attention(q, k, v, by_distance, **options)
+    assert served() == 1
+    with tunekit.patch_sdpa():
+        theirs = flex_attention(q, k, v, by_distance, **options)
+    assert served() == 0
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=5e-3)
+    assert ours[0].stride() == theirs[0].stride()
+
+
+@pytest.mark.parametrize("function", [flex_attention, in_a_layer])
+def test_a_compiled_call_follows_the_patch_that_is_in_force(server, function):
+    qkv, compiled = server.qkv(1, 2, 40, 64), torch.compile(function, backend="aot_eager", fullgraph=True)
+    theirs = compiled(*qkv, by_distance)
+    for patch, calls in [(tunekit.patch, 1), (contextlib.nullcontext, 0), (tunekit.patch, 1)]:
+        with patch():
+            torch.testing.assert_close(compiled(*qkv, by_distance), theirs, atol=5e-3, rtol=5e-3)
+        assert served() == calls
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_other_calls_are_the_originals(server, compiled):
+    attend = torch.compile(flex_attention, backend="aot_eager", fullgraph=True) if compiled else flex_attention
+    qkv, embedding = server.qkv(1, 2, 40, 64), torch.nn.Embedding(40, 2, device=server.device).requires_grad_(False)
+    for cause, score_mod in {
+        "atan": lambda s, b, h, i, j: s.atan(),
+        "embedding": lambda s, b, h, i, j: s + embedding(j).sum(),
+    }.items():
+        with tunekit.patch():
+            ours = attend(*qkv, score_mod)
+        assert tunekit.stats(reset=True) == {"kernels": {}, "fallbacks": {f"no kernel can be generated for {cause}": 1}}
+        assert torch.equal(ours, attend(*qkv, score_mod))
+
+
+def test_errors_are_the_originals(server):
+    q, k = server.tensors((1, 4, 40, 64), (1, 2, 40, 64))
+    for qkv in ((q, k, k), (q[0], q[0], q[0]), (q, q.to("meta"), q)):
+        errors = set()
+        for patch in (contextlib.nullcontext, tunekit.patch):
+            with patch(), pytest.raises((ValueError, NotImplementedError)) as raised:
+                flex_attention(*qkv)
+            errors.add(repr(raised.value))
+        assert len(errors) == 1
+
+
+def test_an_exported_program_holds_no_operator_of_tunekit(server):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return flex_attention(q, k, v, by_distance)
+
+    with tunekit.patch():
+        program = torch.export.export(Layer(), tuple(server.qkv(1, 2, 40, 64)), strict=True)
+    assert "higher_order.flex_attention" in program.graph_module.code
