@@ -48,12 +48,12 @@ class Spec(NamedTuple):
     latent: bool = False
     block_mask: tuple[int, int] | None = None  # the queries and keys of a `BlockMask`'s blocks
     mask_mod: str | None = None
-    shared_prefix: bool = False  # no feature, but a hint that changes no result: a family may ignore it
+    shared_prefix: bool = False
 
     @property
     def features(self) -> frozenset[str]:
         """The names of those that are on. A ragged batch goes by its kind, "packed" or "padded"."""
-        names = [name for name in self._field_defaults if getattr(self, name) and name != "shared_prefix"]
+        names = [name for name in self._field_defaults if getattr(self, name)]
         if self.block_mask:  # "mask" means a tensor
             names.remove("mask")
         return frozenset(str(self.ragged) if name == "ragged" else name for name in names)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import tunekit
+from tests.support.checks import assert_right
 from tests.support.serving import assert_attention
+from tunekit.tuning.check.inputs import make_inputs
 
 
 class Cache:
@@ -88,6 +90,45 @@ def test_a_paged_call_compiles_and_is_explained(kernel_server):
     assert tunekit.explain(q, *cache.arguments).family == "triton"
 
 
+@pytest.mark.parametrize("place", ["none", "aligned", "unaligned"])
+def test_a_repeated_call_gives_what_the_first_gave(kernel_server, place):
+    cache, (q,) = Cache(kernel_server, [21, 40]), kernel_server.tensors((2, 3, 4, 64))
+    memory = q.new_zeros(q.numel() + 1)
+    first_out = None if place == "none" else torch.empty_like(q)
+    out = {"none": None, "aligned": memory[:-1].view(q.shape), "unaligned": memory[1:].view(q.shape)}[place]
+    packed = {"cu_seqlens_q": cache.lengths.new_tensor([0, 3, 6]), "max_seqlen_q": 3, "return_lse": True}
+    _, packed_lse = tunekit.attention_paged(q.flatten(0, 1), *cache.arguments, **packed)
+    for each in (first_out, out):
+        result, lse = tunekit.attention_paged(q, *cache.arguments, return_lse=True, out=each)
+        cache.assert_right(result, q)
+        assert (each is None or result is each) and torch.equal(lse.transpose(0, 1).flatten(1), packed_lse)
+    with pytest.raises(tunekit.TunekitError, match="whole number"):
+        tunekit.attention_paged(q, *cache.arguments, return_lse=True, out=out, shared_prefix=0.0)
+
+
+def test_a_shared_prefix_changes_no_result(server):
+    cache, (q,) = Cache(server, [40, 40]), server.tensors((2, 1, 4, 64))
+    cache.table[1, :2], cache.keys[1][:32] = cache.table[0, :2], cache.keys[0][:32]
+    torch.compiler.reset()
+    compiled = torch.compile(tunekit.attention_paged, fullgraph=True, backend="aot_eager")
+    for function, keys in ((tunekit.attention_paged, 32), (compiled, 32), (compiled, 16)):
+        cache.assert_right(function(q, *cache.arguments, shared_prefix=keys), q)
+    assert_served(server)
+
+
+@pytest.mark.gpu
+def test_a_graph_with_a_shared_prefix_follows_new_lengths():
+    problem = tunekit.Problem.of(requests="48x1/4400", page=16, shared_prefix=4096, heads=32, kv_heads=8, dim=128)
+    operands, settings = make_inputs(problem, "cuda", "peaked")
+    arguments = operands.q[:, None], operands.k, operands.v, operands.page_table, operands.kv_lengths
+    tunekit.attention_paged(*arguments, shared_prefix=4096)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = tunekit.attention_paged(*arguments, shared_prefix=4096)
+    operands.kv_lengths[:4] = torch.tensor([0, 100, 4096, 4097])
+    graph.replay()
+    assert_right(out[:, 0], operands, settings)
+
+
 def test_a_graph_follows_new_lengths_and_tables(gpu_server):
     cache, (q,) = Cache(gpu_server, [4000, 3, 0, 0]), gpu_server.tensors((4, 1, 4, 64))
     k, v, table, lengths = cache.arguments
@@ -125,6 +166,11 @@ POOL = torch.zeros(5, 16, 2, 16, dtype=torch.float16)
         ({"v_scale": 2.0}, "for a float8_e4m3fn cache"),
         ({"sinks": torch.zeros(3)}, r"sinks must have shape \(2,\)"),
         ({"out": POOL}, "out must be"),
+        ({"shared_prefix": 24}, "24 is no multiple of the page size 16"),
+        ({"shared_prefix": 64}, "at most 48 keys"),
+        ({"shared_prefix": -16}, "shared_prefix must be a whole number"),
+        ({"shared_prefix": 16.0}, "shared_prefix must be a whole number"),
+        ({"shared_prefix": None}, "shared_prefix must be a whole number"),
     ],
 )
 def test_a_call_with_no_meaning_names_the_cause(changes, cause):

@@ -222,3 +222,24 @@ def test_a_users_exact_entry_comes_before_a_shipped_one_of_the_calls_simpler_for
 def test_a_default_serves_a_far_call_only_where_kernels_lead_broadly(dims, sdpa_us, by_default):
     entries = [tuned(dim=dim, sdpa_us=sdpa_us) for dim in dims]
     assert (pick(entries, dim=16).variant is not None) == by_default
+
+
+SHARING = {"batch": 64, "heads": 32, "kv_heads": 8, "seq": 1, "kv_seq": 8448, "page": 16, "shared_prefix": 8192}
+
+
+@pytest.mark.parametrize(
+    ("changes", "target", "is_used"),
+    [
+        ({}, CARD, True),
+        ({"seq": 4, "window_left": 20_000, "sinks": True}, CARD, True),
+        ({}, A100, False),
+        ({"batch": 2}, CARD, False),
+        ({"shared_prefix": 64}, CARD, False),
+        ({"seq": 128}, CARD, False),
+        ({"window_left": 4096}, CARD, False),
+        ({"batch_invariant": True}, CARD, False),
+    ],
+    ids=str,
+)
+def test_a_shared_prefix_is_used_only_where_it_pays(changes, target, is_used):
+    assert pick([], target, **SHARING | changes).variant.spec.shared_prefix == is_used

@@ -49,6 +49,8 @@ _INTERPRETER_TILES = {"block_m": 64, "block_n": 64}
 
 def can_run(name, needs):
     """Whether a family can run a case that uses these flags and knobs."""
+    if "shared_prefix" in needs and (name in FALLBACKS or "shared_prefix" not in built_in(name).features):
+        return False
     required = () if name in FALLBACKS else built_in(name).required_features
     lacks_required = ("paged" in required and "page" not in needs) or ("latent" in required and "latent" not in needs)
     return not lacks_required and LACKING.get(name, set()).isdisjoint(needs)

@@ -202,6 +202,7 @@ def _arguments(problem: Problem) -> list[str]:
         "q_lengths=q_lengths, kv_lengths=kv_lengths": problem.ragged == "padded",
         "q_scale=q_scale, k_scale=k_scale": problem.qk_dtype,
         "k_scale=k_scale, v_scale=v_scale": problem.kv_dtype,
+        f"shared_prefix={problem.shared_prefix}": problem.shared_prefix,
         "deterministic=True": problem.deterministic,
         "batch_invariant=True": problem.batch_invariant,
     }

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from operator import attrgetter
 
 from tunekit.bounded import Bounded
@@ -17,7 +18,7 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import FIELDS, Problem
 from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
-from tunekit.select.forms import pytorch_fuses, reach, simplified
+from tunekit.select.forms import pytorch_fuses, reach, sharing_pays, simplified
 from tunekit.select.prediction import Pick
 from tunekit.select.ranking import Lengths, Ranking
 from tunekit.select.variants import MAX_CONFIGS
@@ -84,6 +85,14 @@ class Chooser:
 
     def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
+        if problem.shared_prefix:  # it changes no result, so what serves the call without it comes next
+            if sharing_pays(problem):
+                shared = self._ranked(problem, lse, target)
+                yield from (pick for pick in shared if pick.variant and (self.compile or self.binary(pick.variant)))
+            problem = replace(problem, shared_prefix=None)
+        yield from self._ranked(problem, lse, target)
+
+    def _ranked(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         plain = simplified(problem)
         forms = [plain] if plain is problem else [plain, problem]
         picks = self._ranking.picks(forms, pytorch_fuses(plain, lse), target, self._lengths(problem))

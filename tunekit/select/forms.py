@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
-from tunekit.kernels.call import ALIGNMENT
+from tunekit.kernels.call import ALIGNMENT, ceil_div
 from tunekit.problem import SDPA_FEATURES, Problem
+
+_TILE_ROWS = 64
+_LEAST_SAVED_ELEMENTS = 2**25  # of K and V. Reading so many from L2 takes a little longer than a join
 
 
 def reach(
@@ -25,6 +28,17 @@ def simplified(problem: Problem) -> Problem:
     if (causal, left, right) == (p.causal, p.window_left, p.window_right):
         return p
     return replace(p, causal=causal, window_left=left, window_right=right)
+
+
+def sharing_pays(problem: Problem) -> bool:
+    """Whether reading the shared prefix once, for the tiles of the whole batch, is worth a join."""
+    p, keys, group = problem, problem.shared_prefix or 0, problem.heads // problem.kv_heads
+    if p.window_left is not None and p.window_left < 2 * keys:  # most requests would have outgrown it
+        return False
+    apart = sum(each.entries * ceil_div(each.queries * group, _TILE_ROWS) for each in p.groups if each.keys > keys)
+    together = ceil_div(p.tokens[0] * group, _TILE_ROWS)
+    saved_elements = (apart - together) * p.kv_heads * keys * (p.dim + p.v_dim)
+    return apart >= 2 * together and saved_elements >= _LEAST_SAVED_ELEMENTS
 
 
 def padded_dim(dim: int, element_bytes: int) -> int:

@@ -45,7 +45,12 @@ struct Sequence {
 {% endif %}
 
   // Where a query stands among the keys.
-  DEVICE int position(const Params& p, int query) const { return query + (p.bottom_right ? keys - queries : 0); }
+  DEVICE int position(const Params& p, int query) const {
+{% if paged and shared_prefix %}
+    if (kv_start) return keys - 1;  // a share of the prefix, which has its number there: see prefix.cuh
+{% endif %}
+    return query + (p.bottom_right ? keys - queries : 0);
+  }
 };
 
 // The query at `position` sees the keys first_key(), ..., end_key() - 1.

@@ -86,6 +86,8 @@ def describe(operands: Operands, settings: Settings) -> Description:
         flags |= {"page": kv_rows, "requests": _likely_requests(batch, seq, kv_seq, q_rows)}
         flags["latent"] = is_latent(operands)
         call |= {"page_size": kv_rows, "pages": k.shape[0], "page_table_stride": operands.page_table.stride(0)}
+        if settings.shared_prefix and not (settings.batch_invariant or call.get("slope_stride")):
+            flags["shared_prefix"] = settings.shared_prefix
         call["shared_prefix"] = settings.shared_prefix
         for name in ("k_strides", "v_strides"):
             by_page, by_row, by_head = call[name]

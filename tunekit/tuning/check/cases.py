@@ -129,6 +129,10 @@ _OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), 
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
 # It has enough keys to be split, and enough rows to fill a card.
 _SAME_BITS = _Recipe("same bits", (5, 8, 2, 300, 4700), (2, 2, 1, 9, 140), window=(2500, 20), page=48)
+_SHARED_PREFIX = (
+    _Recipe("a prefix that some share", (37, 8, 2, 3, 900), None, "spare_rows", "peaked", window=(1000, 0)),
+    _Recipe("a prefix that all share", (150, 4, 4, 1, 1700), None, window=(2000, 0), page=48, unequal=False),
+)
 _LEARNED_AXES = ("bhqk", "hqk", "qk", "k", "bhq")
 _EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
 
@@ -137,6 +141,7 @@ _EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
 def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
     recipes = [*_RECIPES, *([_EMPTY_SEQUENCES] if spec.ragged else []), *(_of_masks() if spec.mask else [])]
     recipes += [_SAME_BITS] if spec.batch_invariant else []
+    recipes += _SHARED_PREFIX if spec.shared_prefix else ()
     cases = []
     for number, recipe in enumerate(recipes):
         sizes = recipe.interpreted if target == INTERPRETER else recipe.on_gpu
@@ -200,6 +205,8 @@ def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
         flags["mask_axes"], flags["mask_hidden"] = recipe.mask
     if spec.paged:
         flags |= {"page": recipe.page, "align": "bottom_right"}
+    if spec.shared_prefix:  # the shorter requests end within it
+        flags["shared_prefix"] = max(sizes[4] - sizes[3], 0) * 2 // 3 // recipe.page * recipe.page
     if spec.ragged:
         flags |= {"requests": _requests(recipe, sizes), "batch": None, "seq": None, "kv_seq": None}
     return Problem.of(**flags)

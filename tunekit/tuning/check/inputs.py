@@ -182,18 +182,23 @@ class _Draw:
 
     def page_table(self, page: int) -> Tensor:
         """Each request's pages lie scattered over the pool, and its row is padded with -1."""
-        needs = [ceil_div(keys, page) for keys in self.keys]
-        used = torch.arange(ceil_div(self.problem.kv_seq, page), device=self.device) < self.integers(needs)[:, None]
-        table = torch.full(used.shape, -1, dtype=torch.int32, device=self.device)
-        table[used] = torch.randperm(sum(needs), generator=self.generator, dtype=torch.int32, device=self.device)
+        keys, shared = self.integers(self.keys)[:, None], self.problem.shared_prefix or 0
+        first_keys = torch.arange(0, self.problem.kv_seq, page, device=self.device)
+        is_shared = (first_keys < shared) & (keys >= shared)
+        is_own = (first_keys < keys) & ~is_shared
+        count = shared // page + int(is_own.sum())
+        pages = torch.randperm(count, generator=self.generator, dtype=torch.int32, device=self.device)
+        table = torch.full(is_own.shape, -1, dtype=torch.int32, device=self.device)
+        table[is_own] = pages[shared // page :]
+        table[is_shared.any(1), : shared // page] = pages[: shared // page]
         return table
 
     def pages(self, table: Tensor, page: int, dim: int, between: _Range) -> Tensor:
         """The pool. The end of each request's last page is padding."""
         used = table >= 0
-        pool = self.values((int(used.sum()), page, self.problem.kv_heads, dim), between)
+        pool = self.values((int(table.max()) + 1, page, self.problem.kv_heads, dim), between)
         key = torch.arange(table.shape[1] * page, device=self.device).view(-1, page)
-        beyond = torch.empty(pool.shape[:2], dtype=torch.bool, device=self.device)
+        beyond = torch.ones(pool.shape[:2], dtype=torch.bool, device=self.device)
         beyond[table[used]] = (key >= self.integers(self.keys)[:, None, None])[used]
         return pool.masked_fill_(beyond[..., None, None], self.padding)
 

@@ -111,6 +111,8 @@ def freed_pages(operands: Operands, settings: Settings) -> Inputs:
     table, keys = operands.page_table, operands.kv_lengths
     if table is None or keys is None or settings.window_left is None or settings.max_seqlens is None:
         return operands, settings
+    if settings.shared_prefix:  # another request may still see them
+        return operands, settings
     page_end = torch.arange(1, table.shape[1] + 1, device=table.device) * operands.k.shape[1]
     freed = table[page_end <= (keys - settings.max_seqlens[0] - settings.window_left)[:, None]]
     for pool in (operands.k, operands.v):

@@ -167,6 +167,7 @@ def public_call(problem: Problem, table: Table, operands: Operands) -> partial[T
     keywords |= {"table": table, "is_causal": p.causal or None, "softcap": p.softcap}
     keywords |= {"dropout_p": p.dropout, "deterministic": p.deterministic or None}
     keywords["batch_invariant"] = p.batch_invariant  # the problem says it, whatever the environment does
+    keywords["shared_prefix"] = p.shared_prefix
     if p.window:
         keywords["window_size"] = tuple(-1 if side is None else side for side in (p.window_left, p.window_right))
 

@@ -216,6 +216,9 @@ DEVICE void attend(const Params& p, const TensorMap& out_map, Matmuls& matmuls, 
 {% if paged %}
   if (tile.has_bad_page) state[0].sum = state[1].sum = NOT_A_NUMBER;
 {% endif %}
+{% if shared_prefix %}
+  if (!tile.is_share()) return keep_slab(p, tile, slab, attention.o, state);
+{% endif %}
   if (TMA_STORE && !tile.is_share()) send_slab(p, out_map, matmuls.shared, tile, slab, attention.o, state);
   else store_slab(p, tile, slab, attention.o, state);
 }

@@ -19,7 +19,10 @@ struct Request {
   static DEVICE Request of(const Params& p, int batch) {
     const Sequence sequence = Sequence::of(p, min(batch, p.batch - 1));
     const int queries = batch < p.batch ? sequence.queries : 0;
-    const int first = first_key(p, sequence.keys - min(queries, BLOCK_M >> pack_shift(p)));
+    int first = first_key(p, sequence.keys - min(queries, BLOCK_M >> pack_shift(p)));
+{% if shared_prefix %}
+    if (takes_prefix(p, sequence)) first = p.prefix_keys;
+{% endif %}
     return {ceil_div(queries << pack_shift(p), BLOCK_M), ceil_div(sequence.keys, BLOCK_N) - int(u32(first) / BLOCK_N),
             ceil_div(sequence.keys, CHUNK_KEYS) - int(u32(first_key(p, sequence.keys - queries)) / CHUNK_KEYS)};
   }

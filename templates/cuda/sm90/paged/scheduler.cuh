@@ -29,6 +29,10 @@ class Scheduler {
       : p(p), queries(queries), shared(shared) {}
 
   DEVICE void run() {
+{% if shared_prefix %}
+    const bool prefix_last = p.prefix_last && blockIdx.x % 2;
+    if (!prefix_last) deal_prefix();
+{% endif %}
     shared.totals = Totals(p);
     __syncwarp();
     if (!totals.are_all_whole()) clear_unused_notes();
@@ -38,6 +42,9 @@ class Scheduler {
       else if (SPLIT_KEYS && own.kind == Kind::split) deal_share(own.index);
       else if (!deal_tile(own.index)) break;
     }
+{% if shared_prefix %}
+    if (prefix_last) deal_prefix();
+{% endif %}
     announce({NO_MORE_TILES});
   }
 
@@ -97,6 +104,22 @@ class Scheduler {
     announce(tile);
   }
 
+{% if shared_prefix %}
+  // Its pages are those of the first request that takes it.
+  DEVICE void deal_prefix() {
+    const int holder = first_request(p, [&](const Sequence& each) { return takes_prefix(p, each); });
+    if (holder == p.batch) return;
+    const u32 tiles = p.prefix_row_tiles * strips(p);
+    _Pragma("unroll 1") for (u32 item = blockIdx.x; item < tiles * p.prefix_shares; item += gridDim.x) {
+      const int share = item / tiles;
+      Tile tile = tile_at(holder, item % tiles / p.prefix_row_tiles, item % p.prefix_row_tiles);
+      tile.sequence = {p.q_rows, p.prefix_keys, 0, 1 + share};
+      tile.blocks = share_of({0, p.prefix_keys / BLOCK_N}, share, p.prefix_shares);
+      announce(tile);
+    }
+  }
+
+{% endif %}
   // False if there are no more.
   DEVICE bool deal_tile(u32 index) {
     if (HAS_LINE && !totals.are_all_whole() && p.row_tiles == 1) return false;
@@ -125,6 +148,9 @@ class Scheduler {
     tile.has_bad_page = false;
     tile.sequence = Sequence::of(p, batch);
     tile.blocks = visible_blocks(p, tile, 0, BLOCK_M);
+{% if shared_prefix %}
+    if (takes_prefix(p, tile.sequence)) tile.blocks.first = p.prefix_keys / BLOCK_N;
+{% endif %}
     return tile;
   }
 

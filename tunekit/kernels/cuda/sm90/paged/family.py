@@ -13,11 +13,11 @@ from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.cuda.sm90.forward.family import FAMILY as CONTIGUOUS
 from tunekit.kernels.cuda.sm90.forward.layout import live_registers, v_tile
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import Packing, packs_map
-from tunekit.kernels.cuda.sm90.paged import advice, estimate
+from tunekit.kernels.cuda.sm90.paged import advice, estimate, prefix
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
 from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, may_split, whole_tiles
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
-from tunekit.kernels.launch import Launch, Step, TensorMap
+from tunekit.kernels.launch import Launch, Step, TensorMap, Workspace
 from tunekit.kernels.target import Target
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
@@ -39,7 +39,7 @@ class CudaSm90Paged(Family):
     space = SEARCH_SPACES / "cuda_sm90_paged.yaml"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "packed", "sinks", "paged", "kv_dtype", "batch_invariant"}
-    )
+    ) | {"shared_prefix"}
     required_features = frozenset({"paged"})
     knobs = (
         *(knob for knob in CONTIGUOUS.knobs if knob.name in _CONTIGUOUS_KNOBS),
@@ -87,9 +87,10 @@ class CudaSm90Paged(Family):
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         given = registers(spec, config)
         assert given
+        own_numbers = Work._fields + PagedWork._fields + (prefix.PrefixWork._fields if spec.shared_prefix else ())
         return {
             **CONTIGUOUS.constants(spec, as_contiguous(config), target),
-            "params": declarations(self, spec, Work._fields + PagedWork._fields),
+            "params": declarations(self, spec, own_numbers),
             "shared_bytes": shared_bytes(spec, config, target),
             "narrow_stages": narrow_stages(spec, config, target),
             "edge_maps": any(size > ROW and size % ROW > 0 for size in row_bytes(spec, config)),
@@ -102,10 +103,16 @@ class CudaSm90Paged(Family):
         slots = variant.target.sms * int(config["blocks_per_sm"])
         work = whole_tiles(call, config, slots)
         splits = may_split(spec, call, config, work, slots)
-        blocks = slots if splits else min(slots, work.items)
+        blocks = slots if splits or spec.shared_prefix else min(slots, work.items)
         division = division_of(spec, call, config, work, blocks, splits)
 
-        struct = params(variant, call, work + division)
+        workspace = Workspace(division.partials * parts.partial_bytes(variant, work))
+        if splits or division.has_queue:
+            workspace.bytes += _COUNTER_BYTES
+        if splits:
+            workspace.bytes += blocks * (1 + division.split_waves) * _SPLIT_TILE_BYTES
+        of_prefix = prefix.prefix_work(variant, call, work, blocks, workspace) if spec.shared_prefix else ()
+        struct = params(variant, call, work + division + of_prefix)
         attention = Step(
             "attention",
             grid=(blocks, 1, 1),
@@ -114,17 +121,16 @@ class CudaSm90Paged(Family):
             arguments=(*_tensor_maps(variant, call, work, division.run_rows), struct),
             early=bool(config["early_launch"]),
         )
-        steps, workspace_bytes = [attention], division.partials * parts.partial_bytes(variant, work)
+        steps = [attention]
         if division.has_queue:
             steps.insert(0, Step("reset_queue", (1, 1, 1), 1, 0, (struct,), early=attention.early))
         if splits:
             most_blocks = _MERGE_BLOCKS * (4 if work.items <= _FEW_TILES else 1)
             grid = (blocks, min(ceil_div(work.tile_rows, MERGE_WARPS), most_blocks), 1)
             steps.append(Step("merge", grid, 32 * MERGE_WARPS, 0, (struct,), early=True))
-            workspace_bytes += blocks * (1 + division.split_waves) * _SPLIT_TILE_BYTES
-        if splits or division.has_queue:
-            workspace_bytes += _COUNTER_BYTES
-        return Launch(steps, workspace_bytes)
+        if spec.shared_prefix:
+            steps.append(prefix.join(variant, call, struct))
+        return Launch(steps, workspace.bytes)
 
 
 def _tensor_maps(variant: Variant, call: Call, work: Work, run_rows: int) -> list[TensorMap]:
