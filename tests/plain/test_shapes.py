@@ -229,3 +229,9 @@ def test_lists_give_each_distinct_combination_up_to_a_limit():
 def test_the_benchmark_shapes_open():
     shapes = {shape.name: shape for shape in read_shapes(Path(__file__).parents[2] / "benchmarks" / "shapes.csv")}
     assert (shapes["window"].problem.window_left, shapes["window"].extra["peer"]) == (1023, "flex")
+
+
+@pytest.mark.parametrize("column", ["latent", "latents", "latency", "latent_dim"])
+def test_a_diffusion_models_latents_are_only_carried(tmp_path, column):
+    (shape,) = read(tmp_path, f"seq,dim,{column}\n64,64,32\n".encode())
+    assert shape.extra == {column: "32"} and not shape.problem.latent

@@ -48,7 +48,7 @@ _OTHER_NAMES = {
     "window_size": "window_size window",
 }
 _GIVES = {"sliding_window": "window_left", "window_size": "window_left"}
-_LOOKALIKES = ("patch_size", "block_sizes", "hidden_sizes", "head_dim_ckv")  # other things, and no misspellings
+_LOOKALIKES = ("patch_size", "block_sizes", "hidden_sizes", "head_dim_ckv", "latents")  # no misspellings
 DIM_SOURCES = ("dim", "head dim", "qk_head_dim", "qk_nope_head_dim", "hidden_size")
 # The flag whose values each of those columns takes.
 _READ_AS = {
@@ -92,7 +92,8 @@ def read_header(titles: Sequence[str]) -> tuple[list[Column], list[tuple[int, st
         renames_another = name != meaning and meaning in names
         adds_nothing = meaning in _GIVES and _GIVES[meaning] in meanings
         is_no_page = name == "block_size" and names & {"vocab_size", "page_size"}  # a model's own, or a kernel's
-        if renames_another or adds_nothing or is_no_page:
+        is_no_cache = name == "latent" and "page" not in meanings  # a diffusion model's
+        if renames_another or adds_nothing or is_no_page or is_no_cache:
             columns[index] = Column(name, None)
 
     faults, keys = [], [column.meaning or column.name for column in columns]
