@@ -218,7 +218,7 @@ OFFSETS = torch.tensor([0, 1], dtype=torch.int32)
     [
         ({"rotary_cos": Q, "rotary_sin": Q}, "rotary_cos"),
         ({"attention_chunk": 4}, "argument attention_chunk"),
-        ({"qv": Q}, "argument qv"),
+        ({"qv": Q[..., :4]}, "qv must be a torch.float32 tensor of shape"),
         ({"cp_world_size": 2}, "argument cp_world_size"),
         ({"cu_seqlens_k_new": OFFSETS}, "cu_seqlens_k_new is not supported with k and v"),
         ({"sinks": Q, "s_aux": Q}, "only one of sinks and s_aux"),

@@ -11,10 +11,11 @@ Window = tuple[int | None, int | None] | Tensor | None
 
 _SINKS = ("sinks", "s_aux", "learnable_sink")
 _DESCALES = ("q_descale", "k_descale", "v_descale")  # as in FlashAttention-3, they apply only to 8-bit tensors
-_HINTS = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "fa_version", "ver", "min_seqlen_k")
+_QV = ("qv", "q_v")
+_HINTS = ("pack_gqa", "sm_margin", "scheduler_metadata", "fa_version", "ver", "min_seqlen_k")
 # These qualify what is refused (rotation, context parallelism, packed new keys) or absent (gradients over a cache).
 _IDLE = ("rotary_interleaved", "rotary_seqlens", "cp_tot_seqused_k", "deterministic", "cu_seqlens_k_new")
-_KNOWN = (*_SINKS, *_DESCALES, *_HINTS, *_IDLE, "return_lse", "max_seqlen_k")
+_KNOWN = (*_SINKS, *_DESCALES, *_HINTS, *_IDLE, *_QV, "num_splits", "return_lse", "max_seqlen_k")
 _ORDER = (
     "the positional arguments must be in FlashAttention-2's order (..., dropout_p or block_table, softmax_scale, "
     "causal, window_size, softcap). FlashAttention-3 and others have another order: pass these arguments by name"
@@ -43,7 +44,21 @@ def options_of(
         "softcap": softcap if softcap and softcap > 0 else None,
         "alibi_slopes": slopes,
         "sinks": one_of(**{name: more.get(name) for name in _SINKS}),
+        "batch_invariant": more.get("num_splits") == 1 or None,  # which is how servers ask for it
     }
+
+
+def qv_of(q: Tensor, v: Tensor, more: dict[str, Any]) -> Tensor | None:
+    """FlashAttention-3's queries of V: their products with the values are added to the scores."""
+    qv = one_of(qv=more.get("qv"), q_v=more.get("q_v"))
+    if qv is None:
+        return None
+    shape = (*q.shape[:-1], v.shape[-1])
+    if not isinstance(qv, Tensor) or (qv.shape, qv.dtype, qv.device) != (shape, q.dtype, q.device):
+        raise TunekitError(f"qv must be a {q.dtype} tensor of shape {shape} on {q.device}")
+    if v.element_size() == 1:
+        raise TunekitError("qv does not combine with an 8-bit cache: tunekit.attention_paged takes a latent one")
+    return qv
 
 
 def training_options(dropout_p: float | None, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:

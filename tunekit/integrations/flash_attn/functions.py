@@ -9,6 +9,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.integrations.flash_attn import arguments
 from tunekit.integrations.flash_attn.arguments import Window, on_host, one_of, require_axes, require_indices
+from tunekit.integrations.flash_attn.latent import joined
 from tunekit.integrations.flash_attn.paged_cache import PagedCache
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen
 
@@ -35,6 +36,8 @@ def flash_attn_func(
     options = arguments.options_of(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
     options |= arguments.training_options(dropout_p, deterministic, return_attn_probs)
     options["return_lse"] |= return_attn_probs or return_softmax_lse
+    if (qv := arguments.qv_of(q, v, more)) is not None:
+        q, k, v = joined(qv, q, k, v)
     return _flash_result(_token_major_attention(q, k, v, **options), out, return_attn_probs)
 
 
@@ -72,6 +75,8 @@ def flash_attn_varlen_func(
     require_axes(3 if table is None else 4, k=k, v=v)
     options = arguments.options_of(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
     options["return_lse"] |= return_attn_probs or return_softmax_lse
+    if (qv := arguments.qv_of(q, v, more)) is not None:
+        q, k, v = joined(qv, q, k, v)
     longest_query, longest_key = on_host(max_seqlen_q), on_host(max_seqlen_k)
     if table is None and seqused_k is None:
         options |= arguments.training_options(dropout_p, deterministic, return_attn_probs)
@@ -132,8 +137,10 @@ def flash_attn_with_kvcache(
     table = one_of(block_table=block_table, page_table=page_table)
     require_axes(4 if cu_seqlens_q is None else 3, q=q)
     require_axes(4, k_cache=k_cache, v_cache=v_cache)
+    more["num_splits"] = num_splits
     options = arguments.options_of(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
     options["return_lse"] |= return_softmax_lse
+    qv = arguments.qv_of(q, v_cache, more)
 
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     require_indices(batch, q.device, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
@@ -152,7 +159,7 @@ def flash_attn_with_kvcache(
     elif not 0 <= ends <= capacity - new_tokens:
         raise TunekitError(f"cache_seqlens is {ends} and {new_tokens} tokens are new, but the cache holds {capacity}")
 
-    indirect = (table, cache_batch_idx, cache_leftpad, cu_seqlens_q)
+    indirect = (table, cache_batch_idx, cache_leftpad, cu_seqlens_q, qv)  # only `attention_paged` takes these
     in_order = all(each is None for each in indirect) and k_cache.element_size() > 1
     if in_order and not isinstance(ends, Tensor):
         keys, values = k_cache[:batch, : ends + new_tokens], v_cache[:batch, : ends + new_tokens]
@@ -177,6 +184,8 @@ def flash_attn_with_kvcache(
         return _flash_result(result, out)
 
     assert table is not None
+    if qv is not None:
+        q, k_cache, v_cache = joined(qv, q, k_cache, v_cache)
     cache = PagedCache(k_cache, v_cache, table)
     if cache_leftpad is not None:
         cache, ends = cache.from_token(cache_leftpad), (ends - cache_leftpad).clamp(min=0)

@@ -1,0 +1,27 @@
+"""A call with `qv` as latent attention: Q is `qv` and then `q`, and K is `v` and then `k`."""
+
+import torch
+from torch import Tensor
+
+from tunekit.errors import TunekitError
+
+
+def joined(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, K, and V as a view of K. K and V are copied unless they are the two ends of one cache's rows."""
+    if (k.shape[:-1], k.dtype, k.device) != (v.shape[:-1], v.dtype, v.device):
+        raise TunekitError(f"with qv, k and v may differ only in their head dims: {tuple(k.shape)}, {tuple(v.shape)}")
+    if _follows_in_memory(k, v):
+        cache = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
+    else:
+        cache = torch.cat([v, k], dim=-1)
+    return torch.cat([qv, q], dim=-1), cache, cache[..., : v.shape[-1]]
+
+
+def _follows_in_memory(k: Tensor, v: Tensor) -> bool:
+    """A graph cannot tell where its inputs will lie, and autograd would not know that the wider view holds K."""
+    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)):
+        return False
+    axes = zip(v.shape, k.stride(), v.stride(), strict=True)
+    is_alike = v.stride(-1) == 1 and all(size == 1 or of_k == of_v for size, of_k, of_v in axes)
+    shares_storage = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
+    return is_alike and shares_storage and k.storage_offset() == v.storage_offset() + v.shape[-1]
