@@ -26,6 +26,7 @@ def _own_cache(tmp_path_factory):
         patch.setenv("TUNEKIT_CACHE", str(shared / "cache"))
         patch.setenv("TUNEKIT_BUILD_CORES", "0")
         patch.delenv("TUNEKIT_TABLE", raising=False)
+        patch.delenv("TUNEKIT_BATCH_INVARIANT", raising=False)
         yield
 
 

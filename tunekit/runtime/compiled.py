@@ -47,14 +47,13 @@ def traced(given: Operands, settings: Settings) -> Result:
 def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     """The result as tunekit's operator, or None where the call is PyTorch's."""
     given, settings = accepted(given, settings)
-    invariant = is_invariant(settings.batch_invariant)
-    settings = settings._replace(batch_invariant=invariant)
+    invariant = is_invariant(settings.batch_invariant)  # the operator is left to read the environment when it runs
     if in_function_transform() or any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given):
         refuse_if_invariant("a function transform is active, or an input is a tensor subclass", invariant)
         return None
     operands, _, axes = normalised(given, settings)
     # The longest sequences may come from `.item()`, and be unknown until the operator runs.
-    any_lengths = settings._replace(max_seqlens=None)
+    any_lengths = settings._replace(max_seqlens=None, batch_invariant=invariant)
     if reason := why_pytorch(operands, any_lengths):
         refuse_if_invariant(reason, invariant and not computes_nothing(operands, any_lengths))
         return None

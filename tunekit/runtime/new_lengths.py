@@ -9,18 +9,19 @@ from math import gcd
 from tunekit.bounded import Bounded
 from tunekit.kernels.call import ALIGNMENT, UNBOUNDED, Call
 from tunekit.runtime import routes
+from tunekit.runtime.inputs.invariance import raw_variable
 from tunekit.runtime.inputs.operands import Description, Operands, described_again
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import Guard, in_forward_ad
 
-# By the settings, and by which operands are present.
+# By the settings, which operands are present, and the variable that asks for batch invariance.
 _checked: Bounded[Hashable, tuple[tuple[Guard, Description], ...]] = Bounded(routes.MAX_KEYS)
 
 
 def remember(given: Operands, settings: Settings, description: Description) -> None:
     """A forward call that a kernel serves with no copy. With a mask or a packed batch, more varies with a length."""
     if not description.problem.mask and settings.max_seqlens is None:
-        key = settings, routes.for_guard(given)[1]
+        key = settings, routes.for_guard(given)[1], raw_variable()
         earlier = _checked.get(key, ())[: routes.MAX_LAYOUTS - 1]
         _checked.keep(key, ((routes.guard(given, resizable=3), description), *earlier))
 
@@ -29,7 +30,7 @@ def description_of(tensors: routes.Tensors, settings: Hashable) -> Description |
     """For the arguments of `routes.known`. None unless a kernel can take these operands as they are."""
     try:
         present, places = routes.for_guard(tensors)
-        candidates = _checked.get((settings, places), ())
+        candidates = _checked.get((settings, places, raw_variable()), ())
     except (AttributeError, TypeError):  # not dense tensors, or not hashable
         return None
     for is_alike, earlier in candidates:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.explanation import Tally
+from tunekit.runtime.inputs.invariance import raw_variable
 from tunekit.runtime.inputs.operands import Operands, may_be_latent
 from tunekit.runtime.torch_private import Guard, in_any_autocast, in_forward_ad, tensor_guard
 
@@ -38,7 +39,7 @@ def known(tensors: Tensors, signature: object) -> Route | None:
             present, places = tensors, None
         else:
             present, places = for_guard(tensors)
-        candidates = ROUTES.get((q.numel(), k.numel(), signature, places), ())
+        candidates = ROUTES.get((q.numel(), k.numel(), signature, places, raw_variable()), ())
     except (AttributeError, TypeError):  # not dense tensors, or not hashable
         return None
     for route in candidates:
@@ -49,7 +50,7 @@ def known(tensors: Tensors, signature: object) -> Route | None:
 
 def remember(tensors: Tensors, signature: object, route: Route) -> None:
     """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
-    key = (tensors[0].numel(), tensors[1].numel(), signature, for_guard(tensors)[1])
+    key = (tensors[0].numel(), tensors[1].numel(), signature, for_guard(tensors)[1], raw_variable())
     with LOCK:
         ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
         if len(ROUTES) > MAX_KEYS:

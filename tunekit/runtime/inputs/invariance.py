@@ -1,11 +1,15 @@
 """Whether a call must be batch-invariant, and its error where it cannot be. torch.compile traces this module."""
 
 import os
+from functools import partial
 
 from tunekit.errors import TunekitError
 
 VARIABLE = "TUNEKIT_BATCH_INVARIANT"
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+# The variable as it stands. Routes are kept under it, so every call reads it, and `os.environ.get` is ten times slower.
+raw_variable = partial(vars(os.environ)["_data"].get, os.fsencode(VARIABLE))
 
 
 class NotInvariantError(TunekitError):

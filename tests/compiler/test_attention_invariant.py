@@ -1,0 +1,113 @@
+"""How a call asks for batch invariance, and that it raises where no kernel can keep the promise."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import tunekit
+from tunekit.flash_attn import flash_attn_with_kvcache
+from tunekit.kernels.registry import invariant_family
+from tunekit.kernels.target import for_arch
+from tunekit.problem import Problem
+from tunekit.select.choice import Chooser
+from tunekit.shapes import read_shapes
+from tunekit.table import Table, serving_table
+
+REFUSAL = "no kernel can make this call batch-invariant"
+
+
+def invariant_flags(tmp_path, call):
+    with tunekit.record(tmp_path / "shapes.csv"):
+        call()
+    return {shape.problem.batch_invariant for shape in read_shapes(tmp_path / "shapes.csv")}
+
+
+@pytest.mark.parametrize(
+    ("variable", "asked", "expected"), [("1", None, True), ("0", None, False), ("1", False, False), ("", True, True)]
+)
+def test_none_follows_the_environment(kernel_server, tmp_path, monkeypatch, variable, asked, expected):
+    monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", variable)
+    q, k, v = kernel_server.qkv(1, 1, 8, 16)
+    assert invariant_flags(tmp_path, lambda: tunekit.attention(q, k, v, batch_invariant=asked)) == {expected}
+
+
+def test_the_variable_also_holds_for_calls_that_were_made_before(kernel_server, monkeypatch):
+    q, k, v = kernel_server.qkv(1, 1, 140, 16)
+    tunekit.attention(q, k, v)
+    monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "1")
+    for rows in (140, 139):
+        inputs = [x[:, :, :rows] for x in (q, k, v)]
+        assert torch.equal(tunekit.attention(*inputs), tunekit.attention(*inputs, batch_invariant=True))
+
+
+def test_a_misspelt_variable_is_no_silent_no(kernel_server, monkeypatch):
+    monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "ture")
+    with pytest.raises(tunekit.TunekitError, match="TUNEKIT_BATCH_INVARIANT must be 1 or 0"):
+        tunekit.attention(*kernel_server.qkv(1, 1, 8, 16))
+
+
+@pytest.mark.parametrize(("num_splits", "expected"), [(1, True), (0, False), (4, False)])
+def test_one_split_asks_flash_attn_for_it(kernel_server, tmp_path, num_splits, expected):
+    q, k, v = kernel_server.tensors((2, 1, 2, 16), (2, 9, 1, 16), (2, 9, 1, 16))
+    assert invariant_flags(tmp_path, lambda: flash_attn_with_kvcache(q, k, v, num_splits=num_splits)) == {expected}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda q: {"attn_mask": q.new_ones(8, 8, dtype=torch.bool)}, "mask"),
+        (lambda q: {"dropout_p": 0.1}, "dropout"),
+        (lambda q: dict.fromkeys(("query", "key", "value"), q.float()), "float32"),
+        (lambda q: dict.fromkeys(("query", "key", "value"), q.repeat(1, 1, 1, 40)), "head dim"),
+    ],
+    ids=["mask", "dropout", "fp32", "wide"],
+)
+def test_it_raises_where_pytorch_would_serve(kernel_server, change, cause):
+    q, k, v = kernel_server.qkv(1, 1, 8, 16)
+    arguments = {"query": q, "key": k, "value": v, "batch_invariant": True} | change(q)
+    with pytest.raises(tunekit.TunekitError, match=f"{REFUSAL}.*{cause}"):
+        tunekit.attention(**arguments)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=f"{REFUSAL}.*{cause}"):
+        torch.compile(tunekit.attention, backend="eager", fullgraph=True)(**arguments)
+
+
+def test_an_empty_batch_has_no_bits_to_keep(kernel_server):
+    assert tunekit.attention(*kernel_server.qkv(0, 1, 8, 16), batch_invariant=True).shape == (0, 1, 8, 16)
+
+
+def test_a_compiled_graph_has_the_bits_of_an_eager_call_and_trains(kernel_server, monkeypatch):
+    q, k, v = kernel_server.qkv(1, 1, 140, 16)
+    expected = tunekit.attention(q, k, v, batch_invariant=True)
+    torch.compiler.reset()
+    compiled = torch.compile(tunekit.attention, backend="aot_eager", fullgraph=True)
+    compiled(q.requires_grad_(), k, v)
+    monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "1")
+    out = compiled(q, k, v)
+    out.sum().backward()
+    assert torch.equal(out, expected) and q.grad.isfinite().all()
+    kernel_server.assert_served()
+
+
+def test_the_patch_keeps_the_promise_or_raises(kernel_server, monkeypatch):
+    q, k, v = kernel_server.qkv(1, 1, 140, 16)
+    expected = tunekit.attention(q, k, v, batch_invariant=True)
+    monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "1")
+    with tunekit.patch_sdpa():
+        assert torch.equal(scaled_dot_product_attention(q, k, v), expected)
+        with pytest.raises(tunekit.TunekitError, match=REFUSAL):
+            scaled_dot_product_attention(q.float(), k.float(), v.float())
+        with pytest.raises(tunekit.TunekitError, match=REFUSAL):
+            scaled_dot_product_attention(q, k, v, q.new_zeros(140))
+
+
+@pytest.mark.parametrize(("arch", "language"), [("sm_80", "triton"), ("sm_90", "cuda"), ("sm_120", "triton")])
+@pytest.mark.parametrize("table", [Table, lambda: serving_table(None)], ids=["empty", "shipped"])
+def test_a_card_offers_one_arithmetic_for_all_ways_of_batching(arch, language, table):
+    chooser, target = Chooser(table()), for_arch(arch)
+    for flags in ({}, {"seq": 1}, {"ragged": "packed"}, {"page": 16}, {"page": 1, "seq": 1, "window_left": 99}):
+        usual = {"seq": 700, "kv_seq": 5000, "dim": 128, "causal": True, "align": "bottom_right"}
+        problem = Problem.of(**usual | flags, batch_invariant=True)
+        variants = [pick.variant for pick in chooser.picks(problem, False, target)]
+        assert {variant.family for variant in variants} == {invariant_family(problem.spec, target)}
+        assert all(variant.family.language == language and variant.spec.batch_invariant for variant in variants)
