@@ -15,6 +15,7 @@ from tunekit.runtime import routes
 from tunekit.runtime.dispatch import count_backward_pass, route_of
 from tunekit.runtime.eligibility import needs_gradients
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
+from tunekit.runtime.inputs.invariance import NotInvariantError, refuse_if_invariant
 from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -22,8 +23,8 @@ from tunekit.runtime.torch_private import in_dispatch_mode, sdpa_operator
 from tunekit.runtime.torch_private.sdpa_leaves import CUDNN, EFFICIENT, Strides, dense_strides
 from tunekit.runtime.torch_private.sdpa_operator import COMPOSITE, UNPATCHED, Override, backend_switches, unpatched
 
-UNCLEAR = tally_of(by_pytorch("SDPA's back ends differ on these arguments"))
-_ONLY_MATH = tally_of(by_pytorch("SDPA's fused back ends are turned off"))
+UNCLEAR = "SDPA's back ends differ on these arguments"
+_ONLY_MATH = "SDPA's fused back ends are turned off"
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -58,25 +59,33 @@ def is_unclear(mask: Tensor | None, is_causal: bool) -> bool:
     return mask is not None and (is_causal or mask.ndim < 2)
 
 
+def left_to_sdpa(reason: str) -> Tally:
+    """The tally of a call that the runtime is not asked about."""
+    refuse_if_invariant(reason)
+    return tally_of(by_pytorch(reason))
+
+
 def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     has_subclass = any(tensor is not None and type(tensor) not in _PLAIN_TYPES for tensor in args[:4])
     if has_subclass or in_dispatch_mode():  # the tracers of torch.compile and torch.export are such modes
         return OVERRIDE.original(*args, **kwargs)  # type: ignore[no-any-return]
     given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
     if sdpa_operator.only_math_is_allowed():  # the way to ask for second derivatives
-        return _by_sdpa(_ONLY_MATH, args, kwargs)
+        return _by_sdpa(left_to_sdpa(_ONLY_MATH), args, kwargs)
     if is_unclear(given.mask, settings.is_causal):
-        return _by_sdpa(UNCLEAR, args, kwargs)
+        return _by_sdpa(left_to_sdpa(UNCLEAR), args, kwargs)
     try:
         route, operands = route_of(given, settings)
+    except NotInvariantError:
+        raise
     except TunekitError:
-        return _by_sdpa(UNCLEAR, args, kwargs)
+        return _by_sdpa(left_to_sdpa(UNCLEAR), args, kwargs)
 
     matches, tally, run = route
     if not tally.by_kernel:
         out = _by_sdpa(tally, args, kwargs)
     elif (backend := sdpa_operator.backend_for(*args, **kwargs)) is None:
-        return _by_sdpa(UNCLEAR, args, kwargs)  # which says why no back end fits
+        return _by_sdpa(left_to_sdpa(UNCLEAR), args, kwargs)  # which says why no back end fits
     else:
         tally.calls += 1
         if needs_gradients(given):

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import state
-from tunekit.integrations.patch.composite import UNCLEAR, is_unclear
+from tunekit.integrations.patch.composite import UNCLEAR, is_unclear, left_to_sdpa
 from tunekit.runtime import routes
 from tunekit.runtime.backward import serve_backward
 from tunekit.runtime.dispatch import route_of, serve
 from tunekit.runtime.explanation import Tally
+from tunekit.runtime.inputs.invariance import NotInvariantError
 from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, autocast_dtype
@@ -46,7 +47,7 @@ class PatchedLeaf:
         if not serving:
             return None
         if call.is_causal and not self._leaf.aligns_top_left(call):
-            return UNCLEAR
+            return left_to_sdpa(UNCLEAR)
         return _eager_tally(call)
 
     def _forward_by_kernel(self, call: ForwardCall) -> Any:
@@ -122,7 +123,7 @@ def _eager_tally(call: ForwardCall) -> Tally:
     if route := routes.known(tensors, signature):
         return route[1]
     if not _is_plain(call):
-        return UNCLEAR
+        return left_to_sdpa(UNCLEAR)
 
     operands, settings = _arguments(call)
     trains = (bool(call.trains) or call.dropout_p > 0) and not call.q.is_inference()
@@ -132,8 +133,10 @@ def _eager_tally(call: ForwardCall) -> Tally:
     with torch.set_grad_enabled(trains or torch.is_grad_enabled()):
         try:
             route, _ = route_of(operands, settings)
+        except NotInvariantError:
+            raise
         except TunekitError:
-            return UNCLEAR
+            return left_to_sdpa(UNCLEAR)
         _, tally, run = route
         with routes.LOCK:
             if routes.known(operands, settings) is route:  # not while recording, nor after a change of table
