@@ -24,8 +24,15 @@ from tunekit.select.cost import RATES_FILE, Rates, cost_us
 from tunekit.select.prediction import sdpa_tiling, sdpa_time
 from tunekit.table import TORCH, Entry, Table, load_table
 
-RATES = ("forward", "backward", "sdpa_forward", "sdpa_backward")
-COUNTED_FEATURES = {"causal", "backward", "mask", "window", "padded", "packed", "paged"}
+# The rates that any table must teach, and whose timings do. Kernels that step alike are predicted better together.
+TEACHERS = {
+    "forward": ("cuda_sm90", "cuda_sm90_paged", "cuda_sm80"),
+    "backward": ("cuda_sm90_backward",),
+    "sdpa_forward": ("sdpa_forward",),
+    "sdpa_backward": ("sdpa_backward",),
+}
+LEAST_TIMINGS = 100  # of another family, for rates of its own
+COUNTED_FEATURES = {"causal", "backward", "mask", "window", "padded", "packed", "paged", "latent"}
 FOLDS = 20
 STEPS, DAMPING, NUDGE = 8, 0.5, 1e-4
 OUTLIER = 0.2  # an error of more than this counts less than its square
@@ -104,7 +111,7 @@ def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
 
 
 def timings_of(table: Table) -> dict[str, list[Timing]]:
-    """By the name of the rates that they teach."""
+    """By family, or by SDPA's pass."""
     timings = defaultdict(list)
     for entry in table:
         spec, load = entry.problem.spec, Load.of(entry.problem, target_of(entry), is_measured=True)
@@ -112,7 +119,7 @@ def timings_of(table: Table) -> dict[str, list[Timing]]:
             for choice in entry.leaders:
                 if choice.family != TORCH and (family := built_in(choice.family)).language == "cuda":
                     tiling = family.tiling(load, family.complete(choice.config))
-                    timings[spec.operation].append(Timing(load, tiling, choice.time_us, (spec, str(choice.config))))
+                    timings[family.name].append(Timing(load, tiling, choice.time_us, (spec, str(choice.config))))
             if entry.sdpa_us and spec.features <= SDPA_FEATURES and not entry.problem.mask_hidden:
                 timings[f"sdpa_{spec.operation}"].append(Timing(load, sdpa_tiling(load), entry.sdpa_us, spec))
     return timings
@@ -128,7 +135,7 @@ def centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.asarray(values - (np.bincount(groups, values) / np.bincount(groups))[groups])
 
 
-def fitted(timings: list[Timing]) -> Rates:
+def fitted(timings: list[Timing], start: Rates) -> Rates:
     """Damped Gauss-Newton steps on the rates' logarithms, which keeps them positive.
 
     The lookup gives each config a factor of its own, so an error that all its timings share counts least. The error
@@ -143,14 +150,24 @@ def fitted(timings: list[Timing]) -> Rates:
         beside_config = centred(each, configs)
         weighed = np.concatenate([2 * centred(beside_config, problems), beside_config, (each - beside_config) / 2])
         softened = weighed / (1 + (weighed / OUTLIER) ** 2) ** 0.25
-        return np.concatenate([softened, NOMINAL_WEIGHT * (logs - np.log(NOMINAL))])
+        return np.concatenate([softened, NOMINAL_WEIGHT * (logs - np.log(start))])
 
-    logs, identity = np.log(NOMINAL), np.eye(len(NOMINAL))
+    logs, identity = np.log(start), np.eye(len(start))
     for _ in range(STEPS):
         here = errors(logs)
         slopes = np.stack([(errors(logs + NUDGE * axis) - here) / NUDGE for axis in identity], axis=1)
         logs -= np.linalg.solve(slopes.T @ slopes + DAMPING * identity, slopes.T @ here)
     return Rates(*(float(f"{rate:.3g}") for rate in np.exp(logs)))
+
+
+def all_rates(timings: dict[str, list[Timing]]) -> dict[str, Rates]:
+    rates, others = {}, dict(timings)
+    for name, teachers in TEACHERS.items():
+        rates[name] = fitted([timing for teacher in teachers for timing in others.pop(teacher, [])], NOMINAL)
+    for name, own in others.items():
+        if len(own) >= LEAST_TIMINGS:
+            rates[name] = fitted(own, rates[built_in(name).operation])
+    return rates
 
 
 def kind_of(problem: Problem) -> str:
@@ -185,9 +202,9 @@ def main() -> None:
     table = load_table(arguments.table)
     if arguments.fit:
         timings = timings_of(table)
-        if missing := [name for name in RATES if name not in timings]:
-            parser.error(f"{arguments.table} has no dense timings for {', '.join(missing)}")
-        rates = {name: fitted(timings[name])._asdict() for name in RATES}
+        if missing := [name for name, teachers in TEACHERS.items() if timings.keys().isdisjoint(teachers)]:
+            parser.error(f"{arguments.table} has no timings for {', '.join(missing)}")
+        rates = {name: each._asdict() for name, each in all_rates(timings).items()}
         RATES_FILE.write_text(json.dumps(rates, indent=1) + "\n")
     report(table)
 

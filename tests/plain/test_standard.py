@@ -66,7 +66,7 @@ def test_the_problems_of_a_spec_race_the_same_few_configs_which_the_card_can_run
 def test_each_favourite_joins_some_portfolio():
     shapes = [shape for shape in standard_shapes() if shape.problem.dim in (32, 128) and not shape.problem.causal]
     raced = {each for chosen in entrants(shapes, shipped().entries, for_arch("sm_90")) for each in chosen}
-    for _, knobs in FAVOURITES:
+    for _, knobs, _ in FAVOURITES:
         assert any(knobs.items() <= each.config.items() for each in raced), knobs
 
 
@@ -163,3 +163,11 @@ def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
     racer.join()
     late.join()
     assert events == ["beside", "left", "race", "late"]
+
+
+def test_a_family_with_no_entries_races_on_the_problems_that_suit_it():
+    shapes = [shape for shape in standard_shapes() if shape.problem.paged and shape.problem.dim == 128]
+    entries = [entry for entry in shipped() if all(each.family != "cuda_sm80_decode" for each in entry.leaders)]
+    for shape, chosen in zip(shapes, entrants(shapes, entries, for_arch("sm_90")), strict=True):
+        races = any(each.family == "cuda_sm80_decode" for each in chosen)
+        assert races == built_in("cuda_sm80_decode").suits(shape.problem), shape

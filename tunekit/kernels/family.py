@@ -72,6 +72,10 @@ class Family(ABC):
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         """Why this config cannot work. One with no violation is right for every call of the spec."""
 
+    def suits(self, problem: Problem) -> bool:
+        """Whether it is meant for these sizes. Elsewhere it is right but slow, and other families come first."""
+        return True
+
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
         """Why a search should skip this working config: on this problem it equals another, or cannot win."""
         return iter(())

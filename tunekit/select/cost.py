@@ -40,7 +40,7 @@ class Rates(NamedTuple):
 
 @cache
 def fitted_rates() -> dict[str, Rates]:
-    """For "forward", "backward", and SDPA's two passes."""
+    """For SDPA's passes, for the "forward" and "backward" families, and by name for some that step unlike those."""
     return {name: Rates(**rates) for name, rates in json.loads(RATES_FILE.read_bytes()).items()}
 
 

@@ -91,8 +91,9 @@ class Predictor:
         source = f"as predicted from the table's {'borrowed' if borrowed else 'near'} entries"
         reason, kernels = f"the fastest config, {source}", []
         for name, (variant, entry, choice) in variants.items():
-            time_us = _kernel_cost(load, variant) * factors[name] * self._preference.get(name, 1)
-            kernels.append(Pick(variant, reason, entry, choice, borrowed, time_us))
+            if variant.family.suits(problem):
+                time_us = _kernel_cost(load, variant) * factors[name] * self._preference.get(name, 1)
+                kernels.append(Pick(variant, reason, entry, choice, borrowed, time_us))
         sdpa_us = _sdpa_cost(load) * factors[TORCH] if TORCH in factors else math.inf
         sdpa = Pick(None, f"SDPA is faster, {source}", closest, None, borrowed, sdpa_us)
         return Forecast(closest, sorted(kernels, key=attrgetter("time_us")), sdpa, is_whole)
@@ -154,7 +155,8 @@ def _sdpa_cost(load: Load) -> float:
 
 
 def _kernel_cost(load: Load, variant: Variant) -> float:
-    return cost_us(load, variant.family.tiling(load, variant.config), fitted_rates()[variant.family.operation])
+    family, rates = variant.family, fitted_rates()
+    return cost_us(load, family.tiling(load, variant.config), rates.get(family.name) or rates[family.operation])
 
 
 def _name(choice: Choice) -> str:

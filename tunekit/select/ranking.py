@@ -156,7 +156,7 @@ class Ranking:
             variant = self.variants.as_stored(default, spec, target)
             if isinstance(variant, Variant) and (self._at_hand or distance(default) <= BOUND):
                 yield variant
-        for family in supporting(spec, target):
+        for family in sorted(supporting(spec, target), key=lambda family: not family.suits(problem)):
             default = Default(target.arch, problem, family.name, family.default(problem, target))
             if isinstance(variant := self.variants.as_stored(default, spec, target), Variant):
                 yield variant

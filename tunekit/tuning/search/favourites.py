@@ -10,6 +10,7 @@ from tunekit.problem import Problem
 class Favourite(NamedTuple):
     suits: Callable[[Problem], bool]  # it joins the portfolio of a spec that has such a problem
     knobs: Config
+    family: str | None = None  # by default, any that has these knobs
 
 
 def _decodes(problem: Problem) -> bool:

@@ -20,7 +20,7 @@ from tunekit.problem import Problem, Spec
 from tunekit.shapes import Shape
 from tunekit.table import Choice, Entry
 from tunekit.tuning.search.candidates import Grid
-from tunekit.tuning.search.favourites import FAVOURITES
+from tunekit.tuning.search.favourites import FAVOURITES, Favourite
 from tunekit.tuning.search.space import load_space
 from tunekit.tuning.search.standard import BENCHMARK
 from tunekit.tuning.workers.outcomes import Candidate
@@ -58,8 +58,11 @@ def entrants(shapes: Sequence[Shape], entries: Sequence[Entry], target: Target) 
         leaders = _leaders(own[problem], target) if problem in own and shape.extra.get("kind") == BENCHMARK else []
         if spec in drawn and spec not in portfolios:
             portfolios[spec] = _portfolio(drawn[spec], entries, target, _size(len(drawn[spec])))
-        chosen = list(dict.fromkeys([*leaders, *portfolios.get(spec, ())]))
-        yield chosen or _portfolio([problem], entries, target, _LEAST_SIZE)
+        chosen = [*leaders, *portfolios.get(spec, ())]
+        if leaders and spec not in portfolios:
+            chosen += _newcomers([problem], entries, target)
+        suited = [each for each in dict.fromkeys(chosen) if built_in(each.family).suits(problem)]
+        yield suited or _portfolio([problem], entries, target, _LEAST_SIZE)
 
 
 def _size(problems: int) -> int:
@@ -80,25 +83,43 @@ def _portfolio(problems: Sequence[Problem], entries: Sequence[Entry], target: Ta
     spec = problems[0].spec
     families = supporting(spec, target)
     evidence = list(_from_entries(spec, entries, families, target))
-    is_known_card = any(entry.arch == target.arch for entry in entries)
-    for problem, family in itertools.product(problems, families[: 1 if is_known_card else 2]):
-        default = family.at_other_sizes(_for_decodes(family.complete(family.default(problem, target)), problem, spec))
-        evidence.append(_Evidence(_DEFAULT_WEIGHT, {Candidate(family.name, default): _DEFAULT_LOSS}))
-    known = _cover(evidence, [], 2 * size)
-    suited = [each.knobs for each in FAVOURITES if any(map(each.suits, problems))]
-    favourites = list(dict.fromkeys(filter(None, (_like(knobs, known, spec, target) for knobs in suited))))
-    size += len(favourites) // 2
-    chosen = _cover(evidence, favourites, size)
+    for problem in problems:
+        first = next((family for family in families if family.suits(problem)), None)
+        if first:
+            evidence.append(_Evidence(_DEFAULT_WEIGHT, {_default(first, problem, target): _DEFAULT_LOSS}))
+    newcomers = _newcomers(problems, entries, target)
+    known = [*_cover(evidence, [], 2 * size), *newcomers]
+    favourites = (_like(each, known, spec, target) for each in FAVOURITES if any(map(each.suits, problems)))
+    given = list(dict.fromkeys([*newcomers, *filter(None, favourites)]))
+    size = max(size + len(given) // 2, len(given) + 1)
+    chosen = _cover(evidence, given, size)
     if len(chosen) < size:
         by_turns = itertools.zip_longest(*(_neighbours(each, spec, target) for each in chosen))
         chosen = list(dict.fromkeys([*chosen, *filter(None, itertools.chain(*by_turns))]))
     return chosen[:size]
 
 
-def _like(knobs: Config, known: Sequence[Candidate], spec: Spec, target: Target) -> Candidate | None:
-    """A working config with these knobs. It takes the others from the known one that is most like it."""
+def _default(family: Family, problem: Problem, target: Target) -> Candidate:
+    config = _for_decodes(family.complete(family.default(problem, target)), problem, problem.spec)
+    return Candidate(family.name, family.at_other_sizes(config))
+
+
+def _newcomers(problems: Sequence[Problem], entries: Sequence[Entry], target: Target) -> list[Candidate]:
+    """A default of each family that no entry of this architecture has timed. Not Triton's, beside timed ones."""
+    timed = {choice.family for entry in entries if entry.arch == target.arch for choice in entry.leaders}
+    newcomers = []
+    for family in supporting(problems[0].spec, target):
+        suited = next(filter(family.suits, problems), None)
+        if suited and family.name not in timed and not (timed and family.language == "triton"):
+            newcomers.append(_default(family, suited, target))
+    return newcomers
+
+
+def _like(favourite: Favourite, known: Sequence[Candidate], spec: Spec, target: Target) -> Candidate | None:
+    """A working config with its knobs. It takes the others from the known one that is most like it."""
+    knobs = favourite.knobs
     for each in sorted(known, key=lambda each: len(knobs.items() - each.config.items())):
-        if knobs.keys() <= each.config.keys():
+        if favourite.family in (None, each.family) and knobs.keys() <= each.config.keys():
             changed = _adapted(Candidate(each.family, {**each.config, **knobs}), spec, target)
             if changed and knobs.items() <= changed.config.items():
                 return changed

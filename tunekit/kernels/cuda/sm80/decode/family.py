@@ -54,8 +54,11 @@ class CudaSm80Decode(Family):
         if spec.dim // 4 + spec.v_dim // 2 + int(config["block_n"]) // 2 + _OTHER_REGISTERS > registers:
             yield "Q and the output do not fit in a thread's registers"
 
+    def suits(self, problem: Problem) -> bool:
+        return problem.seq * problem.heads // problem.kv_heads <= _MOST_ROWS
+
     def redundancies(self, problem: Problem, config: Config, target: Target) -> Iterator[str]:
-        if problem.seq * problem.heads // problem.kv_heads > _MOST_ROWS:
+        if not self.suits(problem):
             yield "each 16 rows would read K and V again"
 
     def default(self, problem: Problem, target: Target) -> Config:
