@@ -11,11 +11,9 @@ from torch.nn.functional import gelu
 import tunekit
 from tests.support.checks import assert_right
 from tests.support.serving import servers, serving
-from tunekit.runtime.flex import entry, mask_plans
+from tunekit.runtime.flex import entry
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
-from tunekit.shapes import read_shapes
-from tunekit.table import Table
 from tunekit.tuning.check.reference import Functions
 
 pytestmark = [
@@ -83,12 +81,6 @@ def test_a_full_block_ends_with_the_keys_and_a_row_of_no_blocks_gives_zeros(serv
     mask = BlockMask.from_kv_blocks(numbers(0, 0), first, numbers(1, 0), first, 128, causal, (200, 70))
     out = check(server, server.qkv(1, 2, 200, 64, keys=70), None, mask, means=lambda b, h, i, j: i < 128, train=True)
     assert not out[:, :, 128:].any()
-
-
-@pytest.mark.parametrize("size", [32, 64, 256, (48, 200)], ids=str)
-def test_blocks_of_any_size(server, size):
-    mask = blocks(server, lambda b, h, i, j: (j <= i + 9 * b) & (i - j < 270), 390, batch=2, BLOCK_SIZE=size)
-    check(server, server.qkv(2, 1, 390, 64), None, mask)
 
 
 def test_a_mask_of_other_lengths_is_an_error(server):
@@ -212,24 +204,6 @@ def test_keys_and_values_that_the_batch_shares(server):
     assert "needs a block mask" in tunekit.explain(q, k, v, block_mask=None).reason
 
 
-@pytest.mark.parametrize("inference", [False, True])
-def test_a_plan_is_made_once_for_the_values_that_its_function_captures(server, monkeypatch, inference):
-    made, make_mask_plan = [], mask_plans.make_mask_plan
-    monkeypatch.setattr(
-        mask_plans, "make_mask_plan", lambda *args, **kwargs: made.append(1) or make_mask_plan(*args, **kwargs)
-    )
-    with torch.inference_mode(inference):
-        document, qkv = torch.arange(100, device=server.device) // 50, server.qkv(1, 1, 100, 64)
-        mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 100)
-        check(server, qkv, None, mask)
-        check(server, qkv, None, mask)
-        assert len(made) == 1
-        document[:20] = 7
-        check(server, qkv, None, mask)
-        assert len(made) == 2
-    assert len(tunekit.stats()["kernels"]) == 1
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inside_torch_compile(server, dynamic):
     torch.compiler.reset()
@@ -263,19 +237,6 @@ def test_a_block_mask_that_is_made_inside_the_graph(kernel_server, made):
     backend = "inductor" if kernel_server.device == "cuda" else refuse_line_breaks
     compiled = torch.compile(attend, fullgraph=True, backend=backend)
     check(kernel_server, kernel_server.qkv(1, 1, 128, 64), means=causal, attend=compiled)
-
-
-@on_a_gpu
-def test_a_graphs_replay_sees_new_captured_values(server):
-    document, qkv = torch.arange(100, device="cuda") // 50, server.qkv(1, 2, 100, 64)
-    mask = blocks(server, lambda b, h, i, j: document[i] == document[j], 100)
-    before, graph = check(server, qkv, None, mask), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = tunekit.flex_attention(*qkv, block_mask=mask)
-    document[:20] = 7
-    graph.replay()
-    assert torch.equal(out, check(server, qkv, None, mask))
-    assert not torch.equal(out, before)
 
 
 def test_what_cannot_be_translated_goes_to_torch(kernel_server):
@@ -390,30 +351,6 @@ def test_torchs_newer_arguments(kernel_server):
     assert tunekit.explain(*qkv, return_aux=AuxRequest(lse=True)).backend == "tunekit"
     assert tunekit.explain(*qkv, kernel_options={"BLOCK_M": 64}).backend == "tunekit"
     assert "max_scores" in tunekit.explain(*qkv, return_aux=AuxRequest(max_scores=True)).reason
-
-
-def test_a_mask_that_indexes_in_two_steps_is_planned_once(kernel_server, monkeypatch):
-    plans, make_mask_plan = [], mask_plans.make_mask_plan
-    monkeypatch.setattr(
-        mask_plans, "make_mask_plan", lambda *args, **named: plans.append(1) or make_mask_plan(*args, **named)
-    )
-    document, qkv = torch.arange(40, device=kernel_server.device).view(2, 20) // 8, kernel_server.qkv(1, 1, 20, 64)
-    row = 0
-    mask = blocks(kernel_server, lambda b, h, i, j: document[row][i] == document[row][j], 20)
-    for row, planned_so_far in ((0, 1), (0, 1), (1, 2)):  # noqa: B007 (the mask captures it)
-        check(kernel_server, qkv, None, mask)
-        assert len(plans) == planned_so_far
-
-
-def test_what_reads_the_mask_itself_gets_it(kernel_server, tmp_path):
-    qkv, mask = kernel_server.qkv(1, 1, 200, 64), blocks(kernel_server, lambda b, h, i, j: (i + 3 * j) % 4 > 0, 200)
-    with tunekit.record(tmp_path / "shapes.csv"):
-        tunekit.flex_attention(*qkv, block_mask=mask)
-    assert [shape.problem.mask_hidden for shape in read_shapes(tmp_path / "shapes.csv")] == [0.25]
-
-    tunekit.use_table(Table(), families=[Path(__file__).parents[2] / "examples" / "my_family"])
-    operands, _ = entry._translated(entry.Arguments(*qkv, None, mask))
-    assert torch.equal(operands.mask, create_mask(mask.mask_mod, 1, 1, 200, 200, kernel_server.device))
 
 
 @on_a_gpu

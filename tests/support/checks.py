@@ -26,7 +26,7 @@ def assert_right(
     formula, rows = Formula(operands, settings), operands.q.shape[:-1]
     forms = [((*rows, operands.v.shape[-1]), formula.dtype), (rows[::-1] if formula.packed else rows, torch.float32)]
     if operands.d_out is not None:
-        forms = [(tensor.shape, tensor.dtype) for tensor in differentiated(formula)]
+        forms = [(tensor.shape, tensor.dtype) for tensor in differentiated(formula).values()]
     expected = expect(operands, settings, functions=functions)
     for wanted, got, (shape, dtype) in zip(expected.wanted, results, forms, strict=False):
         if got is not None and (got.shape, got.dtype) != (shape, dtype):

@@ -39,7 +39,8 @@ LACKING = {
     "cuda_sm90_backward": {"keys_summed", "learned_softcap", "ordered_mask_sum"},  # of a mask's gradient
     "cuda_sm80": {"page", "qk_dtype", *_TRITONS_KNOBS},
     "cuda_sm80_decode": {"latent", "batch_invariant", "page_loads", "split_keys"},
-    **{name: {"family", "dropout", "plan_bias"} for name in FALLBACKS},  # it drops the weights that PyTorch draws
+    # It drops the weights that PyTorch draws.
+    **{name: {"family", "dropout", "plan_bias", "block_mask"} for name in FALLBACKS},
     "triton": {"page_loads", "plan_bias"},
 }
 

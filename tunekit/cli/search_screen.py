@@ -170,7 +170,7 @@ def _show_final(result: _Result) -> None:
 
 
 def _function(problem: Problem) -> str:
-    if problem.score_mod:
+    if problem.score_mod or problem.block_mask:
         return "flex_attention"
     return "attention_paged" if problem.paged else "attention_varlen" if problem.ragged == "packed" else "attention"
 
@@ -180,9 +180,13 @@ def _arguments(problem: Problem) -> list[str]:
     packed = problem.ragged == "packed"
     window = tuple(-1 if side is None else side for side in (problem.window_left, problem.window_right))
     tensors = ["q", "k", "v"]
-    if problem.score_mod:
-        grouped = problem.kv_heads != problem.heads
-        return [*tensors, "score_mod", *["block_mask"] * bool(problem.mask), *["enable_gqa=True"] * grouped]
+    if problem.score_mod or problem.block_mask:
+        wanted = {
+            "score_mod": problem.score_mod,
+            "block_mask=block_mask": problem.mask,
+            "enable_gqa=True": problem.kv_heads != problem.heads,
+        }
+        return [*tensors, *[argument for argument, is_wanted in wanted.items() if is_wanted]]
     if problem.paged:
         values = f"k_cache[..., :{problem.v_dim}]" if problem.latent else "v_cache"
         tensors = ["q", "k_cache", values, "page_table", "kv_lengths"]

@@ -19,6 +19,8 @@ from tunekit.integrations.patch.saving import without_expansion
 from tunekit.problem import Problem
 from tunekit.runtime import policy, routes
 from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_no_gradients, why_only_pytorch_can
+from tunekit.runtime.flex.block_mask import hidden_share
+from tunekit.runtime.flex.kept import keep_those_of_call
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
@@ -102,8 +104,18 @@ class Recorder:
             self.too_wide += too_wide
             for problem in problems:
                 self.calls[problem] += 1
-                if mask is not None and self.calls[problem] <= MASKS_READ and may_read_on_host(mask.device):
-                    self._hidden_shares[problem].append(_hidden_share(mask))
+                if self.calls[problem] <= MASKS_READ and may_read_on_host(operands.q.device):
+                    self._read(problem, operands, settings)
+
+    def _read(self, problem: Problem, operands: Operands, settings: Settings) -> None:
+        """What a search needs of the tensors' values."""
+        if operands.mask is not None:
+            self._hidden_shares[problem].append(_hidden_share(operands.mask))
+        if problem.block_mask:
+            self._hidden_shares[problem].append(hidden_share(operands, problem))
+        if self.calls[problem] == 1:
+            with contextlib.suppress(OSError):  # the search will then say what it lacks
+                keep_those_of_call(operands, settings)
 
 
 def _as_fp16(operands: Operands) -> Operands:

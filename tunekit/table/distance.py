@@ -27,6 +27,8 @@ def lacking(ours: Spec, theirs: Spec) -> float:
     """How many of a call's `features` an entry was measured without. Infinite if it has others, or cannot serve."""
     if (ours.causal, ours.backward, ours.latent) != (theirs.causal, theirs.backward, theirs.latent):
         return inf
+    if ours.block_mask != theirs.block_mask:  # tiles must suit its blocks
+        return inf
     return sum(inf if other else 1 for own, other in zip(ours, theirs, strict=True) if own != other)
 
 

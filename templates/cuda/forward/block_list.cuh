@@ -59,6 +59,7 @@ struct BlockLists {
 
 DEVICE int mask_heads_in_pack(const Params& p) { return p.mask_head ? min(1 << pack_shift(p), p.group) : 1; }
 
+{% if not block_mask %}
 // A small mask is planned by the thread blocks that need it, which saves a launch. Some then write the same values.
 DEVICE void plan_tile(const Params& p, const Tile& tile) {
   const MaskPlan plan{p};
@@ -72,6 +73,7 @@ DEVICE void plan_tile(const Params& p, const Tile& tile) {
   __syncthreads();
 }
 
+{% endif %}
 {% if additive %}
 // The thread block's warps share the tile's heads and cells of rows.
 DEVICE bool faint_scores_count(const Params& p, const Tile& tile) {
@@ -108,7 +110,9 @@ extern "C" __global__ void __launch_bounds__(MOST_LIST_THREADS) list_blocks(cons
   await_previous_kernel();
   const BlockLists lists{p};
   const Tile tile = lists.tile_of(blockIdx.x);
+{% if not block_mask %}
   if (p.plan_with_lists) plan_tile(p, tile);
+{% endif %}
 
   const bool skips_faint = {{ "!faint_scores_count(p, tile)" if additive else "false" }};
   const Blocks range = visible_blocks(p, tile, 0, BLOCK_M);

@@ -81,6 +81,22 @@ def program_of(digest: str) -> Program:
     return parse(_texts[digest])
 
 
+def slots_of(program: Program) -> tuple[int, int]:
+    """How many numbers and how many tensors it takes."""
+    numbers = {step.slot for step in program if step.operation == "number"}
+    tensors = {step.slot for step in program if step.operation in ELEMENTS}
+    return len(numbers), len(tensors)
+
+
+def behind(first: Program, second: Program) -> Program:
+    """The second program, for a call that holds the first one's numbers and tensors before its own."""
+    numbers, tensors = slots_of(first)
+    taken = {"number": numbers} | dict.fromkeys(ELEMENTS, tensors)
+    return tuple(
+        step if step.slot is None else step._replace(slot=step.slot + taken[step.operation]) for step in second
+    )
+
+
 def path_of(digest: str) -> Path:
     return cache_dir() / "functions" / f"{digest}.txt"
 

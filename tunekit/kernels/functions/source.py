@@ -1,6 +1,6 @@
-"""A score function and its derivative as lines of CUDA or Triton, for the templates' score hook.
+"""A mask function, or a score function and its derivative, as lines of CUDA or Triton.
 
-Both languages take the same expressions. common/score_mod.cuh.j2 and parts/score_mod.py.j2 define what they call.
+Both languages take the same expressions. common/operations.cuh and parts/operations.py.j2 define what they call.
 """
 
 import re
@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tunekit.kernels.functions.learned import LEARNED, LearnedLoad, follows_diagonals, learned_loads
-from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Instruction, Program, program_of
+from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, Instruction, Program, behind, program_of
 
 
 class Rule(NamedTuple):
@@ -87,6 +87,15 @@ def _learned_constants(program: Program, language: str, load: LearnedLoad) -> di
         "slope": writer.slopes[-1] or "ZERO",
         "follows_diagonals": follows_diagonals(program, load.place),
     }
+
+
+@lru_cache(maxsize=64)
+def mask_constants(digest: str | None, score_mod: str | None, language: str) -> dict[str, Any] | None:
+    """The templates' variable `mask_mod`. Its numbers and tensors follow those of any score_mod."""
+    if digest is None:
+        return None
+    writer = _Writer(behind(program_of(score_mod) if score_mod else (), program_of(digest)), language)
+    return {"lines": writer.lines, "result": writer.names[-1]}
 
 
 class _Writer:

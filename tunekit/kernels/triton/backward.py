@@ -39,7 +39,7 @@ class TritonBackwardFamily(Family):
     operation = "backward"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
-        | {"mask_gradient"}
+        | {"block_mask", "mask_mod", "mask_gradient"}
     )
     template = TEMPLATES / "triton" / "backward.py.j2"
     space = SEARCH_SPACES / "triton_backward.yaml"

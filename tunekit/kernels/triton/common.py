@@ -1,16 +1,18 @@
 """What the Triton families share: their kernels' parameter, the problem's constants and the mask's plan."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from tunekit.kernels.block_mask import BlockMap
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import MAX_DIM, Call, ceil_div
 from tunekit.kernels.family import Config
 from tunekit.kernels.functions.program import ELEMENTS, program_of
-from tunekit.kernels.functions.source import score_constants
+from tunekit.kernels.functions.source import mask_constants, score_constants
 from tunekit.kernels.launch import Launch, Pointer, Scalar, Workspace
-from tunekit.kernels.mask_plan import PlanLayout
+from tunekit.kernels.mask_plan import CELL, PlanLayout
 from tunekit.kernels.parameters import parameters
 from tunekit.kernels.target import Target
 from tunekit.kernels.triton.launch import triton_launch
@@ -26,6 +28,7 @@ _NUMBER_TYPES = {"i": "tl.int32", "f": "tl.float32"}
 # A family's own fields of the parameter: each one's meaning, and the element that it points to or "" for an int32.
 OwnFields = Mapping[str, tuple[str, str]]
 _PLAN_FIELDS: OwnFields = {"cells": ("of the mask's plan; absent if it has none", "uint16"), "bits": ("", "int32")}
+_MAP_FIELDS: OwnFields = {"states": ("of a BlockMask's blocks", "int8")}
 
 
 def unsupported(spec: Spec, target: Target) -> Iterator[str]:
@@ -45,8 +48,8 @@ def interpreter_redundancies(config: Config, default: Config) -> Iterator[str]:
 
 
 def staged_bytes(spec: Spec) -> int:
-    """What a score takes in each stage of shared memory: its bias, or what the score_mod loads for it."""
-    steps = program_of(spec.score_mod) if spec.score_mod else ()
+    """What a score takes in each stage of shared memory: its bias, or what the functions load for it."""
+    steps = [step for digest in (spec.score_mod, spec.mask_mod) if digest for step in program_of(digest)]
     loads = [step for step in steps if step.operation in ELEMENTS and {"query", "key"} <= step.arguments]
     return _BIAS_BYTES * spec.additive + sum(8 if step.kind == "long" else 4 for step in loads)
 
@@ -74,7 +77,11 @@ def problem_constants(spec: Spec, target: Target, own: OwnFields) -> dict[str, A
         "dropout": spec.dropout,
         "paged": spec.paged,
         "ragged": spec.ragged or "",
-        "mask": (spec.mask or "").removesuffix("_fp32"),
+        "mask": "bool" if spec.block_mask else (spec.mask or "").removesuffix("_fp32"),
+        "block_mask": spec.block_mask,
+        "mask_cell": spec.block_mask and math.gcd(spec.block_mask[0], CELL),
+        "has_functions": bool(spec.score_mod or spec.mask_mod),
+        "mask_mod": mask_constants(spec.mask_mod, spec.score_mod, "triton"),
         "score_mod": score_constants(spec.score_mod, "triton"),
         "plan_cells": _PLAN_CELLS,
         "spare_rows": _SPARE_ROWS,
@@ -109,6 +116,8 @@ def _fields(spec: Spec, target: Target, own: OwnFields) -> Iterator[tuple[str, s
 
 
 def _with_plan(spec: Spec, own: OwnFields) -> OwnFields:
+    if spec.block_mask:
+        return {**own, **_MAP_FIELDS}
     return {**own, **_PLAN_FIELDS} if spec.mask else own
 
 
@@ -125,7 +134,11 @@ def launch(
     if spec.ragged == "packed":
         rows = max(call.q_rows, call.kv_rows) if spec.backward else call.q_rows
         programs = {**programs, "spare_rows": ceil_div(rows, _SPARE_ROWS)}
-    if spec.mask:
+    if spec.block_mask:
+        blocks = BlockMap.of(spec, call)
+        programs = {"map_blocks": blocks.all_rows, **programs}
+        values = {**values, "states": workspace.reserve(blocks.bytes)}
+    elif spec.mask:
         layout = PlanLayout.of(spec, call)
         plan = Pointer("mask_plan" if call.mask_planned else None)
         # A pass over a bias for each head and query would cost as much as it could save.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tunekit.kernels.block_mask import suiting
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
@@ -50,7 +51,17 @@ class TritonFamily(Family):
     api_version = API_VERSION
     name = "triton"
     language = "triton"
-    features = Family.features | {"sinks", "dropout", "paged", "kv_dtype", "score_mod", "batch_invariant", "latent"}
+    features = Family.features | {
+        "sinks",
+        "dropout",
+        "paged",
+        "kv_dtype",
+        "score_mod",
+        "block_mask",
+        "mask_mod",
+        "batch_invariant",
+        "latent",
+    }
     template = TEMPLATES / "triton" / "attention.py.j2"
     space = SEARCH_SPACES / "triton.yaml"
     knobs = (
@@ -144,6 +155,9 @@ class TritonFamily(Family):
         if spec.latent:  # the output is not split, so its columns take the registers of other rows
             most_rows = min(most_rows, 64)
         most_keys = 64 if spec.v_dim <= 128 else 32
+        if spec.block_mask:
+            most_rows = suiting(most_rows, spec.block_mask[0] * (pack & -pack), least=32)
+            most_keys = suiting(most_keys, spec.block_mask[1], least=32)
         for rows, keys, stages in _DEFAULT_TILES:
             rows = min(rows, most_rows)
             warps = 8 if rows >= (64 if spec.latent else 128) else 4

@@ -9,24 +9,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as torch_flex
 
 from tunekit.kernels.call import MAX_DIM
-from tunekit.kernels.functions.program import parse, register
-from tunekit.kernels.tensors import CAPTURED
+from tunekit.kernels.functions.program import register
+from tunekit.kernels.tensors import CAPTURED, FUNCTIONS
 from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_of
 from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
-from tunekit.runtime.flex.block_plan import Blocks
+from tunekit.runtime.flex.block_mask import block_size, has_function, list_operands, why_not_these_blocks
 from tunekit.runtime.flex.fallback import Arguments, by_torch
-from tunekit.runtime.flex.mask_plans import mask_plan_in_graph, mask_plan_of
 from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
-from tunekit.runtime.flex.trace import Traced, UntranslatableError
+from tunekit.runtime.flex.trace import UntranslatableError
 from tunekit.runtime.inputs.invariance import refuse_if_invariant
-from tunekit.runtime.inputs.mask_plan import mask_from_plan
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import FLEX, HALF, Settings, autocast_dtype
 from tunekit.runtime.planning import TOO_WIDE
-from tunekit.runtime.policy import KERNEL_DEVICES, OBSERVERS, current_policy
-
-_MOST_PLANNED_SCORES = 2**34  # a plan has a bit for each, so 2 GB
+from tunekit.runtime.policy import KERNEL_DEVICES
 
 _NOT_IN_GRAPH = "a compiled call has a tensor subclass, a function transform, or no kernel for its backward pass"
 
@@ -91,48 +87,45 @@ def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
     call = _translated(Arguments(*args, **kwargs))
     if isinstance(call, str):
         return by_pytorch(call)
-    explanation, digest = explanation_of(*call), call[1].score_mod
-    return explanation._replace(reason=f"{explanation.reason}; the score_mod is {digest}") if digest else explanation
-
-
-def traced_for_kernel(score_mod: Callable[..., Tensor], device: torch.device | None) -> Traced:
-    traced = trace_score_mod(score_mod, device)
-    if len(traced.tensors) > len(CAPTURED):
-        raise UntranslatableError(f"more than {len(CAPTURED)} captured tensors")
-    return traced
+    explanation = explanation_of(*call)
+    digests = [f"the {name} is {digest}" for name in FUNCTIONS if (digest := getattr(call[1], name))]
+    return explanation._replace(reason="; ".join([explanation.reason, *digests]))
 
 
 def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
     """The call as kernels take it, or else why it is torch's. The LSE is always asked for, which rules SDPA out."""
     q, k, v, score_mod, block_mask, scale, enable_gqa = arguments[:7]
-    if reason := _why_not_these_tensors(q, k, v, enable_gqa) or _why_not_these_blocks(block_mask, q, k):
+    if reason := _why_not_these_tensors(q, k, v, enable_gqa) or why_not_these_blocks(block_mask, q, k):
         return reason
     if arguments.return_aux is not None and (arguments.return_aux.max_scores or arguments.return_lse):
         return "return_aux asks for max_scores, or comes with return_lse"
     try:
-        score = None if score_mod is None else traced_for_kernel(score_mod, q.device)
-        mask = None if block_mask is None else trace_mask_mod(block_mask.mask_mod, q.device)
+        score = None if score_mod is None else trace_score_mod(score_mod, q.device)
+        mask = trace_mask_mod(block_mask.mask_mod, q.device) if has_function(block_mask) else None
     except UntranslatableError as error:
         return f"no kernel can be generated for {error.args[0]}"
 
-    tensors: dict[str, Any] = {}
     settings = Settings(scale=scale, enable_gqa=enable_gqa, return_lse=True, kernels_only=True)
+    captured: list[Tensor] = []
+    lists: dict[str, Tensor] = {}
     if score is not None:
-        for name, tensor in zip(CAPTURED, score.tensors, strict=False):
-            tensors[name] = tensor.contiguous()
-        if score.has_own_derivative and needs_gradients(Operands(q, k, v, **tensors)):
-            return "the score_mod applies an autograd.Function, or turns gradients off"
         settings = settings._replace(score_mod=_digest(score.text), numbers=score.numbers)
-    if block_mask is not None and mask is not None:
-        blocks = _blocks(block_mask, mask, q, k)
-        batches, heads, rows, keys = blocks.shape
-        if batches * heads * rows * keys > _MOST_PLANNED_SCORES:
-            return "the mask's plan would take more than 2 GB"
-        mask_and_plan = mask_plan_in_graph if is_dynamo_compiling() else mask_plan_of
-        tensors["mask"], tensors["mask_plan"] = mask_and_plan(blocks)
-        if _reads_whole_masks():
-            tensors["mask"] = mask_from_plan(tensors["mask_plan"], blocks.layout, keys)
-    return Operands(q, k, v, **tensors), settings
+        captured += score.tensors
+    if mask is not None:
+        settings = settings._replace(mask_mod=_digest(mask.text), numbers=settings.numbers + mask.numbers)
+        captured += [tensor.detach() for tensor in mask.tensors]
+    if block_mask is not None:
+        rows, keys = block_size(block_mask)
+        settings = settings._replace(mask_rows=rows, mask_keys=keys)
+        lists = list_operands(block_mask)
+    if len(captured) > len(CAPTURED):
+        return "the functions capture tensors of too many dtypes"
+
+    named = dict(zip(CAPTURED, [tensor.contiguous() for tensor in captured], strict=False))
+    operands = Operands(q, k, v, **named, **lists)
+    if score is not None and score.has_own_derivative and needs_gradients(operands):
+        return "the score_mod applies an autograd.Function, or turns gradients off"
+    return operands, settings
 
 
 def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | None:
@@ -155,39 +148,6 @@ def _why_not_these_tensors(q: Any, k: Any, v: Any, enable_gqa: bool) -> str | No
     return None
 
 
-def _why_not_these_blocks(block_mask: Any, q: Tensor, k: Tensor) -> str | None:
-    if q.shape[0] != k.shape[0] and (block_mask is None or block_mask.kv_num_blocks.shape[0] != q.shape[0]):
-        return "key and value are broadcast, which needs a block mask with the query's batch"  # as torch says
-    if block_mask is None:
-        return None
-    counts = block_mask.kv_num_blocks
-    fits = counts.ndim == 3 and counts.shape[0] in (1, q.shape[0]) and counts.shape[1] in (1, q.shape[1])
-    if not fits or counts.device != q.device or tuple(block_mask.seq_lengths) != (q.shape[2], k.shape[2]):
-        return "the block mask was made for other sizes or another device"
-    return None
-
-
-def _blocks(block_mask: Any, mask: Traced, q: Tensor, k: Tensor) -> Blocks:
-    lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
-    if block_mask.full_kv_num_blocks is not None:
-        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
-    by_batch, by_head = _varies(mask.text)  # the function gets the true batch entry and head, whatever its blocks say
-    batches, heads = q.shape[0] if by_batch else lists[0].shape[0], q.shape[1] if by_head else lists[0].shape[1]
-    shape = [batches, heads, q.shape[2], k.shape[2]]
-    return Blocks(lists, list(mask.tensors), list(mask.numbers), mask.text, list(block_mask.BLOCK_SIZE), shape)
-
-
-def _reads_whole_masks() -> bool:
-    """Built-in kernels read only the plan. A user's family reads the mask itself, and so does `record`."""
-    return bool(current_policy().families or OBSERVERS)
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _digest(text: str) -> str:
     return register(text)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _varies(text: str) -> tuple[bool, bool]:
-    arguments = parse(text)[-1].arguments
-    return "batch" in arguments, "head" in arguments

@@ -33,7 +33,7 @@ def trace_score_mod(function: Callable[..., Any], device: torch.device | None) -
     return trace.through(function, trace.arguments, "float")
 
 
-def trace_mask_mod(function: Callable[..., Any], device: torch.device) -> Traced:
+def trace_mask_mod(function: Callable[..., Any], device: torch.device | None) -> Traced:
     trace = Trace(device, _OPERATIONS)
     return trace.through(function, trace.arguments[1:], "bool")
 

@@ -15,30 +15,22 @@ def plan_in_torch(mask: Tensor) -> Tensor:
     batches, heads, rows, keys = mask.shape
     layout = PlanLayout(batches, heads, rows, ceil_div(keys, SPAN), mask.dtype == torch.bool)
     if layout.boolean:
-        bits = _bytes(in_bit_order(_spans(mask)).unflatten(-1, (-1, 8)))
-        return joined(layout, _flags(_in_any_row(mask), _in_any_row(~mask)), bits)
+        bits = _bytes(_in_bit_order(_spans(mask)).unflatten(-1, (-1, 8)))
+        return _joined(layout, _flags(_in_any_row(mask), _in_any_row(~mask)), bits)
     above_faint, ordinary = ~(mask.float() <= FAINT), mask.float() > ORDINARY
     first = _flags(_in_any_row(mask != -math.inf), _in_any_row(mask != 0))
     second = _flags(_in_any_row(above_faint), _cells(ordinary, missing_row=True).all(-2))
-    return joined(layout, first, pad(second.flatten(), (0, layout.bits_offset - second.numel())))
+    return _joined(layout, first, pad(second.flatten(), (0, layout.bits_offset - second.numel())))
 
 
-def in_bit_order(span: Tensor) -> Tensor:
+def _in_bit_order(span: Tensor) -> Tensor:
     """With the last axis, a span's keys, in the order of their bits in the plan."""
     # A key's place in its span is (byte of the word, pair of bits in the byte, word, bit of the pair).
     by_word: Tensor = span.unflatten(-1, (4, 4, 4, 2)).movedim(-2, -4)
     return by_word.flatten(-4)
 
 
-def mask_from_plan(plan: Tensor, layout: PlanLayout, keys: int) -> Tensor:
-    """The boolean mask itself: this undoes `plan_in_torch`."""
-    packed = plan[layout.bits_offset :].view(layout.batches, layout.heads, layout.spans, layout.rows, 4, 4, 1)
-    by_word = packed >> torch.arange(8, dtype=torch.uint8, device=plan.device) & 1
-    spans: Tensor = by_word.unflatten(-1, (4, 2)).movedim(-4, -2).flatten(-4)
-    return spans.transpose(2, 3).flatten(3)[..., :keys].bool()
-
-
-def joined(layout: PlanLayout, cells: Tensor, rest: Tensor) -> Tensor:
+def _joined(layout: PlanLayout, cells: Tensor, rest: Tensor) -> Tensor:
     return torch.cat([pad(cells.flatten(), (0, layout.bits_offset - cells.numel())), rest.flatten()])
 
 

@@ -1,65 +1,80 @@
-"""What a score_mod captures. A search keeps it in the cache, where its workers and later commands find it."""
+"""Users' functions in a problem: their digests as its flags, and what they capture as its inputs."""
 
-import io
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.functions.program import path_of, program_of, register
+from tunekit.kernels.functions.program import behind, program_of, register
 from tunekit.kernels.tensors import CAPTURED
-from tunekit.paths import write_atomically
-from tunekit.runtime.flex.entry import traced_for_kernel
-from tunekit.runtime.flex.evaluate import evaluate
-from tunekit.runtime.flex.trace import UntranslatableError
+from tunekit.problem import Problem
+from tunekit.runtime.flex.block_mask import block_size, has_function
+from tunekit.runtime.flex.kept import keep, kept
+from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
+from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.tuning.check.evaluate import evaluate
 
 
 def flags_of(score_mod: Callable[..., Tensor] | str | None, block_mask: Any) -> dict[str, Any]:
-    """The problem flags that `flex_attention` poses for these. The search draws a mask that hides the same share."""
+    """The problem flags that `flex_attention` poses for these. The search draws lists that hide the same share."""
     flags: dict[str, Any] = {}
     if score_mod is not None:
-        flags["score_mod"] = _kept(score_mod) if callable(score_mod) else score_mod
+        flags["score_mod"] = _registered(trace_score_mod, score_mod) if callable(score_mod) else score_mod
     if block_mask is not None:
         batches, heads, seq, kv_seq = block_mask.shape
         axes = "b" * (batches > 1) + "h" * (heads > 1) + "qk"
         hidden = min(max(round(block_mask.sparsity() / 100, 2), 0.0), 0.99)
-        flags |= {"seq": seq, "kv_seq": kv_seq, "mask": "bool", "mask_axes": axes, "mask_hidden": hidden}
+        flags |= {"seq": seq, "kv_seq": kv_seq, "mask": "blocks", "mask_axes": axes, "mask_hidden": hidden}
+        flags["mask_rows"], flags["mask_keys"] = block_size(block_mask)
+        if has_function(block_mask):
+            flags["mask_mod"] = _registered(trace_mask_mod, block_mask.mask_mod)
     return flags
 
 
-def with_captured(operands: Operands, settings: Settings, digest: str) -> tuple[Operands, Settings]:
-    if not _path(digest).is_file():
-        raise TunekitError(f"what the score_mod {digest} captures is not known: give the function to tunekit.search")
-    numbers, tensors = torch.load(_path(digest), map_location=operands.q.device, weights_only=True)
+def with_captured(operands: Operands, settings: Settings, problem: Problem) -> tuple[Operands, Settings]:
+    numbers, tensors = [], []
+    for digest in filter(None, (problem.score_mod, problem.mask_mod)):
+        its_numbers, its_tensors = kept(digest, operands.q.device)
+        numbers += its_numbers
+        tensors += its_tensors
+    if len(tensors) > len(CAPTURED):
+        raise TunekitError("the functions capture tensors of too many dtypes, so there is nothing to tune")
     operands = operands._replace(**dict(zip(CAPTURED, tensors, strict=False)))
-    return operands, settings._replace(score_mod=digest, numbers=numbers)
+    return operands, settings._replace(score_mod=problem.score_mod, mask_mod=problem.mask_mod, numbers=tuple(numbers))
 
 
 def function_of(operands: Operands, settings: Settings) -> Callable[..., Tensor] | None:
     """The call's score_mod, as a function of tensors."""
     if settings.score_mod is None:
         return None
-    tensors = [getattr(operands, name) for name in CAPTURED]
-    return partial(evaluate, program_of(settings.score_mod), settings.numbers, tensors)
+    return partial(evaluate, program_of(settings.score_mod), settings.numbers, _tensors(operands))
 
 
-def _kept(score_mod: Callable[..., Tensor]) -> str:
+def mask_mod_of(operands: Operands, settings: Settings) -> Callable[..., Tensor] | None:
+    """Likewise its mask_mod."""
+    if settings.mask_mod is None:
+        return None
+    program = behind(program_of(settings.score_mod) if settings.score_mod else (), program_of(settings.mask_mod))
+    tensors, no_score = _tensors(operands), torch.zeros((), device=operands.q.device)
+    return lambda batch, head, query, key: evaluate(
+        program, settings.numbers, tensors, no_score, batch, head, query, key
+    )
+
+
+def _tensors(operands: Operands) -> list[Tensor | None]:
+    return [getattr(operands, name) for name in CAPTURED]
+
+
+def _registered(trace: Callable[..., Traced], function: Callable[..., Tensor]) -> str:
     try:
-        traced = traced_for_kernel(score_mod, device=None)
+        traced = trace(function, device=None)
     except UntranslatableError as error:
         raise TunekitError(f"no kernel can be generated for {error}, so there is nothing to tune") from None
-    digest, file = register(traced.text), io.BytesIO()
-    tensors = [tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for tensor in traced.tensors]
-    torch.save((traced.numbers, tensors), file)
-    write_atomically(_path(digest), file.getvalue(), durable=False)
+    digest = register(traced.text)
+    keep(digest, traced.numbers, traced.tensors)
     return digest
-
-
-def _path(digest: str) -> Path:
-    return path_of(digest).with_suffix(".pt")

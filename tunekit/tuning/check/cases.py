@@ -126,6 +126,11 @@ _RECIPES = (
     _Recipe("low scores", (1, 2, 1, 150, 70), None, "low_scores", align="top_left", window=(100, 9)),
 )
 _OF_MASKS = _Recipe("", (2, 4, 2, 70, 197), (2, 2, 1, 5, 49), window=(150, 20), unequal=False)
+_OF_BLOCK_MASKS = [
+    _Recipe("lists for each head", (2, 4, 2, 300, 700), (2, 2, 1, 5, 140), "larger_scale", mask=("hqk", 0.5)),
+    # With two heads and only partial blocks, the bits that are worked out ahead run out of room.
+    _Recipe("no full lists", (1, 2, 1, 1500, 1600), (1, 1, 1, 135, 9), "no_full_lists", mask=("qk", 0.1)),
+]
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
 # It has enough keys to be split, and enough rows to fill a card.
 _SAME_BITS = _Recipe("same bits", (5, 8, 2, 300, 4700), (2, 2, 1, 9, 140), window=(2500, 20), page=48)
@@ -139,7 +144,8 @@ _EMPTY_REQUESTS = "1x0/4 1x5/0 1x7/1 1x0/0 1x33/40 1x0/3"
 
 @lru_cache(maxsize=64)
 def binary_cases(spec: Spec, target: Target) -> tuple[Case, ...]:
-    recipes = [*_RECIPES, *([_EMPTY_SEQUENCES] if spec.ragged else []), *(_of_masks() if spec.mask else [])]
+    of_masks = _OF_BLOCK_MASKS if spec.block_mask else _of_masks() if spec.mask else []
+    recipes = [*_RECIPES, *([_EMPTY_SEQUENCES] if spec.ragged else []), *of_masks]
     recipes += [_SAME_BITS] if spec.batch_invariant else []
     recipes += _SHARED_PREFIX if spec.shared_prefix else ()
     cases = []
@@ -203,6 +209,8 @@ def _problem(spec: Spec, recipe: _Recipe, sizes: Sizes) -> Problem:
     if spec.mask:
         flags |= {"mask": spec.mask, "mask_gradient": bool(spec.mask_gradient)}
         flags["mask_axes"], flags["mask_hidden"] = recipe.mask
+    if spec.block_mask:
+        flags |= {"mask_rows": spec.block_mask[0], "mask_keys": spec.block_mask[1], "mask_mod": spec.mask_mod}
     if spec.paged:
         flags |= {"page": recipe.page, "align": "bottom_right"}
     if spec.shared_prefix:  # the shorter requests end within it

@@ -14,6 +14,7 @@ from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import DTYPES, Operands, with_latent_v
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.tuning.check import variations as changes
+from tunekit.tuning.check.block_masks import draw_lists
 from tunekit.tuning.check.captured import with_captured
 from tunekit.tuning.check.masks import draw_mask
 from tunekit.tuning.check.reference import reference
@@ -54,8 +55,7 @@ def make_inputs(
     settings = Settings.of(p)._replace(scale=p.dim**-0.5)
     if p.ragged == "packed":
         settings = settings._replace(max_seqlens=(p.seq, ceil_div(p.kv_seq, p.page or 1) * (p.page or 1)))
-    if p.score_mod:
-        operands, settings = with_captured(operands, settings, p.score_mod)
+    operands, settings = with_captured(operands, settings, p)
     for name in variations:
         operands, settings = getattr(changes, name)(operands, settings)
     if p.latent:
@@ -113,7 +113,9 @@ def _with_features(operands: Operands, draw: "_Draw") -> Operands:
     if p.alibi:
         slopes = [2 ** (-8 * (head + 1) / p.heads) for head in range(p.heads)]
         more["alibi_slopes"] = torch.tensor(slopes, dtype=torch.float32, device=draw.device)
-    if p.mask:
+    if p.block_mask:
+        more |= draw_lists(p, draw.generator)
+    elif p.mask:
         more["mask"] = draw_mask(p, DTYPES[p.dtype], draw.generator)
     if p.sinks:  # each weighs about as much as all the keys together
         more["sinks"] = draw.values((p.heads,), (-2, 2), torch.float32) + math.log(p.kv_seq)
@@ -141,7 +143,7 @@ def too_large(problem: Problem) -> TunekitError:
 
 def _tensor_bytes(problem: Problem) -> int:
     p = problem
-    mask = math.prod(p.mask_shape) * (4 if p.mask_gradient else 1) if p.mask else 0
+    mask = math.prod(p.mask_shape) * (4 if p.mask_gradient else 1) if p.mask and not p.block_mask else 0
     queries, keys = p.tokens if p.ragged == "packed" else (p.batch * p.seq, p.batch * p.kv_seq)
     elements = p.heads * queries * (p.dim + p.v_dim) + p.kv_heads * keys * (p.dim + (0 if p.latent else p.v_dim))
     return 2 * (mask + elements * (4 if p.backward else 1))  # the reference's gradients are whole, in float64

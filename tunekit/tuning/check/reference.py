@@ -11,7 +11,8 @@ from torch import Tensor
 from tunekit.runtime.inputs.operands import Operands, out_dtype
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.unpacking import gather
-from tunekit.tuning.check.captured import function_of
+from tunekit.tuning.check.block_masks import visible_by_lists
+from tunekit.tuning.check.captured import function_of, mask_mod_of
 from tunekit.tuning.check.dropout import kept
 from tunekit.tuning.check.rows import Rows, Sequences
 
@@ -32,6 +33,14 @@ class Functions(NamedTuple):
     score_mod: Callable[..., Tensor] | None = None
     mask_mod: Callable[..., Tensor] | None = None
 
+    @classmethod
+    def of(cls, operands: Operands, settings: Settings) -> "Functions":
+        """Those that a call's programs and lists stand for."""
+        if operands.partial_blocks is None:
+            return cls(function_of(operands, settings))
+        visible = visible_by_lists(operands, settings, mask_mod_of(operands, settings))
+        return cls(function_of(operands, settings), visible)
+
 
 class Formula(Sequences):
     """One call, to be evaluated on any of its rows."""
@@ -39,7 +48,7 @@ class Formula(Sequences):
     def __init__(self, operands: Operands, settings: Settings, functions: Functions | None = None) -> None:
         super().__init__(operands)
         self.settings, self.dtype = settings, out_dtype(operands)
-        self.functions = functions or Functions(function_of(operands, settings))
+        self.functions = functions or Functions.of(operands, settings)
         self.key = torch.arange(self.kv_seq, device=self.device)
 
     @property

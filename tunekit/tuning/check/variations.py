@@ -170,6 +170,12 @@ def planned_mask(operands: Operands, settings: Settings) -> Inputs:
     return operands._replace(mask_plan=plan), settings
 
 
+def no_full_lists(operands: Operands, settings: Settings) -> Inputs:
+    """A `BlockMask` with only partial blocks: those that were full."""
+    partial = operands._replace(partial_counts=operands.full_counts, partial_blocks=operands.full_blocks)
+    return partial._replace(full_counts=None, full_blocks=None), settings
+
+
 def _changed(operands: Operands, change: Callable[[Tensor], Tensor], *names: str) -> Operands:
     present = {name: tensor for name in names if (tensor := getattr(operands, name)) is not None}
     return operands._replace(**{name: change(tensor) for name, tensor in present.items()})

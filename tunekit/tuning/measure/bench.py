@@ -15,6 +15,7 @@ from tunekit.errors import TunekitError
 from tunekit.problem import Problem
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
 from tunekit.runtime.autograd import with_dropout_seed
+from tunekit.runtime.dispatch import explanation_of, serve
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -81,9 +82,12 @@ def race(
         # The padding is 0, since a peer multiplies it by 0, and NaN would stay.
         operands, settings = make_inputs(problem, device, padding=0, with_forward_pass=False)
         operands = operands if mask is None else operands._replace(mask=mask)
-        ours = Implementation(lambda *tensors: public_call(problem, table, Operands(*tensors))())
-        ours = ours._replace(learns_mask=problem.mask_gradient)
-        explanation = _explained(problem, table, operands)
+        if problem.score_mod or problem.block_mask:
+            ours, explanation = _by_digests(operands, settings._replace(table=table))
+        else:
+            ours = Implementation(lambda *tensors: public_call(problem, table, Operands(*tensors))())
+            ours = ours._replace(learns_mask=problem.mask_gradient)
+            explanation = _explained(problem, table, operands)
         dropped_by_pytorch = problem.dropout and not explanation.family  # with bits that the reference does not know
         if fault := None if dropped_by_pytorch else fault_of(ours, operands, settings):
             return Row(served_by(explanation), Score(reason=fault), {})
@@ -161,8 +165,8 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
 def public_call(problem: Problem, table: Table, operands: Operands) -> partial[Tensor]:
     """With only the arguments that a user would spell out."""
     p, x = problem, operands
-    if p.score_mod:
-        raise TunekitError("bench cannot call a score_mod by its digest: time tunekit.flex_attention with the function")
+    if p.score_mod or p.block_mask:
+        raise TunekitError("the host time of flex_attention includes tracing: time it with the functions themselves")
     keywords: dict[str, Any] = {name: getattr(x, name) for name in _SMALL_TENSORS}
     keywords |= {"table": table, "is_causal": p.causal or None, "softcap": p.softcap}
     keywords |= {"dropout_p": p.dropout, "deterministic": p.deterministic or None}
@@ -183,6 +187,18 @@ def public_call(problem: Problem, table: Table, operands: Operands) -> partial[T
         return call(attention_varlen, *x[:3], x.q_lengths, x.kv_lengths, p.seq, p.kv_seq, align=p.align)
     keywords |= {"enable_gqa": p.heads != p.kv_heads or None, "align": None if p.align == "top_left" else p.align}
     return call(attention, *x[:3], attn_mask=x.mask, q_lengths=x.q_lengths, kv_lengths=x.kv_lengths)
+
+
+def _by_digests(operands: Operands, settings: Settings) -> tuple[Implementation, Explanation]:
+    """The call that `flex_attention` makes once it has traced its functions."""
+    passed = settings._replace(return_lse=True, kernels_only=True)
+
+    def run(*tensors: Tensor) -> Any:
+        return serve(Operands(*tensors)._replace(d_out=None), passed)[0]
+
+    q = operands.q.detach().requires_grad_(operands.d_out is not None)
+    with torch.enable_grad():
+        return Implementation(run), explanation_of(operands._replace(q=q, d_out=None), passed)
 
 
 def _explained(problem: Problem, table: Table, operands: Operands) -> Explanation:

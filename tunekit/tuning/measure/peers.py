@@ -15,12 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from tunekit.kernels.call import ceil_div
+from tunekit.kernels.tensors import BLOCK_LISTS
 from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import sdpa
 from tunekit.runtime.unpacking import gather
-from tunekit.tuning.check.captured import function_of, with_captured
+from tunekit.tuning.check.captured import function_of, mask_mod_of, with_captured
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
 
@@ -151,10 +152,10 @@ def _unfused(problem: Problem, operands: Operands) -> Implementation:
 
 
 def _flex(problem: Problem, operands: Operands) -> Implementation:
-    from torch.nn.attention.flex_attention import create_block_mask
+    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
     p, slopes, visibility = problem, operands.alibi_slopes, Visibility(problem, operands)
-    _require(p, _BY_A_MASK - {"dropout", "mask_gradient"} | {"softcap", "score_mod"})
+    _require(p, _BY_A_MASK - {"dropout", "mask_gradient"} | {"softcap", "score_mod", "block_mask", "mask_mod"})
     bias = None if p.mask == "bool" else visibility.mask
 
     def score_mod(score: Tensor, entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
@@ -168,8 +169,17 @@ def _flex(problem: Problem, operands: Operands) -> Implementation:
     arguments: dict[str, Any] = {"enable_gqa": p.heads != p.kv_heads}
     if p.softcap or p.alibi or bias is not None:
         arguments["score_mod"] = score_mod
+    call = with_captured(operands, Settings(scale=1.0), p)
     if p.score_mod:
-        arguments["score_mod"] = function_of(*with_captured(operands, Settings(scale=1.0), p.score_mod))
+        arguments["score_mod"] = function_of(*call)
+    if p.block_mask:
+        lists = [getattr(operands, name) for name in BLOCK_LISTS]
+        sizes_and_function = {
+            "BLOCK_SIZE": p.block_mask,
+            "seq_lengths": (p.seq, p.kv_seq),
+            "mask_mod": mask_mod_of(*call),
+        }
+        arguments["block_mask"] = BlockMask.from_kv_blocks(*lists, **sizes_and_function)  # type: ignore[arg-type]
     if visibility.hides:
         axes = (p.mask_axes or "bqk") if p.mask == "bool" else ""
         entries, heads = p.batch if p.ragged or "b" in axes else None, p.heads if "h" in axes else None

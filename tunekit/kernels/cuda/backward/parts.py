@@ -13,7 +13,7 @@ from tunekit.kernels.cuda.backward.work import (
     plans_mask,
     summed_mask_cells,
 )
-from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS, plan_step
+from tunekit.kernels.cuda.common.mask_plan import plan_constants, plan_steps
 from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.functions.learned import learned_elements, learned_loads
@@ -23,6 +23,7 @@ from tunekit.problem import Spec
 
 _SWITCHES = ("causal", "window", "alibi", "softcap", "dropout")
 FEATURES = frozenset({*_SWITCHES, "padded", "packed", "mask", "deterministic", "score_mod", "mask_gradient"})
+FEATURES |= {"block_mask", "mask_mod"}
 _ROW_THREADS = 256  # of `prepare`
 
 
@@ -58,7 +59,7 @@ def constants(family: Family, spec: Spec, own_fields: tuple[str, ...]) -> dict[s
         "score_mod": score_constants(spec.score_mod, "cuda"),
         "learned_copies": LEARNED_COPIES,
         "most_copied_elements": MOST_COPIED_ELEMENTS,
-        "plan_warps": PLAN_WARPS,
+        **plan_constants(spec),
         "row_threads": _ROW_THREADS,
     }
 
@@ -86,7 +87,7 @@ def struct(variant: Variant, call: Call, space: Offsets, own: tuple[int, ...]) -
 def first_steps(variant: Variant, call: Call, extents: Extents, given: Struct) -> list[Step]:
     """Any mask's plan and visits, and `prepare`."""
     spec = variant.spec
-    steps = [plan_step(variant, call, given)] if plans_mask(spec, call) else []
+    steps = plan_steps(variant, call, given) if plans_mask(spec, call) else []
     if spec.mask:
         steps.append(Step("list_visits", (extents.visit_columns, 1, 1), 32, 0, (given,), early=True))
     return [*steps, Step("prepare", query_grid(spec, call, extents), _ROW_THREADS, 0, (given,), early=True)]

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.backward.division import StepCounts, division_of, section_of
+from tunekit.kernels.cuda.common.mask_plan import plan_bytes
 from tunekit.kernels.family import Config
 from tunekit.kernels.functions.learned import learned_elements
-from tunekit.kernels.mask_plan import CELL, PlanLayout
+from tunekit.kernels.mask_plan import CELL
 from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
@@ -141,6 +142,6 @@ def workspace(
         4 * kv_slabs * 64 * (spec.dim + spec.v_dim),
         cell_bytes,
         4 * extents.visit_columns * (extents.key_tiles + 1) if spec.mask else 0,
-        PlanLayout.of(spec, call).bytes if plans_mask(spec, call) else 0,
+        plan_bytes(spec, call) if plans_mask(spec, call) else 0,
     )
     return Offsets(*accumulate(ceil_div(size, UNIT) for size in sizes))

@@ -4,6 +4,7 @@ from functools import cache
 from itertools import groupby
 
 from tunekit.kernels.call import Call
+from tunekit.kernels.cuda.common.block_mask import StoredBits
 from tunekit.kernels.family import Family, Variant
 from tunekit.kernels.launch import Struct
 from tunekit.kernels.parameters import Parameters, parameters
@@ -27,6 +28,8 @@ def declarations(
         fields.append((f"{element}*" if tensor.written else f"const {element}*", tensor.name, tensor.meaning))
     fields += [("void*", name, "") for name in own_pointers]
     runs = [(code, [name for name, _ in run]) for code, run in groupby(given.numbers, lambda number: number.code)]
+    if spec.block_mask:
+        own = (*StoredBits._fields, *own)
     for code, names in (*runs, ("i", list(own))):
         for first in range(0, len(names), _NAMES_IN_A_LINE):
             fields.append((_NUMBER_TYPES[code], ", ".join(names[first : first + _NAMES_IN_A_LINE]), ""))
@@ -36,6 +39,8 @@ def declarations(
 def params(variant: Variant, call: Call, own: tuple[int, ...]) -> Struct:
     """The `Params` of one call, with the values of the family's own whole numbers."""
     given = _of_calls(variant.family, variant.spec)
+    if variant.spec.block_mask:
+        own = (*StoredBits.of(variant.spec, call), *own)
     return Struct(given.pointers, given.codes + "i" * len(own), given.values(call) + own)
 
 

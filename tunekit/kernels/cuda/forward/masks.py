@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.common.mask_plan import plan_step
+from tunekit.kernels.cuda.common.mask_plan import plan_bytes, plan_steps
 from tunekit.kernels.cuda.common.params import params
 from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.family import Config, Knob, Variant
@@ -26,7 +26,7 @@ _MOST_SPANS_WITH_LIST, _CELL_COST = 128, 4
 
 def is_listed(variant: Variant, call: Call) -> bool:
     """Whether tiles follow lists of blocks. To search a bias of each head and query would take as long as to use it."""
-    if variant.spec.mask == "bool" or call.mask_planned:
+    if not variant.spec.additive or call.mask_planned:
         return True
     _, by_head, by_row, _ = call.mask_strides
     choice = variant.config["plan_bias"]
@@ -70,8 +70,9 @@ def listing(
     warps = ceil_div(blocks * bands, 32)
     plan_with_lists = False
     if not call.mask_planned:
+        plain = plain.redirected("mask_plan", workspace.reserve(plan_bytes(spec, call)))
+    if not call.mask_planned and not spec.block_mask:
         plan = PlanLayout.of(spec, call)
-        plain = plain.redirected("mask_plan", workspace.reserve(plan.bytes))
         row_cells = min(plan.row_cells, ceil_div(block_m >> work.pack_shift, CELL))
         spans = plan.spans * row_cells * (min(1 << work.pack_shift, work.group) if by_head else 1)
         plan_with_lists = spans * (_CELL_COST if by_row else 1) <= _MOST_SPANS_WITH_LIST
@@ -81,5 +82,5 @@ def listing(
     threads, early = 32 * min(warps, _MOST_LIST_WARPS), variant.target.capability >= 90
     steps = [Step("list_blocks", (lists, 1, 1), threads, 0, [shared], early)]
     if not call.mask_planned and not plan_with_lists:
-        steps.insert(0, plan_step(variant, call, shared))
+        steps = plan_steps(variant, call, shared) + steps
     return shared, steps

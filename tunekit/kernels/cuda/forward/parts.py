@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tunekit.kernels.call import MAX_DIM, Call, ceil_div
-from tunekit.kernels.cuda.common.mask_plan import PLAN_WARPS
+from tunekit.kernels.cuda.common.mask_plan import plan_constants
 from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.forward import masks
 from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MIN_SHARE_KEYS, Work
@@ -55,7 +55,7 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
         "additive": additive,
         "params": declarations(family, spec, own_numbers, own_pointers),
         "score_mod": score_constants(spec.score_mod, "cuda"),
-        "plan_warps": PLAN_WARPS,
+        **plan_constants(spec),
         "chunk_keys": CHUNK_KEYS,
         "merge_warps": MERGE_WARPS,
     }

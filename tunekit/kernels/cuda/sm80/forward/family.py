@@ -7,6 +7,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
+from tunekit.kernels.cuda.common import block_mask
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import MIN_SHARE_KEYS, divide, strips_in_l2
 from tunekit.kernels.cuda.sm80.forward import budget
@@ -38,7 +39,10 @@ class CudaSm80(Family):
     template = TEMPLATES / "cuda/sm80/forward/kernel.cu.j2"
     space = SEARCH_SPACES / "cuda_sm80.yaml"
     cpp_host = "cuda_sm80.cuh.j2"
-    features = frozenset({"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "sinks", "dropout"})
+    features = frozenset(
+        {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "sinks", "dropout"}
+        | {"block_mask", "mask_mod"}
+    )
     knobs = (
         Knob("block_m", range(16, 513, 16), "query rows in a tile"),
         Knob("block_n", range(16, 257, 16), "keys in a block"),
@@ -64,6 +68,7 @@ class CudaSm80(Family):
         yield from parts.unsupported(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
+        yield from block_mask.violations(spec, int(config["block_n"]))
         if int(config["block_m"]) % (16 * int(config["warps"])):
             yield "block_m must be a multiple of 16 rows for each warp"
         elif (int(config["v_splits"]) - 1) * budget.v_tile(spec, config) >= spec.v_dim:

@@ -17,6 +17,7 @@ from tunekit.kernels.cuda.backward.work import (
     piece,
     workspace,
 )
+from tunekit.kernels.cuda.common import block_mask
 from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy, needs_copy, suits_copy_engine
 from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
@@ -69,6 +70,7 @@ class CudaSm90Backward(Family):
         yield from parts.unsupported(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
+        yield from block_mask.violations(spec, int(config["block_m"]))
         if spec.deterministic and config["dq_sum"] != "ordered":
             yield "only an ordered sum of dQ is deterministic"
         if config["schedule"] == "frugal" and learned_loads(spec.score_mod):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import cast
 
+from tunekit.kernels.block_mask import suiting
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.forward.work import divide, pairs
 from tunekit.kernels.cuda.sm90.forward.layout import REGISTERS, bias_stages, live_registers, shared_bytes
@@ -33,6 +34,8 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         shapes = [{"block_m": 256, "block_n": 64, "ping_pong": True} | lean]
     elif large and width <= 128:
         shapes = [{"block_m": 192, "block_n": 64, "ping_pong": True}]
+    if spec.block_mask:
+        shapes = [_suiting_the_mask(shape, spec.block_mask, p.heads // p.kv_heads) for shape in shapes]
     if spec.additive:  # leaves room for the bias
         shapes = [shape for shape in shapes if shape["block_n"] != 128] or [{"block_m": 64, "block_n": 64}]
     fixed: dict[str, Value] = {
@@ -55,6 +58,13 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
                 yield fixed | shape | buffers | {"bias_stages": 2}
             if not spec.additive or shape is shapes[-1]:
                 yield fixed | shape | buffers
+
+
+def _suiting_the_mask(shape: dict[str, Value], blocks: tuple[int, int], group: int) -> dict[str, Value]:
+    """A tile that straddles two rows of the mask's blocks does the work of both."""
+    rows, keys = blocks
+    block_m = suiting(int(shape["block_m"]), rows * (group & -group), least=64)
+    return shape | {"block_m": block_m, "block_n": suiting(int(shape["block_n"]), keys, least=64)}
 
 
 def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:

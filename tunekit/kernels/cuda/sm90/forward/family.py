@@ -5,6 +5,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call
+from tunekit.kernels.cuda.common import block_mask
 from tunekit.kernels.cuda.forward import estimate, masks, parts
 from tunekit.kernels.cuda.forward.work import Work, divide, divide_by_chunks, pairs, strips_in_l2
 from tunekit.kernels.cuda.sm90.aligned_bias import SMALL_HEAD_BYTES, launch_with_copy, needs_copy
@@ -42,7 +43,7 @@ class CudaSm90(Family):
     cpp_host = "cuda_sm90.cuh.j2"
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "qk_dtype", "mask", "sinks", "dropout"}
-        | {"score_mod", "batch_invariant"}
+        | {"score_mod", "block_mask", "mask_mod", "batch_invariant"}
     )
     knobs = (
         Knob("block_m", (64, 128, 192, 256), "rows of a tile: 64 for each consumer warpgroup"),
@@ -84,6 +85,7 @@ class CudaSm90(Family):
         }
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
+        yield from block_mask.violations(spec, int(config["block_n"]))
         columns = v_tile(spec, config)
         if columns > 256:
             yield "wgmma gives at most 256 output columns: raise v_splits"

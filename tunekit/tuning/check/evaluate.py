@@ -1,4 +1,4 @@
-"""Runs a traced function on tensors, with torch's operations. Masks are planned and kernels checked so."""
+"""Runs a traced function on tensors, with torch's operations. Kernels are checked against that."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
