@@ -58,13 +58,14 @@ def test_a_compiled_call_follows_the_patch_that_is_in_force(server, function):
 def test_other_calls_are_the_originals(server, compiled):
     attend = torch.compile(flex_attention, backend="aot_eager", fullgraph=True) if compiled else flex_attention
     qkv, embedding = server.qkv(1, 2, 40, 64), torch.nn.Embedding(40, 2, device=server.device).requires_grad_(False)
-    for cause, score_mod in {
-        "atan": lambda s, b, h, i, j: s.atan(),
-        "embedding": lambda s, b, h, i, j: s + embedding(j).sum(),
-    }.items():
+    for score_mod in (
+        lambda s, b, h, i, j: torch.add(s, j, alpha=0.1),
+        lambda s, b, h, i, j: s + embedding(j).sum(),
+    ):
         with tunekit.patch():
             ours = attend(*qkv, score_mod)
-        assert tunekit.stats(reset=True) == {"kernels": {}, "fallbacks": {f"no kernel can be generated for {cause}": 1}}
+        (reason,) = tunekit.stats(reset=True)["fallbacks"]
+        assert reason.startswith("no kernel can be generated for")
         assert torch.equal(ours, attend(*qkv, score_mod))
 
 

@@ -4,6 +4,7 @@ A trace takes microseconds for each operation, so every call makes one, and sees
 kernels/functions/program.py has the format.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -131,6 +132,8 @@ class Trace:
         """The torch function, method or operator of this name."""
         if name not in self.operations:
             raise UntranslatableError(name)
+        if torch.compiler.is_dynamo_compiling() and not _takes(self.operations[name], len(args), tuple(kwargs)):
+            raise UntranslatableError(f"{name} with these arguments")
         if not torch.is_grad_enabled():
             self.gradients_were_off = True
         if name in COMPARISONS and isinstance(args[0], Part):
@@ -194,6 +197,16 @@ class _ValuesFirst(torch.overrides.TorchFunctionMode):
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_of(function: Any) -> str:
     return str(function.__name__).strip("_")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _takes(operation: Callable[..., Any], arguments: int, keywords: tuple[str, ...]) -> bool:
+    """The Dynamo of torch 2.11 gives up where Python would raise a TypeError for this."""
+    try:
+        inspect.signature(operation).bind(*range(1 + arguments), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _trace_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | None:
