@@ -4,10 +4,12 @@
 
 The models have two or three layers at real widths, in bf16, with random weights. Times are of the whole step, host time
 included; a training step is the forward and the backward pass. The two take turns, so that drifting clocks affect both.
+The fine-tuning rows are the whole models of fine_tuning.py, which stay on "sdpa" and take `tunekit.patch()`.
 Several processes compile at once, which takes about 60 GB of GPU memory. `--only` runs fewer.
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
@@ -20,6 +22,7 @@ from pathlib import Path
 from threading import Barrier, Lock
 from typing import Any, NamedTuple
 
+import fine_tuning
 import torch
 import transformers
 
@@ -36,7 +39,7 @@ Row = dict[str, Any]
 
 class Workload(NamedTuple):
     group: str  # "inference" and "training" each have a geometric mean
-    model: Model
+    model: Model  # None where the patch is what changes
     step: Callable[[], torch.Tensor]  # returns something that both implementations should agree on
 
 
@@ -95,6 +98,19 @@ def training(model: Model, inputs: Inputs, **options: object) -> Workload:
         return gradient
 
     return Workload("training", model, step)
+
+
+def under_the_patch(name: str, batch_size: int) -> Workload:
+    task = fine_tuning.TASKS[name]
+    model, batch = fine_tuning.built(task), task.draw(batch_size)
+
+    def step() -> Any:
+        fine_tuning.both_passes(task, model, batch)
+        gradient = next(model.parameters()).grad
+        model.zero_grad()
+        return gradient
+
+    return Workload("fine-tuning", None, step)
 
 
 def generation(group: str, prompts: Iterator[Inputs], new_tokens: int) -> Workload:
@@ -156,16 +172,23 @@ WORKLOADS: list[dict[str, Callable[[], Workload]]] = [
         "training Gemma 3, 2 x 8,192": lambda: training(gemma3(), tokens(2, 8192), use_cache=False),
         "Llama generate, 12 tokens at new lengths": lambda: generation("other", prompts_of_new_lengths(), 12),
     },
+    {
+        "fine-tuning T5-base, 16 x 512, padded": lambda: under_the_patch("t5", 16),
+        "fine-tuning Swin-T, 128 images": lambda: under_the_patch("swin", 128),
+        "fine-tuning TransformerEncoder, 32 x 512, padded": lambda: under_the_patch("encoder", 32),
+    },
 ]
 
 
 def timed(workload: Workload, implementation: str) -> tuple[float, torch.Tensor]:
-    workload.model.set_attn_implementation(implementation)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = workload.step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000, result
+    if workload.model is not None:
+        workload.model.set_attn_implementation(implementation)
+    with tunekit.patch() if workload.model is None and implementation == TUNEKIT else contextlib.nullcontext():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        result = workload.step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1000, result
 
 
 def warmed_up(workload: Workload) -> float:

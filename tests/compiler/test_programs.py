@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tunekit
-from tests.support.programs import PROGRAMS, Batch, built, packed_program
+from tests.support.programs import FLEX, PROGRAMS, Batch, built, packed_program
 from tests.support.serving import serving
 from tunekit.integrations.patch import composite
 
@@ -176,6 +176,18 @@ def test_other_interfaces_on_the_cpu(interpreter, on_the_cpu, flash_attn, interf
 @pytest.mark.parametrize("purpose", ["training", "inference"])
 def test_other_interfaces_on_the_gpu(hopper, flash_attn, interface, way, purpose):
     compare("cuda", packed_program(interface, flash_attn), way, purpose)
+
+
+@pytest.mark.parametrize("way", ["autocast", "aot_eager"])
+def test_flex_attention_on_the_cpu(interpreter, way):
+    compare("cpu", FLEX, way, "inference")  # torch's has no backward pass there
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", STEPS)
+@pytest.mark.parametrize("purpose", ["training", "inference"])
+def test_flex_attention_on_the_gpu(hopper, way, purpose):
+    compare("cuda", FLEX, way, purpose)
 
 
 def test_a_scale_that_is_slightly_wrong_is_noticed(interpreter, monkeypatch):

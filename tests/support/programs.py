@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -65,7 +66,7 @@ def _cross_attend(model, batch):
 
 TORCH = {
     # In inference this one takes a fast path, which packs a padded batch into nested tensors.
-    "encoder": Program(partial(_encoder, batch_first=True), _encode, gives_tokens=True, served=("training",)),
+    "encoder": Program(partial(_encoder, batch_first=True), _encode, gives_tokens=True),
     "transformer": Program(partial(nn.Transformer, WIDTH, HEADS, 1, 1, WIDTH, 0.0, "gelu"), _translate),
     "multihead": Program(
         partial(nn.MultiheadAttention, WIDTH, HEADS, add_bias_kv=True, batch_first=True), _cross_attend
@@ -234,6 +235,35 @@ def packed_program(interface, flash_attn):
         "flash-attn": lambda *args: flash_attn.flash_attn_varlen_func(*args, causal=True)[0],
     }[interface]
     return Program(partial(PackedLayer, attend), lambda model, batch: model(batch.text()))
+
+
+class FlexLayer(nn.Module):
+    """Causal attention with a learned table of distances. In fp32 it is by SDPA."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.table = nn.Parameter(torch.zeros(HEADS, 64))
+
+    def forward(self, x, block_mask):
+        size, length, _ = x.shape
+        q, k, v = self.qkv(x).view(size, length, 3, HEADS, DIM).permute(2, 0, 3, 1, 4)
+        if q.dtype == torch.float32:
+            distance = torch.arange(length, device=x.device)[:, None] - torch.arange(length, device=x.device)
+            out = scaled_dot_product_attention(
+                q, k, v, self.table[:, distance + 32].masked_fill(distance < 0, -torch.inf)
+            )
+        else:
+            out = flex_attention(q, k, v, lambda score, b, h, i, j: score + self.table[h, i - j + 32], block_mask)
+        return self.out(out.transpose(1, 2).reshape(x.shape))
+
+
+def _attend_causally(model, batch):
+    mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, batch.length, batch.length, batch.device)
+    return model(batch.text(), mask)
+
+
+FLEX = Program(FlexLayer, _attend_causally)
 
 
 def built(program):
