@@ -176,6 +176,22 @@ def test_captured_tensors_of_each_kind(server, dim):
     check(server, qkv, score_mod, blocks(server, causal, 300), train=True)
 
 
+@pytest.mark.parametrize(("count", "compiled"), [(6, False), (11, False), (11, True)])
+def test_many_captured_tensors(server, count, compiled):
+    tables = server.tensors(*[(20 + n,) for n in range(count - 1)], dtype=torch.float32) + server.tensors((20,))
+    first, last = torch.arange(20, device=server.device) // 2, torch.arange(20, device=server.device) + 3
+
+    def score_mod(s, b, h, i, j):
+        for n, table in enumerate(tables):
+            s = s + table[j - n] / 2
+        return s
+
+    torch.compiler.reset()
+    attend = torch.compile(tunekit.flex_attention, fullgraph=True, backend="eager") if compiled else None
+    mask = blocks(server, lambda b, h, i, j: (first[i] <= j) & (j <= last[i]), 20)
+    check(server, server.qkv(1, 1, 20, 64), score_mod, mask, train=not compiled, attend=attend)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_row_of_a_captured_tensor_is_searched(server, compiled):
     chosen = torch.tensor([[0, 2], [1, 1], [2, 0]], device=server.device)

@@ -30,9 +30,9 @@ def why_not_these_blocks(block_mask: Any, q: Tensor, k: Tensor) -> str | None:
     return None
 
 
-def has_function(block_mask: Any) -> bool:
+def mask_function(block_mask: Any) -> Any:
     """Without one, a partial block shows every score."""
-    return block_mask is not None and block_mask.mask_mod is not noop_mask
+    return None if block_mask is None or block_mask.mask_mod is noop_mask else block_mask.mask_mod
 
 
 def hidden_share(operands: Operands, problem: Problem) -> float:

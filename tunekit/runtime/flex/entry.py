@@ -14,9 +14,9 @@ from tunekit.kernels.tensors import CAPTURED, FUNCTIONS
 from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_of
 from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
-from tunekit.runtime.flex.block_mask import block_size, has_function, list_operands, why_not_these_blocks
+from tunekit.runtime.flex.block_mask import block_size, list_operands, mask_function, why_not_these_blocks
 from tunekit.runtime.flex.fallback import Arguments, by_torch
-from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
+from tunekit.runtime.flex.functions import traced_functions
 from tunekit.runtime.flex.trace import UntranslatableError
 from tunekit.runtime.inputs.invariance import refuse_if_invariant
 from tunekit.runtime.inputs.operands import Operands
@@ -100,8 +100,7 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
     if arguments.return_aux is not None and (arguments.return_aux.max_scores or arguments.return_lse):
         return "return_aux asks for max_scores, or comes with return_lse"
     try:
-        score = None if score_mod is None else trace_score_mod(score_mod, q.device)
-        mask = trace_mask_mod(block_mask.mask_mod, q.device) if has_function(block_mask) else None
+        score, mask = traced_functions(score_mod, mask_function(block_mask), q.device)
     except UntranslatableError as error:
         return f"no kernel can be generated for {error.args[0]}"
 
@@ -118,8 +117,6 @@ def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
         rows, keys = block_size(block_mask)
         settings = settings._replace(mask_rows=rows, mask_keys=keys)
         lists = list_operands(block_mask)
-    if len(captured) > len(CAPTURED):
-        return "the functions capture tensors of too many dtypes"
 
     named = dict(zip(CAPTURED, [tensor.contiguous() for tensor in captured], strict=False))
     operands = Operands(q, k, v, **named, **lists)

@@ -8,14 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from tunekit.kernels.functions.program import KINDS
 from tunekit.runtime.flex.trace import (
     COMPARISONS,
     Part,
     Trace,
-    Traced,
     UntranslatableError,
     Value,
     as_tuple,
@@ -24,18 +21,6 @@ from tunekit.runtime.flex.trace import (
 )
 
 _OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "sqrt", "erf")
-
-
-def trace_score_mod(function: Callable[..., Any], device: torch.device | None) -> Traced:
-    """With no device, the captured tensors may be on any."""
-    trace = Trace(device, _OPERATIONS)
-    trace.learns = torch.is_grad_enabled()
-    return trace.through(function, trace.arguments, "float")
-
-
-def trace_mask_mod(function: Callable[..., Any], device: torch.device | None) -> Traced:
-    trace = Trace(device, _OPERATIONS)
-    return trace.through(function, trace.arguments[1:], "bool")
 
 
 def _plain(operation: str, least: str = "bool") -> Callable[..., Value]:
@@ -121,7 +106,7 @@ def _gelu(t: Trace, x: Any, approximate: str = "none") -> Value:
     return t.apply("mul", x * 0.5, t.apply("add", odd, 1.0))
 
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _plain(name) for name in (*COMPARISONS, "and", "or", "xor", "not")},
     **{name: _plain(name, "int") for name in ("sub", "neg", "abs", "lshift", "rshift")},
     **{name: _plain(name, "float") for name in _OF_FLOATS},
@@ -167,7 +152,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _ALIASES = {"truediv": "div", "true_divide": "div", "floor_divide": "floordiv", "remainder": "mod", "clip": "clamp"}
 _ALIASES |= {"invert": "not", **{f"bitwise_{name}": name for name in ("and", "or", "xor", "not")}}
 _ALIASES |= {"max": "maximum", "min": "minimum"}
-_OPERATIONS |= {alias: _OPERATIONS[name] for alias, name in _ALIASES.items()}
+OPERATIONS |= {alias: OPERATIONS[name] for alias, name in _ALIASES.items()}
 _BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 
 
@@ -179,7 +164,7 @@ def _reflected(name: str) -> Callable[..., Any]:
     return lambda self, other: self.trace.call(name, other, self)
 
 
-for _name in _OPERATIONS:
+for _name in OPERATIONS:
     setattr(Value, _name, _method("where_method" if _name == "where" else _name))
 for _name in (*_BINARY_OPERATORS, *COMPARISONS, "neg", "abs", "invert"):
     setattr(Value, f"__{_name}__", _method(_name))

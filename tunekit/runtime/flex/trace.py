@@ -5,7 +5,7 @@ kernels/functions/program.py has the format.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,9 +33,20 @@ class Traced(NamedTuple):
     has_own_derivative: bool  # it applies an `autograd.Function`, or turns gradients off, which its steps do not show
 
 
+class Home(NamedTuple):
+    """Where a captured tensor has been copied to."""
+
+    tensor: Tensor
+    start: int
+
+
 class Trace:
-    def __init__(self, device: torch.device | None, operations: Mapping[str, Callable[..., Any]]) -> None:
-        self.device, self.operations = device, operations
+    def __init__(
+        self, device: torch.device | None, operations: Mapping[str, Callable[..., Any]], homes: Sequence[Home] = ()
+    ) -> None:
+        """`homes` are those of all the tensors or of none, in the order in which the function first reads them."""
+        self.device, self.operations, self.homes = device, operations, homes
+        self.moved: list[Tensor] = []
         self.lines: list[str] = []
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
@@ -101,7 +112,6 @@ class Trace:
         is_elsewhere = self.device is not None and tensor.device != self.device
         if is_elsewhere or tensor.numel() == 0 or type(tensor) not in (Tensor, torch.nn.Parameter):
             raise UntranslatableError("a tensor that is empty, of a subclass or on another device")
-        offset_kind = "int" if tensor.numel() < _INT_LIMIT else "long"
         offset = None if indices else self.number(0, "int")
         for axis, index in enumerate(indices):
             if kind_of(index) not in ("int", "long"):
@@ -109,10 +119,13 @@ class Trace:
             size = self.number(tensor.shape[axis], "int")
             position = self.apply("position", self.cast(index, "int"), size)
             if offset is not None:
-                position = self.apply("add", self.apply("mul", offset, size, least=offset_kind), position)
+                position = self.apply("add", self.apply("mul", offset, size, least=_offset_kind(tensor)), position)
             offset = position
         assert offset is not None
-        slot = self._slot(tensor)
+        if self.homes:
+            tensor, start = self.homes[_place_in(self.moved, tensor)]
+            offset = self.apply("add", offset, start, least=_offset_kind(tensor))
+        slot = _place_in(self.tensors, tensor)
         element = self.step(kind, _ELEMENT_NAMES[tensor.dtype], offset.place, slot)
         return self._learned(element, offset, slot) if self.learns and tensor.requires_grad else element
 
@@ -120,13 +133,6 @@ class Trace:
         start = sum([earlier.numel() for earlier in self.tensors[:slot] if earlier.requires_grad])
         place, end = self.apply("add", offset, start), self.number(start + self.tensors[slot].numel(), "int")
         return self.step("float", LEARNED, element.place, place.place, end.place)
-
-    def _slot(self, tensor: Tensor) -> int:
-        for slot, other in enumerate(self.tensors):
-            if other is tensor:
-                return slot
-        self.tensors.append(tensor)
-        return len(self.tensors) - 1
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """The torch function, method or operator of this name."""
@@ -141,6 +147,19 @@ class Trace:
         if name in COMPARISONS and isinstance(args[-1], Part):
             return Row([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
         return self.operations[name](self, *args, **kwargs)
+
+
+def _place_in(tensors: list[Tensor], tensor: Tensor) -> int:
+    """It is added if it is new."""
+    for place, other in enumerate(tensors):
+        if other is tensor:
+            return place
+    tensors.append(tensor)
+    return len(tensors) - 1
+
+
+def _offset_kind(tensor: Tensor) -> str:
+    return "int" if tensor.numel() < _INT_LIMIT else "long"
 
 
 def kind_of(operand: Any) -> str:

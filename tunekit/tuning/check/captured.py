@@ -11,9 +11,9 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.functions.program import behind, program_of, register
 from tunekit.kernels.tensors import CAPTURED
 from tunekit.problem import Problem
-from tunekit.runtime.flex.block_mask import block_size, has_function
+from tunekit.runtime.flex.block_mask import block_size, mask_function
+from tunekit.runtime.flex.functions import traced_functions
 from tunekit.runtime.flex.kept import keep, kept
-from tunekit.runtime.flex.operations import trace_mask_mod, trace_score_mod
 from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -22,17 +22,22 @@ from tunekit.tuning.check.evaluate import evaluate
 
 def flags_of(score_mod: Callable[..., Tensor] | str | None, block_mask: Any) -> dict[str, Any]:
     """The problem flags that `flex_attention` poses for these. The search draws lists that hide the same share."""
+    function = score_mod if callable(score_mod) else None
+    try:
+        score, mask = traced_functions(function, mask_function(block_mask), device=None)
+    except UntranslatableError as error:
+        raise TunekitError(f"no kernel can be generated for {error}, so there is nothing to tune") from None
     flags: dict[str, Any] = {}
     if score_mod is not None:
-        flags["score_mod"] = _registered(trace_score_mod, score_mod) if callable(score_mod) else score_mod
+        flags["score_mod"] = score_mod if score is None else _registered(score)
+    if mask is not None:
+        flags["mask_mod"] = _registered(mask)
     if block_mask is not None:
         batches, heads, seq, kv_seq = block_mask.shape
         axes = "b" * (batches > 1) + "h" * (heads > 1) + "qk"
         hidden = min(max(round(block_mask.sparsity() / 100, 2), 0.0), 0.99)
         flags |= {"seq": seq, "kv_seq": kv_seq, "mask": "blocks", "mask_axes": axes, "mask_hidden": hidden}
         flags["mask_rows"], flags["mask_keys"] = block_size(block_mask)
-        if has_function(block_mask):
-            flags["mask_mod"] = _registered(trace_mask_mod, block_mask.mask_mod)
     return flags
 
 
@@ -43,7 +48,7 @@ def with_captured(operands: Operands, settings: Settings, problem: Problem) -> t
         numbers += its_numbers
         tensors += its_tensors
     if len(tensors) > len(CAPTURED):
-        raise TunekitError("the functions capture tensors of too many dtypes, so there is nothing to tune")
+        raise TunekitError("these two functions were not traced together, and capture too many tensors")
     operands = operands._replace(**dict(zip(CAPTURED, tensors, strict=False)))
     return operands, settings._replace(score_mod=problem.score_mod, mask_mod=problem.mask_mod, numbers=tuple(numbers))
 
@@ -70,11 +75,7 @@ def _tensors(operands: Operands) -> list[Tensor | None]:
     return [getattr(operands, name) for name in CAPTURED]
 
 
-def _registered(trace: Callable[..., Traced], function: Callable[..., Tensor]) -> str:
-    try:
-        traced = trace(function, device=None)
-    except UntranslatableError as error:
-        raise TunekitError(f"no kernel can be generated for {error}, so there is nothing to tune") from None
+def _registered(traced: Traced) -> str:
     digest = register(traced.text)
     keep(digest, traced.numbers, traced.tensors)
     return digest
