@@ -15,7 +15,7 @@ _NEEDS |= {"mask_gradient": "backward", "latent": "page", "shared_prefix": "page
 _EXCLUDES = {"page": ("mask", "qk_dtype", "backward", "dropout"), "backward": ("qk_dtype",)}
 _EXCLUDES |= {"score_mod": ("alibi", "softcap", "ragged", "qk_dtype", "dropout", "sinks", "page")}
 # Dropout and a score_mod know a token's place in the batch, and the keys that a mask hides move the others.
-_EXCLUDES |= {"batch_invariant": ("dropout", "score_mod", "mask", "backward")}
+_EXCLUDES |= {"batch_invariant": ("dropout", "score_mod", "mask")}
 
 
 def check_shared_prefix(keys: int, page: int, most_keys: int) -> None:

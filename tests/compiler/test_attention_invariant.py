@@ -10,6 +10,7 @@ from tunekit.kernels.registry import invariant_family
 from tunekit.kernels.target import for_arch
 from tunekit.problem import Problem
 from tunekit.select.choice import Chooser
+from tunekit.select.forms import passes
 from tunekit.shapes import read_shapes
 from tunekit.table import Table, serving_table
 
@@ -111,3 +112,11 @@ def test_a_card_offers_one_arithmetic_for_all_ways_of_batching(arch, language, t
         variants = [pick.variant for pick in chooser.picks(problem, False, target)]
         assert {variant.family for variant in variants} == {invariant_family(problem.spec, target)}
         assert all(variant.family.language == language and variant.spec.batch_invariant for variant in variants)
+
+
+def test_a_training_row_warms_up_an_invariant_forward_pass_and_a_plain_backward_one(kernel_server, tmp_path):
+    (tmp_path / "shapes.csv").write_text("seq,dim,backward,batch_invariant\n64,16,1,1\n")
+    (explanation,) = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
+    assert explanation.backend == "tunekit"
+    (shape,) = read_shapes(tmp_path / "shapes.csv")
+    assert [(each.backward, each.batch_invariant) for each in passes(shape.problem)] == [(True, False), (False, True)]

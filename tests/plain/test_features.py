@@ -98,6 +98,9 @@ def test_a_huge_ragged_batch_is_described_without_listing_it():
     ("flags", "cause"),
     [
         ({"deterministic": True}, "deterministic needs backward"),
+        ({"latent": True}, "latent needs page"),
+        ({"latent": True, "page": 16}, "latent needs a v_dim below dim"),
+        ({"batch_invariant": True, "mask": "bool"}, "batch_invariant does not combine with mask"),
         ({"mask_gradient": True, "mask": "additive"}, "mask_gradient needs backward"),
         ({"mask_gradient": True, "backward": True, "mask": "bool"}, "mask_gradient needs an additive mask"),
         ({"mask_hidden": 0.5}, "mask_hidden needs mask"),

@@ -51,6 +51,12 @@ def test_the_script_keeps_its_arguments_output_and_exit_status(tmp_path, capfd):
     assert err.startswith("\x1b[1m\ntunekit: no attention call was counted, since the script did not import torch")
 
 
+def test_batch_invariance_is_asked_of_the_script_and_its_processes(tmp_path, capfd):
+    (tmp_path / "s.py").write_text("import os; print(os.environ.get('TUNEKIT_BATCH_INVARIANT'))")
+    assert main(["run", "--batch-invariant", "s.py"]) == main(["run", "s.py"]) == 0
+    assert capfd.readouterr().out == "1\nNone\n"
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [

@@ -54,7 +54,7 @@ def passes(problem: Problem) -> list[Problem]:
     """What the runtime poses for a problem: itself, and after a backward one its forward pass and `twins`."""
     if not problem.backward:
         return [problem]
-    backward = replace(problem, sinks=False)  # sinks reach it only through the LSE
+    backward = replace(problem, sinks=False, batch_invariant=False)  # these reach it only through the forward pass
     return [backward, problem.forward, *twins(backward)]
 
 
