@@ -1,6 +1,6 @@
 """What flex_attention costs before its kernel runs: python benchmarks/flex_setup.py
 
-The time to plan each mask of masks.csv, and the first call of a new score_mod, which compiles it.
+For each function of masks.csv: its first call, which compiles it, and the host time of later ones, which trace it.
 """
 
 import os
@@ -12,20 +12,18 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from masks import DEVICE, flex_functions
-from torch.nn.attention.flex_attention import create_block_mask
+from masks import DEVICE, functions_and_mask
 
 import tunekit
 from tunekit.shapes import read_shapes
 
-ROUNDS = 9
+ROUNDS = 31
 
 
 def seconds(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     call()
-    torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -33,17 +31,13 @@ def main() -> None:
     for shape in read_shapes(Path(__file__).with_name("masks.csv")):
         if shape.extra["peer"] != "flex":
             continue
-        p, (score_mod, mask_mod) = shape.problem, flex_functions(shape.extra["pattern"], shape.problem)
-        q = torch.randn(1, 1 if mask_mod else p.heads, p.seq, p.dim, dtype=torch.bfloat16, device=DEVICE)
-        if mask_mod is None:
-            print(f"{shape.name}: ready in {seconds(partial(tunekit.flex_attention, q, q, q, score_mod)):.2f} s")
-            continue
-        block_mask = create_block_mask(mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
-        call, extra = partial(tunekit.flex_attention, q, q, q, block_mask=block_mask), []
-        for _ in range(ROUNDS):
-            block_mask.kv_num_blocks.add_(0)  # a write, after which the plan is made again
-            extra.append(seconds(call) - seconds(call))
-        print(f"{shape.name}: {p.seq:,} tokens planned in {statistics.median(extra) * 1e3:.2f} ms")
+        p = shape.problem
+        functions, block_mask = functions_and_mask(shape.extra["pattern"], p)
+        q = torch.randn(p.batch, p.heads, p.seq, p.dim, dtype=torch.bfloat16, device=DEVICE)
+        call = partial(tunekit.flex_attention, q, q, q, functions.score_mod, block_mask)
+        first = seconds(call)
+        host = statistics.median(seconds(call) for _ in range(ROUNDS))
+        print(f"{shape.name}: the first call returns after {first:.2f} s, and later ones after {host * 1e6:.0f} us")
 
 
 if __name__ == "__main__":

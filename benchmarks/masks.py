@@ -1,13 +1,14 @@
 """Races masked attention against PyTorch: python benchmarks/masks.py [--csv OUT.csv] [--backward] [ROW...]
 
 Each row of masks.csv names a pattern. Those whose peer is SDPA pass it as `attn_mask`, and ours is timed with the
-planning of that mask. The others are functions for `flex_attention`, whose block mask both sides get ready made.
-They are called eagerly, host time included, since in a CUDA graph each replay would plan the block mask again.
+planning of that mask. The others are functions for `flex_attention`. Each is raced eagerly, host time included; in a
+CUDA graph; and eagerly with a `BlockMask` that both sides build anew from its lists for every call.
 """
 
 import argparse
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import tunekit
 from tunekit.cli.bench_screen import Scoreboard
@@ -26,16 +27,17 @@ from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.bench import Row, Score, fault_of, race, race_contestants
 from tunekit.tuning.measure.implementation import Implementation
-from tunekit.tuning.measure.peers import compiled_flex
 from tunekit.tuning.measure.timing import GpuTimer, Timer, timer_on
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # With its own choice of tiles, flex_attention runs out of shared memory on this pattern.
 FLEX_OPTIONS = {"distance_table": {"num_stages": 2, "BLOCK_M": 128, "BLOCK_N": 64}}
+BLOCK = 128
+IN_A_GRAPH, FRESH_MASK = " in a graph", " with a fresh mask"
 
 
 class EagerGpuTimer(GpuTimer):
-    """Makes the calls themselves, for those that do other work in a graph. They must outlast their time on the host."""
+    """Makes the calls themselves, so that their time on the host counts wherever it exceeds that on the GPU."""
 
     prepare_bound = Timer.prepare_bound
 
@@ -74,29 +76,79 @@ def flex_functions(pattern: str, p: Problem) -> Functions:
     raise ValueError(f"unknown pattern {pattern}")
 
 
-def race_functions(pattern: str, p: Problem) -> Row:
-    functions, (operands, settings) = flex_functions(pattern, p), make_inputs(p, DEVICE)
+def top_blocks(p: Problem) -> BlockMask:
+    """Each head's block of queries sees an eighth of the blocks of keys, wholly, and no others."""
+    rows, columns = p.seq // BLOCK, p.kv_seq // BLOCK
+    order = torch.rand(1, p.heads, rows, columns, device=DEVICE).argsort(-1).int()
+    count = torch.full(order.shape[:3], columns // 8, dtype=torch.int32, device=DEVICE)
+    return BlockMask.from_kv_blocks(torch.zeros_like(count), order, count, order)
+
+
+def functions_and_mask(pattern: str, p: Problem) -> tuple[Functions, BlockMask | None]:
+    """The functions say in full what the pattern means."""
+    if pattern == "top_blocks":
+        block_mask = top_blocks(p)
+        is_listed = block_mask.to_dense().bool()
+        return Functions(mask_mod=lambda b, h, i, j: is_listed[0, h, i // BLOCK, j // BLOCK]), block_mask
+    functions = flex_functions(pattern, p)
+    if functions.mask_mod is None:
+        return functions, None
+    return functions, create_block_mask(functions.mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
+
+
+def rebuilt(mask: BlockMask) -> BlockMask:
+    lists = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
+    return BlockMask.from_kv_blocks(*[each.clone() for each in lists], mask_mod=mask.mask_mod)
+
+
+def race_functions(pattern: str, p: Problem) -> Iterator[tuple[str, Row]]:
+    """A row for each way of calling, with what it adds to the name."""
+    (functions, block_mask), (operands, settings) = functions_and_mask(pattern, p), make_inputs(p, DEVICE)
     arguments: dict[str, Any] = {"score_mod": functions.score_mod, "enable_gqa": p.heads != p.kv_heads}
-    if functions.mask_mod:
-        arguments["block_mask"] = create_block_mask(functions.mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
-    ours = Implementation(lambda q, k, v, *_: tunekit.flex_attention(q, k, v, **arguments))
+    if tiles := FLEX_OPTIONS.get(pattern):
+        arguments["kernel_options"] = {f"fwd_{name}": value for name, value in tiles.items()}
+
+    def calling(attend: Callable[..., Tensor], is_fresh: bool = False) -> Implementation:
+        def run(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+            return attend(q, k, v, block_mask=rebuilt(block_mask) if is_fresh else block_mask, **arguments)
+
+        return Implementation(run)
+
     tunekit.stats(reset=True)
-    fault = fault_of(ours, operands, settings, functions)
+    fault = fault_of(calling(tunekit.flex_attention), operands, settings, functions)
     served_by = ", ".join(dict.fromkeys(name.split()[0] for name in tunekit.stats()["kernels"])) or "torch"
     if fault:
-        return Row(served_by, Score(reason=fault), {})
-    tiles = FLEX_OPTIONS.get(pattern)
-    kernel_options = tiles and {f"fwd_{name}": value for name, value in tiles.items()}
-    peer = partial(compiled_flex, **arguments, kernel_options=kernel_options)
-    new_timer = EagerGpuTimer if DEVICE.type == "cuda" else timer_on
-    return race_contestants(p, operands, ours, {"flex": peer}, new_timer=new_timer)._replace(served_by=served_by)
+        yield "", Row(served_by, Score(reason=fault), {})
+        return
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    eager = EagerGpuTimer if DEVICE.type == "cuda" else timer_on
+    ways = [
+        ("", eager, False),
+        (IN_A_GRAPH, timer_on, False),
+        *([(FRESH_MASK, eager, True)] if block_mask is not None else []),
+    ]
+    for way, new_timer, is_fresh in ways:
+        ours, peers = calling(tunekit.flex_attention, is_fresh), {"flex": partial(calling, compiled, is_fresh)}
+        yield way, race_contestants(p, operands, ours, peers, new_timer=new_timer)._replace(served_by=served_by)
 
 
-def race_row(shape: Shape) -> Row:
+def races(shape: Shape) -> Iterator[tuple[str, Row]]:
     pattern = shape.extra["pattern"]
     if shape.extra["peer"] == "flex":
-        return race_functions(pattern, shape.problem)
-    return race(shape.problem, ["sdpa"], serving_table(None), DEVICE, attn_mask(pattern, shape.problem))
+        yield from race_functions(pattern, shape.problem)
+    else:
+        yield "", race(shape.problem, ["sdpa"], serving_table(None), DEVICE, attn_mask(pattern, shape.problem))
+
+
+def lines_of(shape: Shape) -> dict[str, Shape]:
+    """By the way of calling. With a fresh mask, the target is to be no slower than the peer."""
+    fresh = shape.extra | ({"target": "1"} if shape.extra.get("target") else {})
+    return {
+        "": shape,
+        IN_A_GRAPH: replace(shape, name=f"{shape.name}{IN_A_GRAPH}"),
+        FRESH_MASK: replace(shape, name=f"{shape.name}{FRESH_MASK}", extra=fresh),
+    }
 
 
 def main() -> None:
@@ -114,9 +166,11 @@ def main() -> None:
     ]
     if not shapes:
         parser.error(f"{arguments.shapes} has no row named {' or '.join(arguments.rows)}")
-    scoreboard = Scoreboard(shapes, DEVICE, arguments.csv)
-    for shape in shapes:
-        scoreboard.add(shape, race_row(shape))
+    lines = [lines_of(shape) for shape in shapes]
+    scoreboard = Scoreboard([line for by_way in lines for line in by_way.values()], DEVICE, arguments.csv)
+    for shape, by_way in zip(shapes, lines, strict=True):
+        for way, row in races(shape):
+            scoreboard.add(by_way[way], row)
     sys.exit(not scoreboard.finish())
 
 

@@ -56,6 +56,16 @@ def test_each_masks_row_says_how_much_its_pattern_hides(script):
             assert 1 - mask.count_nonzero().item() / mask.numel() == pytest.approx(shape.problem.mask_hidden, abs=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_a_block_mask_is_raced_eagerly_in_a_graph_and_fresh(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)  # for the CPU, it would take a minute
+    (tmp_path / "masks.csv").write_text("name,batch,heads,seq,dim,pattern,peer,target\np,1,1,128,16,prefix,flex,2\n")
+    assert not run("masks", "--shapes", tmp_path / "masks.csv", "--csv", tmp_path / "out.csv")[0]
+    rows = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    targets = {row["name"]: float(row["target"]) for row in rows if row["ratio"]}
+    assert targets == {"p": 2, "p in a graph": 2, "p with a fresh mask": 1}
+
+
 def test_masks_are_raced_and_charted(run, script, tmp_path):
     (tmp_path / "masks.csv").write_text(
         "name,batch,heads,seq,dim,mask,mask_axes,pattern,peer\n"
