@@ -24,4 +24,4 @@ def _follows_in_memory(k: Tensor, v: Tensor) -> bool:
     axes = zip(v.shape, k.stride(), v.stride(), strict=True)
     is_alike = v.stride(-1) == 1 and all(size == 1 or of_k == of_v for size, of_k, of_v in axes)
     shares_storage = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
-    return is_alike and shares_storage and k.storage_offset() == v.storage_offset() + v.shape[-1]
+    return is_alike and shares_storage and k.data_ptr() == v.data_ptr() + v.shape[-1] * v.itemsize

@@ -5,11 +5,10 @@ from functools import partial
 
 from tunekit.errors import TunekitError
 
-VARIABLE = "TUNEKIT_BATCH_INVARIANT"
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 # The variable as it stands. Routes are kept under it, so every call reads it, and `os.environ.get` is ten times slower.
-raw_variable = partial(vars(os.environ)["_data"].get, os.fsencode(VARIABLE))
+raw_variable = partial(vars(os.environ)["_data"].get, b"TUNEKIT_BATCH_INVARIANT")
 
 
 class NotInvariantError(TunekitError):
@@ -20,9 +19,9 @@ def is_invariant(asked: bool | None = None) -> bool:
     """None follows the environment."""
     if asked is not None:
         return asked
-    word = os.environ.get(VARIABLE, "").strip().lower()
+    word = os.environ.get("TUNEKIT_BATCH_INVARIANT", "").strip().lower()
     if word not in _ON and word not in _OFF:
-        raise NotInvariantError(f"{VARIABLE} must be 1 or 0, not {word!r}")
+        raise NotInvariantError(f"TUNEKIT_BATCH_INVARIANT must be 1 or 0, not {word!r}")
     return word in _ON
 
 
