@@ -126,6 +126,8 @@ class CudaSm90(Family):
         blocks_per_sm = int(config["blocks_per_sm"])
         work = _divide(load.problem.spec, load.call, config, load.target.sms * blocks_per_sm)
         tiling = estimate.tiling(load, config, work, blocks_per_sm, slab=64)
+        if load.problem.ragged == "padded" or (load.problem.ragged and config["split_keys"]):
+            tiling = tiling._replace(empty_tiles=work.whole_tiles + work.split_tiles - tiling.tiles)
         if _wants_a_copy(load.problem.spec, load.call, config):  # where it gets none, its threads' loads cost as much
             return tiling._replace(launches=tiling.launches + 1, scratch_bytes=tiling.scratch_bytes + load.mask_bytes)
         return tiling
