@@ -11,6 +11,7 @@ from tunekit.kernels.tiling import Load
 from tunekit.problem import Problem, Spec, resized
 from tunekit.select.bundled import Default
 from tunekit.select.prediction import Forecast, Measured, Pick, Predictor, proposed, sdpa_time
+from tunekit.select.untuned import default_beats_sdpa
 from tunekit.select.variants import Variants, carried_over
 from tunekit.table import SHIPPED_NAME, TORCH, Entry, Table
 from tunekit.table.distance import BOUND, is_alike, point
@@ -139,10 +140,15 @@ class Ranking:
             for variant in self._default_variants(problem, target):
                 yield Pick(variant, f"the family's default: {reason}, and PyTorch has no fused kernel for it")
             return
-        if self._kernels_usually_win(target, problem.backward, bool(problem.mask)):
+        if evidence := self._why_a_default_wins(problem, target):
             for variant in filter(self._can_run, self._default_variants(problem, target)):
-                yield Pick(variant, "the family's default, as kernels beat SDPA in most entries for this GPU")
+                yield Pick(variant, f"the family's default, as {evidence}")
         yield Pick(None, reason)
+
+    def _why_a_default_wins(self, problem: Problem, target: Target) -> str | None:
+        if self._kernels_usually_win(target, problem.backward, bool(problem.mask)):
+            return "kernels beat SDPA in most entries for this GPU"
+        return "SDPA has only a slow back end for it on this GPU" if default_beats_sdpa(problem, target) else None
 
     def _default_variants(self, problem: Problem, target: Target) -> Iterator[Variant]:
         """A bundle's first, since they need no compiler; far ones only where nothing else is to be had."""
