@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tunekit.errors import TunekitError
-from tunekit.table.gpus import local_card, local_limits
+from tunekit.table.gpus import HOPPER, Card, as_posed, local_card, local_limits, posed_arch
 
 KB = 1024
 RESERVED_SHARED = KB  # the driver keeps this much of an SM's shared memory for each resident block
@@ -50,6 +50,19 @@ ARCHITECTURES = {
     )
 }
 INTERPRETER = Target("cpu", 228 * KB, 4, KB * KB, "cpu-interpreter")
+
+
+def posed(target: Target) -> Target:
+    """A real card under `TUNEKIT_POSE`. It keeps its SMs and its L2, and has the other architecture's shared memory."""
+    gpu, arch, _ = as_posed(Card(target.gpu, target.arch))
+    if arch is None or arch == target.arch:
+        return target
+    return target._replace(gpu=gpu, arch=arch, shared_per_sm=ARCHITECTURES[arch].shared_per_sm)
+
+
+def machine_arch(arch: str) -> str:
+    """Whose machine code a binary for this architecture holds."""
+    return HOPPER if arch == posed_arch() else arch
 
 
 def known_target(arch: str) -> Target | None:

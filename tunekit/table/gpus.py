@@ -1,9 +1,12 @@
 """GPU models by name, and the one in this machine, with the standard library alone."""
 
 import ctypes
+import os
 import re
 from functools import cache, lru_cache
 from typing import NamedTuple
+
+from tunekit.errors import TunekitError
 
 INTERPRETER = "cpu-interpreter"
 _ARCHITECTURES = {
@@ -18,6 +21,8 @@ _ARCHITECTURES = {
     "sm_86": r"a2|a10g?|a16|a40|rtx 30[5-9]0|rtx a\d+",
     "sm_80": r"a100|a800|a30",
 }
+HOPPER = "sm_90"
+_POSES = ("sm_80", "sm_86")
 _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_PER_SM = 16, 38, 75, 76, 81  # CUdevice_attribute
 
 
@@ -35,7 +40,26 @@ def model(gpu: str) -> str:
 
 def architecture(gpu: str) -> str | None:
     """That of a well-known model."""
+    if posed := re.search(r"posed as (sm_\d+)$", model(gpu)):
+        return posed[1]
     return next((arch for arch, names in _ARCHITECTURES.items() if re.search(rf"\b({names})\b", model(gpu))), None)
+
+
+def posed_arch() -> str | None:
+    """`TUNEKIT_POSE`: the architecture that a Hopper card stands in for, in tests and benchmarks."""
+    arch = os.environ.get("TUNEKIT_POSE", "").strip()
+    if arch and arch not in _POSES:
+        raise TunekitError(f"TUNEKIT_POSE must be {' or '.join(_POSES)}, not {arch!r:.40}")
+    return arch or None
+
+
+def as_posed(card: Card) -> Card:
+    """A posed card has a name of its own, so its timings are never taken for those of either real one."""
+    if (arch := posed_arch()) is None:
+        return card
+    if card.arch != HOPPER:
+        raise TunekitError(f"TUNEKIT_POSE needs a Hopper card, and {card.gpu} is an {card.arch}")
+    return Card(f"{card.gpu} posed as {arch}", arch, card.sms)
 
 
 @cache
@@ -48,7 +72,7 @@ def local_card() -> Card:
         return Card(INTERPRETER)
     if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetName(name, len(name), device):
         return Card(INTERPRETER)
-    return Card(name.value.decode(), f"sm_{_attribute(_MAJOR)}{_attribute(_MINOR)}", _attribute(_SM_COUNT))
+    return as_posed(Card(name.value.decode(), f"sm_{_attribute(_MAJOR)}{_attribute(_MINOR)}", _attribute(_SM_COUNT)))
 
 
 def local_limits() -> tuple[int, int, int]:

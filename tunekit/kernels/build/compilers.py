@@ -4,6 +4,8 @@ import importlib.metadata
 from functools import cache
 from typing import TYPE_CHECKING
 
+from tunekit.kernels.target import machine_arch
+
 if TYPE_CHECKING:
     from tunekit.kernels.family import Family
 
@@ -12,9 +14,10 @@ TRITON_REVISION = 1  # raise it with any change in how Triton is driven: its pas
 
 def options(family: "Family", arch: str) -> list[str]:
     """The compiler's flags that bear on the machine code. Triton's own stand in the template."""
+    machine = machine_arch(arch)
     if family.language == "triton":
-        return [f"revision {TRITON_REVISION}"]
-    return [f"-arch={family.compiler_target(arch)}", "-std=c++17"]
+        return [f"revision {TRITON_REVISION}", *([machine] if machine != arch else [])]
+    return [f"-arch={family.compiler_target(machine)}", "-std=c++17"]
 
 
 @cache

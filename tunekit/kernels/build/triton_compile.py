@@ -7,7 +7,7 @@ from typing import Any
 
 from tunekit.kernels.build.binary import Binary, BuildError, RejectedError
 from tunekit.kernels.family import Variant
-from tunekit.kernels.target import Target
+from tunekit.kernels.target import Target, machine_arch
 from tunekit.kernels.triton.module import Kernel, assemble, leaves, load_kernels, summary
 from tunekit.kernels.triton.private import compile_stages, cuobjdump
 
@@ -42,7 +42,8 @@ def compile_source(variant: Variant, source: str, compiler: str) -> Binary:
 
 def _compile(kernel: Kernel, target: Target) -> tuple[bytes, dict[str, Any]]:
     signature = {name: assemble(kind, map(_type_name, leaves(kind))) for name, kind in kernel.parameters.items()}
-    stages = compile_stages(kernel.function, signature, kernel.aligned, kernel.options, target.capability)
+    machine = target._replace(arch=machine_arch(target.arch)).capability
+    stages = compile_stages(kernel.function, signature, kernel.aligned, kernel.options, target.capability, machine)
     for stage in stages:
         _check_fit(stage[1], target)  # as soon as the sizes are known, which spares a hopeless config ptxas
     return stage

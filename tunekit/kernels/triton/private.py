@@ -60,15 +60,16 @@ def compile_stages(
     aligned: Sequence[tuple[int, ...]],
     settings: dict[str, Any],
     capability: int,
+    machine: int,
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
     """The code and the metadata after each stage of `triton.compile`. The last code is the cubin.
 
     Triton's disk cache is left out: it would double ours, and needs a writable home. `aligned` holds the places in
-    the signature of the pointers that are multiples of 16.
+    the signature of the pointers that are multiples of 16. The PTX is for `capability`, and the cubin for `machine`.
     """
     gpu = GPUTarget("cuda", capability, 32)
     backend = make_backend(gpu)
-    assembler = assembler_for(capability)
+    assembler = assembler_for(machine)
     ptx_version = min(ptx_get_version(get_ptxas(each).version) for each in (capability, assembler))
     options = backend.parse_options({"ptx_version": ptx_version, **settings})
     if options.num_ctas != 1 or options.launch_cooperative_grid:
@@ -84,7 +85,7 @@ def compile_stages(
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     assembling = make_backend(GPUTarget("cuda", assembler, 32))
-    stages["cubin"] = lambda ptx, metadata: assembling.make_cubin(ptx, metadata, options, capability)
+    stages["cubin"] = lambda ptx, metadata: assembling.make_cubin(ptx, metadata, options, machine)
     metadata = {"target": gpu, **vars(options)}
     for stage in stages.values():
         code = stage(code, metadata)

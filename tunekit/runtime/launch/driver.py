@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import driver as cuda
 
 from tunekit.kernels.build.binary import BuildError
-from tunekit.kernels.target import INTERPRETER, Target
+from tunekit.kernels.target import INTERPRETER, Target, posed
 
 if TYPE_CHECKING:
     import torch
@@ -75,13 +75,14 @@ def target_at(index: int) -> Target:
         attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(cuda.cuDeviceGetAttribute(attribute, device), f"reading {name}"))
 
-    return Target(
+    real = Target(
         arch=f"sm_{read('COMPUTE_CAPABILITY_MAJOR')}{read('COMPUTE_CAPABILITY_MINOR')}",
         shared_per_sm=read("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         sms=read("MULTIPROCESSOR_COUNT"),
         l2_bytes=read("L2_CACHE_SIZE"),
         gpu=checked(cuda.cuDeviceGetName(256, device), "reading the GPU's name").partition(b"\0")[0].decode(),
     )
+    return posed(real)
 
 
 def memory_to_share(index: int) -> int:

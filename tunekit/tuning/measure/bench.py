@@ -27,6 +27,7 @@ from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.effort import BENCH, Effort, estimate_us
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import PEERS, sdpa_flags
+from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Conditions, Timing
 from tunekit.tuning.workers.process import first_line
@@ -77,6 +78,7 @@ def race(
     A backward problem is raced with its forward pass. `mask` takes the place of the drawn one.
     """
     require_room(problem, device)
+    hold_sdpa_to_the_pose()
     torch.cuda.empty_cache()
     try:
         # The padding is 0, since a peer multiplies it by 0, and NaN would stay.

@@ -24,6 +24,7 @@ from tunekit.runtime.unpacking import gather
 from tunekit.tuning.check.captured import function_of, mask_mod_of, with_captured
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
+from tunekit.tuning.measure.posing import needs_repeated_heads
 
 _BY_A_MASK = SDPA_FEATURES | {"window", "alibi", "padded"}
 _FLAGS = {"packed": "ragged", "padded": "ragged", "paged": "page", "window": "window_left"}
@@ -64,12 +65,15 @@ def _sdpa(backend: SDPBackend | None, problem: Problem, _: Operands | None = Non
     def arrange(operands: Operands) -> Sequence[Tensor | None]:
         if flags is None and not built:
             built.append(Visibility(p, operands).bias())
-        return *_padded(p, operands), built[0] if built else operands.mask
+        (q, k, v), mask = _padded(p, operands), built[0] if built else operands.mask
+        if backend is None and needs_repeated_heads(p, mask is not None, q.device):
+            k, v = (x.repeat_interleave(p.heads // p.kv_heads, 1) for x in (k, v))
+        return q, k, v, mask
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         with _held_to(backend):
             if backend != SDPBackend.EFFICIENT_ATTENTION or p.heads == p.kv_heads:
-                return attend(q, k, v, mask, enable_gqa=p.heads != p.kv_heads)
+                return attend(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1])
             # The memory-efficient kernel takes no grouped heads, but it takes K and V that are broadcast over a group.
             q = q.unflatten(1, (p.kv_heads, -1)).flatten(0, 1)
             k, v = (x.flatten(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))

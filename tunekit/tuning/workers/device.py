@@ -24,6 +24,7 @@ from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.check.invariance import find_variance
 from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.peers import baseline
+from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
 
@@ -48,6 +49,7 @@ def start(ordinal: int | None) -> dict[str, str | None]:
         raise TunekitError(f"there is a GPU, but torch {torch.__version__} cannot use it: see `tunekit doctor`")
     _device = torch.device("cuda", ordinal)
     torch.cuda.set_device(_device)
+    hold_sdpa_to_the_pose()
     _timer()
     cudnn = torch.backends.cudnn.version()
     gc.freeze()  # a full collection would walk all of torch, in the middle of a race
