@@ -11,6 +11,9 @@ def pytest_collection_modifyitems(items):
         return
     import torch
 
+    from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
+
+    hold_sdpa_to_the_pose()
     for item in needing:
         item.add_marker(pytest.mark.gpu)
         if not torch.cuda.is_available():
@@ -25,6 +28,7 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEKIT_CACHE", str(shared / "cache"))
         patch.setenv("TUNEKIT_BUILD_CORES", "0")
+        patch.setenv("TUNEKIT_FIRST_CHECK", "0")
         patch.delenv("TUNEKIT_TABLE", raising=False)
         patch.delenv("TUNEKIT_BATCH_INVARIANT", raising=False)
         yield

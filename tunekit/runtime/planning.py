@@ -13,6 +13,7 @@ from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.launcher import make_plan
 from tunekit.runtime.launch.plan import Plan
 from tunekit.select.choice import Chooser
+from tunekit.select.first_check import require_sound
 from tunekit.select.forms import twins
 
 TOO_WIDE = f"a head dim is above {MAX_DIM}"
@@ -32,6 +33,7 @@ def plan_for(
             reason = TOO_WIDE if is_too_wide else pick.reason
             return Explanation("torch", reason, match=match), None
         try:
+            require_sound(pick, binary)
             plan = make_plan(variant, call, device, binary)
         except BuildError as error:
             chooser.give_up(variant, error)

@@ -62,4 +62,5 @@ def _peer_of(problem: Problem) -> str:
 @cache
 def _table(serving: Serving) -> Table:
     os.environ["TUNEKIT_BUILD_CORES"] = "0"  # no other sizes will follow
+    os.environ["TUNEKIT_FIRST_CHECK"] = "0"  # each race checks its own call
     return use_table(serving.table, families=serving.families, shipped=serving.shipped)

@@ -1,0 +1,97 @@
+"""What serves on an architecture with no entries, and the check that comes first."""
+
+from dataclasses import replace
+
+import pytest
+
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.binary import Binary, BuildError
+from tunekit.kernels.target import for_arch, posed
+from tunekit.problem import Problem
+from tunekit.select import first_check
+from tunekit.select.choice import Chooser
+from tunekit.select.first_check import require_sound
+from tunekit.table import Choice, Table
+from tunekit.table.gpus import architecture
+
+BINARY = Binary({"attention": b"code"}, "nvrtc 13.0")
+HOPPER = for_arch("sm_90")._replace(gpu="NVIDIA H200")
+
+
+def first_pick(arch, **flags):
+    problem = Problem.of(**{"seq": 1000, "dim": 64} | flags)
+    return next(Chooser(Table()).picks(problem, False, for_arch(arch)))
+
+
+@pytest.mark.parametrize("flags", [{"mask": "bool"}, {"mask": "additive", "mask_axes": "hqk"}, {"dim": 512}])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+def test_masks_and_wide_heads_get_a_default_where_sdpa_lacks_cudnn(arch, flags):
+    assert bool(first_pick(arch, **flags).variant) == (arch != "sm_100")
+    assert first_pick(arch, causal=True).variant is None
+
+
+def test_a_posed_card_has_the_others_shared_memory_and_a_name_and_binaries_of_its_own(monkeypatch):
+    variant = first_pick("sm_86", mask="bool").variant
+    real = variant.source_hash
+    monkeypatch.setenv("TUNEKIT_POSE", "sm_86")
+    card = posed(HOPPER)
+    assert (card.arch, card.shared_per_sm, card.sms) == ("sm_86", 100 * 1024, HOPPER.sms)
+    assert architecture(card.gpu) == "sm_86"
+    assert replace(variant).source_hash != real
+    with pytest.raises(TunekitError, match="needs a Hopper card"):
+        posed(for_arch("sm_80"))
+    monkeypatch.setenv("TUNEKIT_POSE", "sm_100")
+    with pytest.raises(TunekitError, match="must be sm_80 or sm_86"):
+        posed(HOPPER)
+
+
+@pytest.fixture
+def program(monkeypatch, tmp_path):
+    """Makes the checking program of some lines. The result counts its runs."""
+
+    def make(lines):
+        runs = tmp_path / "runs"
+        runs.touch()
+        (tmp_path / "checker.py").write_text(f"open({str(runs)!r}, 'a').write('x')\n{lines}\n")
+        return lambda: len(runs.read_text())
+
+    monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("TUNEKIT_FIRST_CHECK")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(first_check, "_PROGRAM", "checker")
+    yield make
+    first_check._passed.clear()
+
+
+def test_a_fault_is_kept_for_those_very_bytes(program):
+    runs, pick = program("""print('"off by 3"')"""), first_pick("sm_80", window_left=9)
+    for binary, count in ((BINARY, 1), (BINARY, 1), (Binary({"attention": b"other"}, BINARY.compiler), 2)):
+        with pytest.raises(BuildError, match=r"failed its check .* off by 3"):
+            require_sound(pick, binary)
+        assert runs() == count
+
+
+def test_a_binary_that_passed_is_not_checked_again_by_a_later_process(program):
+    runs, pick = program("""print('""')"""), first_pick("sm_80", window_left=9)
+    for _ in range(2):
+        require_sound(pick, BINARY)
+        first_check._passed.clear()
+    assert runs() == 1
+
+
+def test_a_check_that_cannot_run_refuses_the_binary_and_keeps_no_verdict(program):
+    runs, pick = program("raise SystemExit('the card is busy')"), first_pick("sm_80", window_left=9)
+    for count in (1, 2):
+        with pytest.raises(BuildError, match=r"could not check it \(the card is busy\)"):
+            require_sound(pick, BINARY)
+        assert runs() == count
+
+
+def test_hoppers_binaries_and_those_that_a_search_has_checked_serve_at_once(program):
+    runs, pick = program("""print('""')"""), first_pick("sm_80", window_left=9)
+    measured = {"family": "cuda_sm80", "config": {}, "time_us": 1.0, "compiler": BINARY.compiler}
+    require_sound(first_pick("sm_90", window_left=9), BINARY)
+    require_sound(pick._replace(choice=Choice(**measured, source_hash=pick.variant.source_hash)), BINARY)
+    assert runs() == 0
+    require_sound(pick._replace(choice=Choice(**measured, source_hash="of another dtype")), BINARY)
+    assert runs() == 1

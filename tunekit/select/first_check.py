@@ -1,0 +1,102 @@
+"""On an architecture that the shipped table was not measured on, a binary is checked before it first serves.
+
+The check is the search's own, and runs as a program of its own. So a kernel that crashes or hangs cannot harm the
+caller's CUDA context, and the caller may be capturing a graph or tracing one.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunekit.bounded import Bounded
+from tunekit.errors import TunekitError
+from tunekit.kernels.build.binary import Binary, BuildError
+from tunekit.kernels.build.cache import cache_path
+from tunekit.kernels.family import Variant
+from tunekit.kernels.registry import BUILT_IN
+from tunekit.paths import write_atomically
+from tunekit.select.prediction import Pick
+from tunekit.table.gpus import HOPPER
+
+_PROGRAM = "tunekit.tuning.workers.first_check"
+_MAX_PASSED = 1024
+
+_passed: Bounded[str, None] = Bounded(_MAX_PASSED)  # by source hash, for where the cache cannot be written
+
+
+def require_sound(pick: Pick, binary: Binary | None) -> None:
+    """Raises `BuildError` if the pick's binary is wrong on this card, or if that cannot be found out."""
+    variant = pick.variant
+    if variant is None or binary is None or variant.target.arch == HOPPER or variant.source_hash in _passed:
+        return
+    if variant.family.name not in BUILT_IN or _passed_a_search(pick, variant, binary) or not _is_on():
+        return
+    if fault := _verdict(variant, binary):
+        raise BuildError(f"it failed its check on {variant.target.gpu}: {fault}")
+    _passed.keep(variant.source_hash, None)
+
+
+def _is_on() -> bool:
+    stated = os.environ.get("TUNEKIT_FIRST_CHECK", "").strip()
+    if stated not in ("", "0", "1"):
+        raise TunekitError(f"TUNEKIT_FIRST_CHECK must be 0 or 1, not {stated!r:.40}")
+    return stated != "0"
+
+
+def _passed_a_search(pick: Pick, variant: Variant, binary: Binary) -> bool:
+    """The hash covers the architecture."""
+    choice = pick.choice
+    return choice is not None and (choice.source_hash, choice.compiler) == (variant.source_hash, binary.compiler)
+
+
+def _verdict(variant: Variant, binary: Binary) -> str:
+    """The fault, or "" for none. It is kept beside the binary, and holds for those very bytes."""
+    path, digest = cache_path(variant).with_suffix(".verdict"), hashlib.sha256(binary.to_bytes()).hexdigest()
+    with _one_at_a_time(path.parent):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(path.read_bytes())[digest])
+        fault = _run_check(variant, binary)
+        with contextlib.suppress(OSError):
+            write_atomically(path, json.dumps({digest: fault}).encode(), durable=False)
+    return fault
+
+
+@contextlib.contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Among all who share the cache, so the ranks of a job check a binary once and open one further CUDA context."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(open(folder / ".check.lock", "w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
+        yield
+
+
+def _run_check(variant: Variant, binary: Binary) -> str:
+    request = (variant.family.name, variant.spec, dict(variant.config), variant.target, binary)
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", _PROGRAM],
+            input=pickle.dumps(request),
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
+            check=False,
+        )
+    except OSError as error:
+        raise _unchecked(str(error)) from None
+    if done.returncode:
+        last_lines = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        raise _unchecked(next(iter(last_lines), f"exit status {done.returncode}"))
+    return str(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _unchecked(cause: str) -> BuildError:
+    return BuildError(f"a second process could not check it ({cause}). TUNEKIT_FIRST_CHECK=0 serves it unchecked")
