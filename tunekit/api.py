@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunekit.errors import TunekitError
 from tunekit.shapes import Shape, expand, read_shapes
+from tunekit.table.files import standard_folder
 from tunekit.tuning.search.search import Observer, Search, Task
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.standard_search import StandardSearch, is_standard, refuse_with_standard, select_standard
@@ -38,7 +39,7 @@ def search(
     time_limit: float | None = None,
     seed: int = 0,
     sampler: "str | optuna.samplers.BaseSampler | None" = None,
-    results: StrPath = "results",
+    results: StrPath | None = None,
     devices: Devices = None,
     scheduler: str | None = None,
     score_mod: Callable[..., Any] | str | None = None,
@@ -68,7 +69,8 @@ def search(
     pins = {knob: _listed(values) for knob, values in (set or {}).items()}
     problems = [shape.problem for shape in chosen]
     settings = SearchSettings.of(_listed(family), _listed(space), pins, trials, exhaustive, seed, sampler, problems)
-    tasks = run_search(chosen, settings, Path(results), Observer(), time_limit, devices, scheduler, standard)
+    folder = Path(results or (standard_folder() if standard else "results"))
+    tasks = run_search(chosen, settings, folder, Observer(), time_limit, devices, scheduler, standard)
     errors = [(task, task.error) for task in tasks if task.error]
     if errors and len(errors) == len(tasks):
         raise errors[0][1]

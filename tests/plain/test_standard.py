@@ -13,7 +13,8 @@ from tests.support.results import run
 from tests.support.search import GPU, SimulatedWorker, simulate
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch
-from tunekit.table import load_table
+from tunekit.table import load_table, serving_table
+from tunekit.table.files import standard_folder
 from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
@@ -27,6 +28,7 @@ shipped = functools.cache(lambda: load_table("shipped"))
 @pytest.fixture
 def card(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "cache"))
     return simulate(monkeypatch)
 
 
@@ -81,11 +83,21 @@ def test_a_benchmark_row_races_the_winner_of_its_entry():
 def test_each_entry_keeps_all_that_raced_and_the_gain_of_each_kind_is_shown(card, capsys):
     card.time = lambda problem, candidate: 250.0
     status, out, _ = run(capsys, "search", "--shapes", "standard", "--dim", "48")
-    table = tunekit.load_table("results")
+    table = tunekit.load_table(standard_folder())
     assert (status, len(table)) == (0, len(card.finals))
     assert Counter(len(entry.leaders) for entry in table) == Counter(map(len, card.finals))
     assert max(map(len, card.finals)) > 4  # which an ordinary search would keep
     assert f"backward {len(selected())} 4.00x 4.00x 0" in " ".join(out.split())
+
+
+def test_later_programs_find_the_table_unless_it_was_sent_elsewhere(card, capsys):
+    assert "TUNEKIT_TABLE=mine" in run(capsys, *SEARCH, "--results", "mine")[1]
+    assert not serving_table(None).get(selected()[0], GPU)
+    assert "Programs on this machine now use" in run(capsys, *SEARCH)[1]
+    for table in (serving_table(None), load_table(), serving_table("shipped")):
+        assert table.get(selected()[0], GPU)
+        assert len(table) == len(shipped()) + len(selected())
+    assert not serving_table(None, shipped=False)
 
 
 def test_the_workers_of_a_card_each_keep_to_a_spec_while_both_have_work(card, monkeypatch, capsys):
@@ -101,7 +113,7 @@ def test_the_workers_of_a_card_each_keep_to_a_spec_while_both_have_work(card, mo
     monkeypatch.setattr("tunekit.tuning.workers.pool.Worker", lambda *_, beside=None: other if beside else card)
     assert run(capsys, *SEARCH)[0] == 0
     assert [len(set(specs)) for specs in met.values()] == [1, 1]
-    assert len(tunekit.load_table("results")) == len(selected())
+    assert len(tunekit.load_table(standard_folder())) == len(selected())
 
 
 def test_a_stopped_search_goes_on_where_it_was(card, capsys):
@@ -109,7 +121,7 @@ def test_a_stopped_search_goes_on_where_it_was(card, capsys):
     assert f"with {len(selected()) - 3} problems still to tune" in run(capsys, *SEARCH)[1]
     for _ in range(2):
         assert run(capsys, *SEARCH)[0] == 0
-        assert len(card.finals) == len(tunekit.load_table("results")) == len(selected())
+        assert len(card.finals) == len(tunekit.load_table(standard_folder())) == len(selected())
     card.versions["torch"] = "3.0"
     run(capsys, *SEARCH)
     assert len(card.finals) == 2 * len(selected())
@@ -123,14 +135,16 @@ def test_a_variant_that_is_wrong_on_one_problem_leaves_every_entry_of_its_spec(c
     culprit = card.finals[0][0]
     assert [culprit in each for each in card.finals] == [True] * 3 + [False] * (len(causal) - 3)
     for problem in causal:
-        assert culprit.config not in [each.config for each in tunekit.load_table("results").get(problem, GPU).leaders]
+        assert culprit.config not in [
+            each.config for each in tunekit.load_table(standard_folder()).get(problem, GPU).leaders
+        ]
     assert (run(capsys, *SEARCH, "--causal")[0], len(card.finals)) == (0, len(causal))
 
 
 def test_what_a_search_has_found_in_the_same_folder_joins_the_portfolio(card, capsys):
     other = replace(selected()[0], batch=77)
-    tunekit.search(**other.flags(), trials=12)
-    found = tunekit.load_table("results").get(other, GPU)
+    tunekit.search(**other.flags(), trials=12, results=standard_folder())
+    found = tunekit.load_table(standard_folder()).get(other, GPU)
     tunekit.search(shapes="standard", dim=112, backward=True, causal=other.causal)
     assert built_in(found.family).at_other_sizes(found.config) in [each.config for each in card.finals[-1]]
 

@@ -108,7 +108,8 @@ def _table() -> Iterator[str]:
         f", {stale} of them stale: `tunekit refresh` times them again" if stale else ""
     )
     if not own and card.gpu != INTERPRETER.gpu:
-        yield "to tune this card for a script: tunekit run --tune SCRIPT"
+        yield "to tune this card: tunekit search --shapes standard"
+        yield "or only for one script: tunekit run --tune SCRIPT"
 
 
 def _family(name: str) -> Iterator[str]:

@@ -7,6 +7,7 @@ import typer
 
 from tunekit.cli.options import ProblemFlags, problem_flags
 from tunekit.errors import TunekitError
+from tunekit.table.files import standard_folder
 
 
 @problem_flags
@@ -45,8 +46,13 @@ def search(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="The sampler's random seed.")] = 0,
     results: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder for the log of trials and the table, best.json.")
-    ] = Path("results"),
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the log of trials and the table, best.json. Default: results. For --shapes standard: "
+            "`standard` in the cache, where later programs find it.",
+        ),
+    ] = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Also show the best configs of each problem, and their times.")
     ] = False,
@@ -101,7 +107,8 @@ def search(
         )
         if dry_run:
             return show_standard_counts(select_standard(flags.given), arch)
-        raise typer.Exit(search_standard(select_standard(flags.given), results, time_limit, devices, scheduler))
+        folder = results or standard_folder()
+        raise typer.Exit(search_standard(select_standard(flags.given), folder, time_limit, devices, scheduler))
 
     shapes = (
         flags.shapes()
@@ -120,6 +127,7 @@ def search(
     from tunekit.cli.search_screen import show_results
     from tunekit.tuning.search.tuner import AllFailedError
 
+    results = results or Path("results")
     with Progress() as progress:
         tasks = run_search(shapes, settings, results, progress, time_limit, devices, scheduler)
     show_results(tasks, results, settings.sources, verbose)

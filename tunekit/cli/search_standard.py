@@ -16,6 +16,7 @@ from tunekit.reports.wording import count, ratio
 from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, TORCH, load_table
+from tunekit.table.files import standard_folder
 from tunekit.terminal import print_columns
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Task
@@ -100,7 +101,9 @@ def _show_results(tasks: Sequence[Task], folder: Path, seconds: float) -> None:
         print(f"{count(failed, 'variant')} failed, as listed above. No entry holds them.")
     if left := sum(not task.final and not task.error for task in tasks):
         print(f"Stopped with {count(left, 'problem')} still to tune. The same command goes on from here.")
-    if done:
+    if done and folder == standard_folder():
+        print(f"Programs on this machine now use {folder / TABLE_FILE}.")
+    elif done:
         print(f"To use the result: TUNEKIT_TABLE={folder / TABLE_FILE}")
 
 

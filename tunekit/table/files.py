@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from tunekit.paths import SHIPPED
+from tunekit.paths import SHIPPED, cache_dir
 from tunekit.table.entry import SHIPPED_NAME
 from tunekit.table.format import read_table
 from tunekit.table.lookup import Table
@@ -17,14 +17,14 @@ TableSource = str | os.PathLike[str] | Table
 def load_table(*sources: TableSource, same_arch: bool | None = None) -> Table:
     """Open a table file, a results folder, a bundle, or "shipped" for the table in the package.
 
-    With no source: `TUNEKIT_TABLE`, if it is set, on top of the shipped table. Several sources are layered, the first
-    on top, as is one string that separates them with colons.
+    With no source: `TUNEKIT_TABLE`, if it is set, then what `search --shapes standard` has left in the cache, then the
+    shipped table. Several sources are layered, the first on top, as is one string that separates them with colons.
 
     The shipped entries serve every model of their GPU's architecture, and others only their own model.
     `same_arch=True` lets all entries serve other models, and `same_arch=False` none.
     """
     layers: list[Table] = []
-    for source in sources or [os.environ.get("TUNEKIT_TABLE") or SHIPPED_NAME, SHIPPED_NAME]:
+    for source in sources or [*_stated(), *_base()]:
         if isinstance(source, Table):
             layers.append(source)
         elif isinstance(source, str) and os.pathsep in source and not os.path.exists(source):
@@ -38,11 +38,25 @@ def serving_table(source: TableSource | None, *, shipped: bool = True) -> Table:
     """What serves calls: a path, or else `TUNEKIT_TABLE`, on top of the shipped table. A `Table` stands alone."""
     if isinstance(source, Table):
         return source
-    own = source if source is not None else os.environ.get("TUNEKIT_TABLE") or None
-    sources = [] if own is None else [own]
+    sources = _stated() if source is None else [source]
     if shipped:
-        sources.append(SHIPPED_NAME)
+        sources += _base()
     return load_table(*sources) if sources else Table()
+
+
+def standard_folder() -> Path:
+    """Where `search --shapes standard` keeps its results, unless it is told otherwise."""
+    return cache_dir() / "standard"
+
+
+def _stated() -> list[TableSource]:
+    return [stated] if (stated := os.environ.get("TUNEKIT_TABLE")) else []
+
+
+def _base() -> list[TableSource]:
+    """This machine's own standard table, if it has one, lies on the shipped one wherever that is implied."""
+    own = standard_folder() / TABLE_FILE
+    return [own, SHIPPED_NAME] if os.path.exists(own) else [SHIPPED_NAME]
 
 
 def _open(source: str | os.PathLike[str]) -> Table:
