@@ -96,9 +96,10 @@ def functions_and_mask(pattern: str, p: Problem) -> tuple[Functions, BlockMask |
     return functions, create_block_mask(functions.mask_mod, None, None, p.seq, p.kv_seq, DEVICE)
 
 
-def rebuilt(mask: BlockMask) -> BlockMask:
-    lists = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
-    return BlockMask.from_kv_blocks(*[each.clone() for each in lists], mask_mod=mask.mask_mod)
+def rebuilt(mask: Any) -> BlockMask:
+    counts, blocks = mask.kv_num_blocks.clone(), mask.kv_indices.clone()
+    full_counts, full_blocks = mask.full_kv_num_blocks.clone(), mask.full_kv_indices.clone()
+    return BlockMask.from_kv_blocks(counts, blocks, full_counts, full_blocks, mask_mod=mask.mask_mod)
 
 
 def race_functions(pattern: str, p: Problem) -> Iterator[tuple[str, Row]]:
@@ -143,7 +144,7 @@ def races(shape: Shape) -> Iterator[tuple[str, Row]]:
 
 def lines_of(shape: Shape) -> dict[str, Shape]:
     """By the way of calling. With a fresh mask, the target is to be no slower than the peer."""
-    fresh = shape.extra | ({"target": "1"} if shape.extra.get("target") else {})
+    fresh = {**shape.extra, "target": "1"} if shape.extra.get("target") else shape.extra
     return {
         "": shape,
         IN_A_GRAPH: replace(shape, name=f"{shape.name}{IN_A_GRAPH}"),

@@ -42,7 +42,8 @@ def flags_of(score_mod: Callable[..., Tensor] | str | None, block_mask: Any) -> 
 
 
 def with_captured(operands: Operands, settings: Settings, problem: Problem) -> tuple[Operands, Settings]:
-    numbers, tensors = [], []
+    numbers: list[Any] = []
+    tensors: list[Tensor] = []
     for digest in filter(None, (problem.score_mod, problem.mask_mod)):
         its_numbers, its_tensors = kept(digest, operands.q.device)
         numbers += its_numbers
