@@ -17,7 +17,7 @@ from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key
 from tunekit.runtime.paged import rows_of, serve_paged
-from tunekit.runtime.routes import known
+from tunekit.runtime.routes import known_plain
 from tunekit.table.files import TableSource
 
 
@@ -74,7 +74,7 @@ def attention(
     if is_dynamo_compiling():
         return traced_or_served((query, key, value), settings)
     # `serve`, spelt out for the commonest call: at these sizes each Python function call shows.
-    if route := known((query, key, value), settings):
+    if route := known_plain(query, key, value, settings):
         _, tally, run = route
         tally.calls += 1
         return run(query, key, value)

@@ -6,7 +6,7 @@ a kernel can use the caller's memory as it is, the call gets a route of its own 
 
 import operator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -20,34 +20,47 @@ from tunekit.runtime.inputs.settings import Result, Settings, as_key, whole_numb
 from tunekit.runtime.launch.plan import Layout, Plan
 from tunekit.runtime.policy import current_policy, keep_route
 from tunekit.runtime.routes import Run, Tensors, known
+from tunekit.table.files import TableSource
 
-Options = tuple[Any, ...]  # the arguments that are no tensors, in the order in which `_packed` unpacks them
+
+class PagedOptions(NamedTuple):
+    """The arguments that are no tensors. `attention_paged` spells out this order in a plain tuple."""
+
+    is_causal: bool = False
+    scale: float | None = None
+    softcap: float | None = None
+    return_lse: bool = False
+    batch_invariant: bool | None = None
+    max_seqlen_q: int | None = None
+    shared_prefix: int = 0
+    window_size: tuple[int, int] | None = None
+    table: TableSource | None = None
 
 
-def serve_paged(given: Tensors, options: Options, out: Tensor | None) -> Any:
+def serve_paged(given: Tensors, options: tuple[Any, ...], out: Tensor | None) -> Any:
     """`given` are the fields of `Operands`, with the queries as the caller has them."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced
 
-        operands, settings = _packed(given, options, out)
+        operands, settings = _packed(given, PagedOptions(*options), out)
         return _as_asked(traced(operands, settings), given[0], out)
     _, _, _, _, _, longest, shared_prefix, window, _ = options
     # 2.0 would find what was kept for 2, and so escape its check.
-    signature = options, type(longest), type(shared_prefix), as_key(window)
+    signature = options, type(longest), type(shared_prefix), None if window is None else as_key(window)
     tensors = given if out is None else (*given, out)
     if route := known(tensors, signature):
         _, tally, run = route
         tally.calls += 1
         return run(*tensors)
 
-    policy, (operands, settings) = current_policy(), _packed(given, options, out)
+    policy, (operands, settings) = current_policy(), _packed(given, PagedOptions(*options), out)
     route, accepted = route_of(operands, settings)
     _, tally, run = route
     tally.calls += 1
     is_unchanged = all(map(operator.is_, accepted, operands))
     if not (is_unchanged and (direct := _without_views(run, given[0], operands.q, out))):
         return _as_asked(run(*accepted), given[0], out)
-    if _can_be_kept(options):
+    if _can_be_kept(PagedOptions(*options)):
         keep_route(policy, tensors, signature, tally, direct)
     return direct(*tensors)
 
@@ -68,29 +81,28 @@ def rows_of(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any)
     return q.flatten(0, 1), (q.shape[1], 0)
 
 
-def _packed(given: Tensors, options: Options, out: Tensor | None) -> tuple[Operands, Settings]:
-    is_causal, scale, softcap, return_lse, batch_invariant, longest, shared_prefix, window, table = options
+def _packed(given: Tensors, options: PagedOptions, out: Tensor | None) -> tuple[Operands, Settings]:
     operands: Any = Operands(*given)
-    rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, longest)
+    rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, options.max_seqlen_q)
     if out is not None:
         _check_out(out, operands.q, operands.v)
     settings = Settings(
-        is_causal=is_causal,
-        scale=scale,
+        is_causal=options.is_causal,
+        scale=options.scale,
         enable_gqa=True,
-        window_size=as_key(window),
-        softcap=softcap,
+        window_size=as_key(options.window_size),
+        softcap=options.softcap,
         align="bottom_right",
-        return_lse=return_lse,
+        return_lse=options.return_lse,
         max_seqlens=as_key(max_seqlens),
-        table=table,
-        batch_invariant=batch_invariant,
-        shared_prefix=whole_number("shared_prefix", shared_prefix),
+        table=options.table,
+        batch_invariant=options.batch_invariant,
+        shared_prefix=whole_number("shared_prefix", options.shared_prefix),
     )
     return operands._replace(q=rows), settings
 
 
-def _can_be_kept(options: Options) -> bool:
+def _can_be_kept(options: PagedOptions) -> bool:
     """Not with a list, nor with a tensor that stands for a number and may be changed in place."""
     *numbers, window, _ = options
     return not isinstance(as_key(window), list) and all(isinstance(each, int | float | None) for each in numbers)

@@ -28,23 +28,37 @@ Route = tuple[Guard, Tally, Run]  # a plain tuple unpacks faster than a named on
 ROUTES: OrderedDict[Hashable, tuple[Route, ...]] = OrderedDict()
 LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
 _PAGE_TABLE = Operands._fields.index("page_table")
+_LOW_BITS = ALIGNMENT - 1
 _requires_grad = attrgetter("requires_grad")
 
 
 def known(tensors: Tensors, signature: object) -> Route | None:
     """`signature` holds what the guards do not check, such as the fields of `Settings`."""
+    if len(tensors) == 3:
+        return known_plain(*tensors, signature)
     q, k, v = tensors[0], tensors[1], tensors[2]
     try:
-        if len(tensors) == 3 and not (q.is_nested or k.is_nested or v.is_nested):  # the commonest call, spelt out
-            present, places = tensors, None
-        else:
-            present, places = for_guard(tensors)
+        present, places = for_guard(tensors)
         candidates = ROUTES.get((q.numel(), k.numel(), signature, places, raw_variable()), ())
     except (AttributeError, TypeError):  # not dense tensors, or not hashable
         return None
     for route in candidates:
         if route[0](*present):
-            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) % ALIGNMENT or in_forward_ad() else route
+            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & _LOW_BITS or in_forward_ad() else route
+    return None
+
+
+def known_plain(q: Any, k: Any, v: Any, signature: object) -> Route | None:
+    """`known`, spelt out for the commonest call."""
+    try:
+        if q.is_nested or k.is_nested or v.is_nested:
+            return None
+        candidates = ROUTES[q.numel(), k.numel(), signature, None, raw_variable()]
+    except (AttributeError, KeyError, TypeError):
+        return None
+    for route in candidates:
+        if route[0](q, k, v):
+            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & _LOW_BITS or in_forward_ad() else route
     return None
 
 

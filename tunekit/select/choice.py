@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
@@ -68,9 +68,7 @@ class Chooser:
     def choose(self, problem: Problem, lse: bool, target: Target) -> Answer:
         """The first of `picks` that can run, with its binary. `lse` rules SDPA out."""
         p = problem
-        hidden = reach(p.causal, p.window_left, p.window_right, p.align, p.seq, p.kv_seq)
-        is_tuned = (p.seq, p.kv_seq) in self._tuned_lengths
-        key = (_all_but_lengths(p), self._lengths(p), is_tuned, p.seq == p.kv_seq, hidden, lse, target)
+        key = (_all_but_lengths(p), self.class_of_lengths(p, p.seq, p.kv_seq), lse, target)
         if answer := self._answers.get(key):
             return answer
         if target != INTERPRETER and self._is_first(target):
@@ -82,6 +80,11 @@ class Chooser:
                 background.build_in_background(each for each in likely if each.source_hash != variant.source_hash)
 
         return self._answers.keep(key, self._first_that_runs(self.picks(p, lse, target), before_compiling))
+
+    def class_of_lengths(self, problem: Problem, seq: int, kv_seq: int) -> Hashable:
+        """Equal for those lengths at which a problem gets the same answer."""
+        hidden = reach(problem.causal, problem.window_left, problem.window_right, problem.align, seq, kv_seq)
+        return self._lengths(problem, seq, kv_seq), (seq, kv_seq) in self._tuned_lengths, seq == kv_seq, hidden
 
     def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
@@ -95,7 +98,9 @@ class Chooser:
     def _ranked(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         plain = simplified(problem)
         forms = [plain] if plain is problem else [plain, problem]
-        picks = self._ranking.picks(forms, pytorch_fuses(plain, lse), target, self._lengths(problem))
+        picks = self._ranking.picks(
+            forms, pytorch_fuses(plain, lse), target, self._lengths(problem, problem.seq, problem.kv_seq)
+        )
         if problem.batch_invariant:
             family = invariant_family(problem.spec, target)
             picks = (pick for pick in picks if pick.variant and pick.variant.family is family)
@@ -147,13 +152,13 @@ class Chooser:
         if self._is_first(message):
             warnings.warn(f"tunekit: {printable(message)}", stacklevel=2)
 
-    def _lengths(self, problem: Problem) -> Lengths:
+    def _lengths(self, problem: Problem, seq: int, kv_seq: int) -> Lengths:
         """Those that the choice is made for.
 
         Every decode step has a new length. Close ones share a choice, so nearly all steps find theirs made. Queries
         keep their number of tiles. Lengths that the table holds are never rounded.
         """
-        lengths = seq, kv_seq = problem.seq, problem.kv_seq
+        lengths = seq, kv_seq
         if lengths in self._tuned_lengths:
             return lengths
         if problem.paged:

@@ -11,6 +11,7 @@ from tunekit.integrations.flash_attn import arguments
 from tunekit.integrations.flash_attn.arguments import Window, on_host, one_of, require_axes, require_indices
 from tunekit.integrations.flash_attn.latent import joined
 from tunekit.integrations.flash_attn.paged_cache import PagedCache
+from tunekit.integrations.flash_attn.short_cut import with_short_cut
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen
 
 
@@ -97,6 +98,7 @@ def flash_attn_varlen_func(
     return _flash_result(attention_paged(q, k, v, table, lengths, out=out, **options), None, return_attn_probs)
 
 
+@with_short_cut
 @torch.no_grad()
 def flash_attn_with_kvcache(
     q: Tensor,

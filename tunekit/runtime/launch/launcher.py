@@ -1,6 +1,5 @@
 """Carries out a family's `Launch` through the CUDA driver, at the least cost for a repeated call."""
 
-import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -29,7 +28,6 @@ _Bound = list[tuple[LaunchArguments, object]]
 _bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
 _loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}  # for good: a CUDA graph may refer to a kernel
 _loading, _binding = threading.Lock(), threading.Lock()
-_STAY = contextlib.nullcontext()
 
 
 def make_plan(variant: Variant, call: Call, device: torch.device, binary: Binary | None = None) -> Plan:
@@ -77,8 +75,9 @@ class DevicePlan(Plan):
                 return self(q, k, v, *others)
         if others or not self._gives_only_an_output:
             results = [empty_on_current_gpu(*allocation) for allocation in self._allocations]
-            self._launch(results, (q, k, v, *others))
-            results[-1] = self.results[-1].without_padding(results[-1])  # only a mask's gradient has any
+            self._launch(results, (q, k, v, *others), None)
+            if self.results[-1].padding:  # only a mask's gradient has any
+                results[-1] = self.results[-1].without_padding(results[-1])
             return results[0] if len(results) == 1 else tuple(results)
         # The commonest call, spelt out: at these sizes each Python function call shows.
         out = empty_on_current_gpu(*self._allocations[0])
@@ -91,12 +90,12 @@ class DevicePlan(Plan):
     def into(
         self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
     ) -> None:
-        with torch.cuda.device(self._index) if current_device() != self._index else _STAY:
-            self._launch(results, operands, workspace)
+        if current_device() == self._index:
+            return self._launch(results, operands, workspace)
+        with torch.cuda.device(self._index):
+            return self._launch(results, operands, workspace)
 
-    def _launch(
-        self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None = None
-    ) -> None:
+    def _launch(self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None) -> None:
         if workspace is None and self.workspace_bytes:
             workspace = empty_on_current_gpu((self.workspace_bytes,), (1,), torch.uint8)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*results, workspace, *operands)]
