@@ -7,7 +7,7 @@ import pytest
 from cuda.bindings import driver as cuda
 
 from tunekit.kernels.launch import Pointer, Scalar, Step, Struct
-from tunekit.runtime.launch.arguments import Arguments
+from tunekit.runtime.launch.arguments import ArgumentBytes
 from tunekit.runtime.launch.raw_calls import launch_config
 
 
@@ -22,9 +22,9 @@ def test_each_binding_has_its_own_addresses_and_null_for_an_absent_tensor():
     params = Struct([Pointer("q", 16), Pointer(None), Pointer("mask", 8), Pointer("sinks")], "qif", (2**40, -3, 0.5))
     first_step = Step("attention", (1, 1, 1), 128, 0, [Scalar("i", 7), params])
     second_step = first_step._replace(kernel="merge", arguments=[Pointer("out", 32)])
-    arguments = Arguments([first_step, second_step], ("out", "q", "mask", "sinks"))
+    arguments = ArgumentBytes([first_step, second_step], ("out", "q", "mask", "sinks"))
 
-    bindings = {start: arguments.bind([start, 2 * start, 0], device=0) for start in (4096, 2**33)}
+    bindings = {start: arguments.bind((start, 2 * start, 0), device=0) for start in (4096, 2**33)}
     for start, (_memory, (attention, merge)) in bindings.items():
         assert read_parameters(attention, "i", params.format) == [(7,), (2 * start + 16, 0, 0, 0, 2**40, -3, 0.5)]
         assert read_parameters(merge, "Q") == [(start + 32,)]

@@ -7,9 +7,9 @@ import torch
 
 import tunekit
 from tests.support.serving import attend_and_check
-from tunekit.problem import Problem
+from tunekit.problem import Problem, resized
 from tunekit.runtime import dispatch
-from tunekit.runtime.inputs.operands import describe, described_again
+from tunekit.runtime.inputs.operands import called_again, describe, layout_of
 from tunekit.tuning.check.inputs import make_inputs
 
 
@@ -40,9 +40,10 @@ def test_a_call_at_new_lengths_is_described_as_a_first_call_is(ragged):
     assert earlier.problem.flops  # which it then keeps
     for seq, kv_seq, layout in itertools.product((1, 9), (1, 12), ("bhld", "blhd")):
         operands, settings = inputs(seq, kv_seq, layout)
-        again, afresh = described_again(earlier, operands), describe(operands, settings)
-        assert again == afresh
-        assert again.problem.flops == afresh.problem.flops
+        call, afresh = called_again(earlier.call, operands), describe(operands, settings)
+        problem = resized(earlier.problem, call.seq, call.kv_seq, layout_of(call.q_strides))
+        assert (problem, call) == afresh
+        assert problem.flops == afresh.problem.flops
 
 
 def test_lengths_of_the_queries_are_not_taken_for_those_of_the_keys(kernel_server):

@@ -70,11 +70,9 @@ def in_pytorch(settings: Settings, *tensors: Any) -> Result:
 
 def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
     policy, settings = current_policy(), Settings(*fields)
-    if not OBSERVERS and (description := new_lengths.description_of(tensors, settings)):
-        explanation, plan = plan_for(chooser_for(policy, settings.table), description, tensors[0].device)
-        if plan is not None:
-            tally = tally_of(explanation, settings.interface)
-            return keep_route(policy, tensors, fields, tally, plan.__call__), tensors
+    if not OBSERVERS and (again := new_lengths.planned(tensors, settings, policy)):
+        tally, plan = again
+        return keep_route(policy, tensors, fields, tally, plan.__call__), tensors
 
     given, settings = accepted(Operands(*tensors), settings)
     if reason := why_only_pytorch_can(given):

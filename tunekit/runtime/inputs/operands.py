@@ -11,7 +11,7 @@ from tunekit.flags import MASK_AXES, NO_AXES, Requests
 from tunekit.kernels.call import ALIGNMENT, Call, Strides, ceil_div, dense_strides, mask_strides_of, window_side
 from tunekit.kernels.tensors import GRADIENTS
 from tunekit.kernels.tensors import Operands as Operands
-from tunekit.problem import Problem, resized
+from tunekit.problem import Problem
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.select.forms import twins
 
@@ -52,7 +52,7 @@ def describe(operands: Operands, settings: Settings) -> Description:
     batch, heads, kv_heads, seq, kv_seq, q_rows, kv_rows = sizes = sizes_of(operands, settings)
     dim, v_dim, q_strides = q.shape[-1], v.shape[-1], _strides(q)
     flags = feature_flags(operands, settings)
-    flags["layout"] = "blhd" if q.ndim == 3 else _layout(q_strides)
+    flags["layout"] = "blhd" if q.ndim == 3 else layout_of(q_strides)
     call: dict[str, Any] = {
         "q_strides": q_strides,
         "k_strides": _strides(k),
@@ -121,15 +121,15 @@ def backward_of(forward: Problem, deterministic: bool, learned: bool, mask_shape
     return replace(backward, mask_gradient=learned, mask_axes=axes)
 
 
-def described_again(earlier: Description, operands: Sequence[Any]) -> Description:
-    """`describe` for a dense forward call with no mask, where only the lengths and strides of Q, K and V are new."""
-    problem, call = earlier
+def called_again(earlier: Call, operands: Sequence[Any]) -> Call:
+    """That of a dense forward call with no mask, where only the lengths and strides of Q, K and V are new."""
     q, k, v = operands[:3]
-    seq, kv_seq, q_strides = q.shape[2], k.shape[2], _strides(q)
-    sizes = call.batch, call.heads, call.kv_heads, seq, kv_seq, seq, kv_seq
-    changed = *sizes, q_strides, _strides(k), _strides(v), _dense_like(q, problem.v_dim)
-    call = Call._make(changed + call[len(changed) :])
-    return Description(resized(problem, seq, kv_seq, _layout(q_strides)), call)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    seq, kv_seq, q_strides = q_shape[2], k_shape[2], _strides_of(q_shape, q.stride())
+    sizes = earlier.batch, earlier.heads, earlier.kv_heads, seq, kv_seq, seq, kv_seq
+    k_strides, v_strides = _strides_of(k_shape, k.stride()), _strides_of(v_shape, v.stride())
+    changed = *sizes, q_strides, k_strides, v_strides, _dense_strides_of(q_shape, q_strides, v_shape[3])
+    return Call._make(changed + earlier[len(changed) :])
 
 
 def feature_flags(operands: Operands, settings: Settings) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def strides_like(tensor: Tensor, columns: int) -> tuple[int, ...]:
     return (by_row, by_head, 1) if tensor.ndim == 3 else (by_batch, by_head, by_row, 1)
 
 
-def _layout(q_strides: Strides) -> str:
+def layout_of(q_strides: Strides) -> str:
     _, by_head, by_row = q_strides
     return "blhd" if 0 < by_head < by_row else "bhld"
 
@@ -203,18 +203,24 @@ def _broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _strides(tensor: Tensor) -> Strides:
-    shape, strides = tensor.shape, tensor.stride()
+    return _strides_of(tensor.shape, tensor.stride())
+
+
+def _strides_of(shape: Sequence[int], strides: Sequence[int]) -> Strides:
     first = strides[0] if shape[0] > 1 else 0
     head = strides[1] if shape[1] > 1 else 0
     return (0, head, first) if len(shape) == 3 else (first, head, strides[2] if shape[2] > 1 else 0)
 
 
 def _dense_like(tensor: Tensor, columns: int) -> Strides:
+    return _dense_strides_of(tensor.shape, _strides(tensor), columns)
+
+
+def _dense_strides_of(shape: Sequence[int], strides: Strides, columns: int) -> Strides:
     """With no gaps and the axes in the tensor's order, like SDPA's output. A broadcast axis stays in place."""
-    shape = tensor.shape
     if len(shape) == 3:
         return 0, columns, shape[1] * columns
-    by_batch, by_head, by_row = strides = _strides(tensor)
+    by_batch, by_head, by_row = strides
     if by_batch == 0 or by_head <= by_batch >= by_row:  # the usual layouts, with no sorting
         return dense_strides(shape[1], shape[2], columns, rows_outside=0 < by_head < by_row, packed=False)
     outermost_first = iter(sorted([axis for axis in range(3) if strides[axis] > 0], key=lambda axis: -strides[axis]))

@@ -1,70 +1,79 @@
 """A launch's arguments as the bytes that the driver reads."""
 
-import ctypes
 import struct
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from tunekit.kernels.call import ALIGNMENT
-from tunekit.kernels.launch import Argument, Pointer, Scalar, Step, TensorMap
+from tunekit.kernels.launch import Pointer, Scalar, Step, Struct, TensorMap
 from tunekit.runtime.launch.driver import as_pointer
 from tunekit.runtime.launch.raw_calls import call_again, driver_function, map_arguments
 
 _ALIGNMENT, _MAP_BYTES = 64, 128
-_put_address = struct.Struct("Q").pack_into
+_Slots = list[tuple[int, int]]  # for each pointer, the place of its tensor among the addresses, and its offset
 
 
-class Arguments:
-    """The arguments of all steps, laid out once. `bind` copies them and fills in the tensors' addresses."""
+class ArgumentBytes:
+    """The arguments of all steps, laid out once. `bind` writes them down with the tensors' addresses."""
 
     def __init__(self, steps: Sequence[Step], tensor_names: tuple[str, ...]) -> None:
         """`tensor_names` gives the order of the addresses. A pointer to any other tensor is null."""
-        self._names = tensor_names
-        self._image = bytearray()
-        self._pointers: list[tuple[int, int, int]] = []  # place in the image, slot of the address, offset
-        self._maps: list[tuple[int, int, int, int, Any]] = []  # the same, and the address's bits that count
-        self._places = [[self._append(argument) for argument in step.arguments] for step in steps]
+        self._absent = (0,) * (len(tensor_names) + 1)
+        self._structs: list[tuple[int, str, _Slots, Sequence[float]]] = []  # place, format, pointers and numbers
+        self._maps: list[tuple[int, int, int, int, Any]] = []  # place, slot, offset, the address's bits that count
+        self._places: list[list[int]] = []
+        layout: list[str | int] = []
+        end = 0
+        for step in steps:
+            self._places.append(places := [])
+            layout.append(step.kernel)
+            for argument in step.arguments:
+                if isinstance(argument, TensorMap):
+                    size, bits = _MAP_BYTES, -ALIGNMENT if argument.any_address else -1
+                    slot = tensor_names.index(argument.tensor)
+                    self._maps.append((end, slot, argument.offset, bits, map_arguments(argument)))
+                else:
+                    size = self._add_struct(end, _as_struct(argument), tensor_names)
+                places.append(end)
+                layout.append(size)
+                end += size + -size % _ALIGNMENT
+        self._bytes = end + _ALIGNMENT
+        self.layout = tuple(layout)  # each kernel's name, followed by the sizes of its arguments
 
-    def _append(self, argument: Argument) -> int:
-        place = len(self._image)
-        if isinstance(argument, TensorMap):
-            bits = -ALIGNMENT if argument.any_address else -1
-            slot = self._names.index(argument.tensor)
-            self._maps.append((place, slot, argument.offset, bits, map_arguments(argument)))
-            self._image += bytes(_MAP_BYTES)
-            return place
-        pointers: Sequence[Pointer] = ()
-        if isinstance(argument, Scalar):
-            self._image += struct.pack(*argument)
-        elif isinstance(argument, Pointer):
-            pointers = [argument]
-            self._image += bytes(8)
-        else:
-            pointers = argument.pointers
-            self._image += struct.pack(argument.format, *bytes(len(pointers)), *argument.values)
-        self._image += bytes(-len(self._image) % _ALIGNMENT)
-        self._pointers += _slots(place, tuple(pointers), self._names)
-        return place
+    def _add_struct(self, place: int, argument: Struct, tensor_names: tuple[str, ...]) -> int:
+        """Returns its size."""
+        form = argument.format
+        self._structs.append((place, form, _slots(tuple(argument.pointers), tensor_names), argument.values))
+        return struct.calcsize(form)
 
-    def bind(self, addresses: Sequence[int], device: int) -> tuple[object, list[bytes]]:
+    def bind(self, addresses: tuple[int, ...], device: int) -> tuple[object, list[bytes]]:
         """The memory, which must outlive the launches, and for each step the addresses of its parameters there."""
-        memory = bytearray(len(self._image) + _ALIGNMENT)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        start = -base % _ALIGNMENT
-        base += start
-        memory[start : start + len(self._image)] = self._image
+        memory = array("B", bytes(self._bytes))
+        start = -memory.buffer_info()[0] % _ALIGNMENT
+        base = memory.buffer_info()[0] + start
+        addresses += self._absent
+        encode: Any = self._maps and driver_function("cuTensorMapEncodeTiled")
         for place, slot, offset, bits, (element, rank, others) in self._maps:
-            encode, address = driver_function("cuTensorMapEncodeTiled"), (addresses[slot] + offset) & bits
+            address = (addresses[slot] + offset) & bits
             arguments = (as_pointer(base + place), element, rank, as_pointer(address)) + others  # noqa: RUF005 (faster)
             if encode(*arguments):
                 call_again(encode, arguments, device, "encoding a tensor map")
-        for place, slot, offset in self._pointers:
-            if slot < len(addresses) and addresses[slot]:
-                _put_address(memory, start + place, addresses[slot] + offset)
-        return memory, [struct.pack(f"{len(places)}Q", *map(base.__add__, places)) for places in self._places]
+        for place, form, slots, values in self._structs:
+            pointers = [addresses[slot] and addresses[slot] + offset for slot, offset in slots]
+            struct.pack_into(form, memory, start + place, *pointers, *values)
+        return memory, [array("Q", map(base.__add__, places)).tobytes() for places in self._places]
+
+
+def _as_struct(argument: Scalar | Pointer | Struct) -> Struct:
+    if isinstance(argument, Struct):
+        return argument
+    if isinstance(argument, Pointer):
+        return Struct((argument,), "", ())
+    return Struct((), argument.code, (argument.value,))
 
 
 @lru_cache(maxsize=1024)  # searching the names for each pointer would add a fifteenth to a new length
-def _slots(place: int, pointers: tuple[Pointer, ...], names: tuple[str, ...]) -> list[tuple[int, int, int]]:
-    return [(place + 8 * i, names.index(name), offset) for i, (name, offset) in enumerate(pointers) if name in names]
+def _slots(pointers: tuple[Pointer, ...], names: tuple[str, ...]) -> _Slots:
+    return [(names.index(name) if name in names else -1, offset) for name, offset in pointers]

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tunekit.kernels.build.cache import build
 from tunekit.kernels.build.cubin import check_layout
 from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
-from tunekit.runtime.launch.arguments import Arguments
+from tunekit.runtime.launch.arguments import ArgumentBytes
 from tunekit.runtime.launch.driver import as_pointer, index_of, load_kernel
 from tunekit.runtime.launch.plan import Layout, Plan
 from tunekit.runtime.launch.raw_calls import LaunchArguments, call_again, driver_function, launch_config
@@ -26,8 +26,14 @@ _Bound = list[tuple[LaunchArguments, object]]
 # By plan, stream and addresses. Allocators hand out the same addresses again and again, so a model's layers soon find
 # their arguments ready. Binding them anew would triple the host time of a repeated call.
 _bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
-_loaded: dict[tuple[str, int], tuple[Binary, dict[str, Any]]] = {}  # for good: a CUDA graph may refer to a kernel
+_loaded: dict[tuple[str, int], "_Loaded"] = {}  # for good: a CUDA graph may refer to a kernel
 _loading, _binding = threading.Lock(), threading.Lock()
+
+
+class _Loaded(NamedTuple):
+    binary: Binary
+    functions: dict[str, Any]
+    checked: set[tuple[str | int, ...]]  # the `ArgumentBytes.layout`s that it is known to take
 
 
 def make_plan(variant: Variant, call: Call, device: torch.device, binary: Binary | None = None) -> Plan:
@@ -40,14 +46,15 @@ def make_plan(variant: Variant, call: Call, device: torch.device, binary: Binary
     return InterpreterPlan(variant, call, device)
 
 
-def _load(variant: Variant, index: int, binary: Binary | None) -> tuple[Binary, dict[str, Any]]:
+def _load(variant: Variant, index: int, binary: Binary | None) -> _Loaded:
     key = variant.source_hash, index
     if key not in _loaded:
         binary = binary or build(variant)
         with _loading:
             if key not in _loaded:
                 functions = {name: load_kernel(cubin, name, index) for name, cubin in binary.cubins.items()}
-                _loaded[key] = binary, {name: as_pointer(int(function)) for name, function in functions.items()}
+                pointers = {name: as_pointer(int(function)) for name, function in functions.items()}
+                _loaded[key] = _Loaded(binary, pointers, set())
     return _loaded[key]
 
 
@@ -55,11 +62,13 @@ class DevicePlan(Plan):
     def __init__(self, variant: Variant, call: Call, device: torch.device, binary: Binary | None) -> None:
         self._index = index_of(device)
         super().__init__(variant, call, device)
-        binary, self._functions = _load(variant, self._index, binary)
+        binary, self._functions, checked = _load(variant, self._index, binary)
         launch = variant.family.launch(variant, binary, call)
-        check_layout(binary, launch)
         self._steps, self.workspace_bytes = launch
-        self._arguments = Arguments(launch.steps, self.tensor_names)
+        self._arguments = ArgumentBytes(launch.steps, self.tensor_names)
+        if self._arguments.layout not in checked:
+            check_layout(binary, launch)
+            checked.add(self._arguments.layout)
         self._allocations = [result.allocation for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
         self._launch_kernel = driver_function("cuLaunchKernelEx", may_wait=True)

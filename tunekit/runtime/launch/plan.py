@@ -15,6 +15,8 @@ from tunekit.kernels.tensors import GRADIENTS, INPUTS
 from tunekit.problem import Spec
 from tunekit.runtime.inputs.operands import DTYPES
 
+_AFTER_THE_RESULTS = ("workspace", *INPUTS)
+
 
 class Layout(NamedTuple):
     """One result of a plan."""
@@ -27,7 +29,8 @@ class Layout(NamedTuple):
 
     @property
     def allocation(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-        return (*self.shape[:-1], self.shape[-1] + self.padding), self.strides, self.dtype
+        shape = (*self.shape[:-1], self.shape[-1] + self.padding) if self.padding else self.shape
+        return shape, self.strides, self.dtype
 
     def without_padding(self, tensor: Tensor) -> Tensor:
         return tensor[..., : self.shape[-1]] if self.padding else tensor
@@ -49,7 +52,7 @@ class Plan(ABC):
     @property
     def tensor_names(self) -> tuple[str, ...]:
         """Of the results, the workspace and the operands, in that order."""
-        return (*[result.name for result in self.results], "workspace", *INPUTS)
+        return tuple([result.name for result in self.results]) + _AFTER_THE_RESULTS
 
     @property
     def repeats_exactly(self) -> bool:
