@@ -33,6 +33,7 @@ from tunekit.tuning.workers.outcomes import Conditions, Timing
 from tunekit.tuning.workers.process import first_line
 
 _HOST_ROUNDS, _NEW_LENGTHS = 15, 15
+_SIZES = ("batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim")
 _SMALL_TENSORS = ("alibi_slopes", "q_scale", "k_scale", "v_scale", "sinks")
 NewTimer = Callable[[torch.device], Timer]
 
@@ -137,9 +138,13 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
     problem = problem.forward
 
     def calls(problem: Problem) -> list[Callable[[], object]]:
-        operands, flags = make_inputs(problem, device, padding=0)[0], sdpa_flags(problem)
-        tensors = [tensor for tensor in operands[:4] if tensor is not None]
-        return [public_call(problem, table, operands), *([] if flags is None else [partial(sdpa, *tensors, **flags)])]
+        operands, theirs = make_inputs(problem, device, padding=0)[0], problem
+        ours = public_call(problem, table, operands)
+        if problem.paged:  # SDPA gets contiguous tensors of the same sizes
+            theirs = Problem.of(**{name: getattr(problem, name) for name in _SIZES}, dtype=problem.dtype)
+            operands = make_inputs(theirs, device, padding=0)[0]
+        flags, tensors = sdpa_flags(theirs), [tensor for tensor in operands[:4] if tensor is not None]
+        return [ours] if flags is None else [ours, partial(sdpa, *tensors, **flags)]
 
     def clock(call: Callable[[], object], repeats: int) -> float:
         if device.type == "cuda":
@@ -151,6 +156,8 @@ def host_times(problem: Problem, table: Table, device: torch.device) -> HostTime
 
     def resized(step: int) -> Problem:
         seq, kv_seq = (n - step if n > _NEW_LENGTHS else n + step for n in (problem.seq, problem.kv_seq))
+        if problem.paged:  # a call shows only the width of its page table
+            return dataclasses.replace(problem, kv_seq=problem.kv_seq + step * (problem.page or 0))
         return dataclasses.replace(problem, seq=1 if problem.seq == 1 else seq, kv_seq=kv_seq)  # decode: keys alone
 
     repeats = min(max(int(10_000 / estimate_us(problem)), 10), 100) if device.type == "cuda" else 1
