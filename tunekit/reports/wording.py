@@ -25,6 +25,7 @@ _FEATURES = {
     "batch_invariant": "batch-invariant",
     "latent": "V within K",
     "page": "pages of {:,}",
+    "shared_prefix": "{:,} keys in common",
     "kv_dtype": "{} cache",
 }
 

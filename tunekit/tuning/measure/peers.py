@@ -103,7 +103,7 @@ def _sdpa_by_groups(backend: SDPBackend | None, problem: Problem) -> Implementat
     It is causal only where queries and keys are equally many, since its fast kernels know no other alignment.
     """
     p = problem
-    _require(p, frozenset({"causal", "packed", "paged", "kv_dtype", "latent"}))
+    _require(p, frozenset({"causal", "packed", "paged", "kv_dtype", "latent", "shared_prefix"}))
 
     def arrange(operands: Operands) -> list[list[Tensor]]:
         assert operands.page_table is not None
