@@ -8,7 +8,7 @@ BOUND = 3.0  # an entry whose sizes are further away than this does not serve
 TILE = 128  # query rows of a typical tile
 _WIDEST_RATIO = 1.6  # between the head dims of a call and of an entry that serves it
 # A mask that varies along both queries and keys is loaded tile by tile; one that varies along the keys, once a block.
-_MASK_AXES = {"b": 0.2, "h": 0.4, "q": 1.2, "k": 1.2}
+_MASK_AXES = (0.2, 0.4, 1.2, 1.2)  # batch, head, query, key
 
 Point = tuple[float, ...]
 
@@ -66,8 +66,7 @@ def point(problem: Problem, sms: int | None, kind: Spec | None = None) -> Point:
         0.02 * log2(p.seq * p.kv_seq),
     ]
     if kind and kind.mask:
-        varying = "" if p.mask_axes == "one" else p.mask_axes or "bqk"
-        sizes += [weight * (axis in varying) for axis, weight in _MASK_AXES.items()]
+        sizes += [weight * (size > 1) for weight, size in zip(_MASK_AXES, p.mask_shape, strict=True)]
     if kind and kind.paged:  # pages under 16 tokens need another loader
         sizes += [0.35 * log2(min(p.page or 1, 16)), 0.7 * (p.seq > 1 and bool(p.requests))]
     return tuple(sizes)
