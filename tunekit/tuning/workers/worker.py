@@ -123,8 +123,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._warm_baseline(problem)
         with self._card.shared():
             self._prepare("capture", problem, [each.built for each in (*new, *known) if each.built])
-        with self._card.alone():
-            return self._race(problem, [*new, *known], effort, with_baseline=True)
+        return self._race(problem, [*new, *known], effort, with_baseline=True)
 
     def _prepare(self, function: str, *arguments: object) -> None:
         """Do a part of a race ahead. If that fails, the race tries again in a new process, and finds the cause."""
@@ -184,8 +183,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def _turn_to(self, problem: Problem) -> None:
         if problem != self._problem:
-            for case in gate_cases(problem):
-                self._remote.prepare(case)
+            self._prepare("make_room")  # which also waits for a process that is starting
+            with self._card.shared():
+                for case in gate_cases(problem):
+                    self._remote.prepare(case)
             self._problem, self._gated = problem, {}
 
     def _gate(self, problem: Problem, entrants: Sequence[Entrant]) -> list[Entrant]:
@@ -254,9 +255,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         runs = effort.interpreted_rounds if self.target == INTERPRETER else effort.most_rounds
         timeout_s = self._allowance(problem, runs * (len(variants) + with_baseline))
         try:
-            timings, baseline, conditions = self._remote.call(
-                "race", problem, variants, effort, with_baseline, timeout_s=timeout_s
-            )
+            with self._card.alone():
+                timings, baseline, conditions = self._remote.call(
+                    "race", problem, variants, effort, with_baseline, timeout_s=timeout_s
+                )
         except (BuildError, ChildError):
             self._remote.close()  # a capture that failed half way leaves PyTorch's allocator in doubt
             raise
