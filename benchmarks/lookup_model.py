@@ -10,6 +10,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -83,6 +84,12 @@ def target_of(entry: Entry) -> Target:
     return for_arch(entry.arch)._replace(gpu=entry.gpu, sms=entry.sms)
 
 
+def as_called(problem: Problem) -> Problem:
+    """Without what the host cannot see: how much a mask hides, and how much of a page table equal requests fill."""
+    are_equal = problem.paged and len(problem.groups) == 1
+    return replace(problem, mask_hidden=None, requests=None if are_equal else problem.requests)
+
+
 def verdicts(table: Table) -> Iterator[Verdict]:
     """Entries of the same sizes are held out together, whatever their head dims, dtypes and features."""
 
@@ -98,7 +105,7 @@ def verdicts(table: Table) -> Iterator[Verdict]:
 
 def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
     """The choice is made among the configs that the entry has timed. None if the nearest entries offer none of them."""
-    problem, target = entry.problem, target_of(entry)
+    problem, target = as_called(entry.problem), target_of(entry)
     kernels = [choice for choice in entry.leaders if choice.family != TORCH]
     for pick in takewhile(lambda pick: pick.entry, chooser.picks(problem, True, target)):
         assert pick.choice
@@ -106,7 +113,9 @@ def judge(chooser: Chooser, entry: Entry) -> Verdict | None:
             by_sdpa = next(chooser.picks(problem, False, target)).variant is None
             can_sdpa = entry.sdpa_us and not problem.ragged
             over_sdpa = 1.0 if by_sdpa else sdpa_time(entry) / times[0] if can_sdpa else None
-            return Verdict(problem, pick.time_us / times[0] - 1, times[0] / kernels[0].time_us - 1, over_sdpa, by_sdpa)
+            return Verdict(
+                entry.problem, pick.time_us / times[0] - 1, times[0] / kernels[0].time_us - 1, over_sdpa, by_sdpa
+            )
     return None
 
 

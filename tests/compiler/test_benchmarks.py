@@ -34,9 +34,10 @@ def run(script, monkeypatch, capsys):
 
 
 def test_the_choice_is_raced_against_each_calls_own_search(script, monkeypatch, tmp_path, capsys):
+    loss = script("lookup_loss")
     card = simulate(monkeypatch, SimulatedWorker("NVIDIA H100 80GB HBM3"))
-    card.sdpa_us, loss = 1e6, script("lookup_loss")
-    monkeypatch.setattr(loss, "Worker", lambda: card)
+    card.sdpa_us = 1e6
+    monkeypatch.setattr(loss, "QuickWorker", lambda: card)
     monkeypatch.setattr(loss.Chooser, "choose", lambda self, *call: (next(self.picks(*call)), None))  # with no compile
     monkeypatch.setattr(sys, "argv", ["lookup_loss", str(tmp_path), "--calls", "2", "--trials", "4"])
     loss.main()
@@ -46,6 +47,17 @@ def test_the_choice_is_raced_against_each_calls_own_search(script, monkeypatch, 
     assert float(forward["searched_us"]) + float(training["searched_us"]) == pytest.approx(sum(searched), abs=0.02)
     ratio = float(training["chosen_us"]) / float(training["searched_us"])
     assert float(training["loss"]) == pytest.approx(ratio - 1, abs=0.001)
+
+
+def test_the_first_batch_of_a_search_is_known_ahead(script, monkeypatch, tmp_path):
+    loss = script("lookup_loss")
+    card = simulate(monkeypatch, SimulatedWorker("NVIDIA H100 80GB HBM3"))
+    card.compilers, calls = loss.BATCH, loss.draw_shapes(1, seed=0)
+    monkeypatch.setattr(loss, "QuickWorker", lambda: card)
+    monkeypatch.setattr(loss.Chooser, "choose", lambda self, *call: (next(self.picks(*call)), None))
+    loss.compare(calls, 20, tmp_path, float("inf"))
+    (assignment,) = loss.assignments(calls, card.target, 20).values()
+    assert loss.first_batch(assignment, card.target) == [each for _, each in card.measured[: loss.BATCH]]
 
 
 def test_each_masks_row_says_how_much_its_pattern_hides(script):
