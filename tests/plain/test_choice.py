@@ -122,7 +122,7 @@ def test_a_masked_call_with_no_entry_takes_a_family_that_has_beaten_sdpa_on_this
     assert pick([far], mask="bool").variant.family.name == "cuda_sm90"
     assert pick([far]).variant is None
     assert pick([lost(2.0, dim=256)], mask="bool").variant is None
-    assert pick([far], A100, mask="bool").variant is None
+    assert pick([far], for_arch("sm_100")._replace(gpu="NVIDIA B200"), mask="bool").variant is None
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_a_card_with_no_entries_is_told_once_how_to_tune_it():
             chooser.choose(problem(seq=seq), False, CARD._replace(gpu="NVIDIA H200"))
         Chooser(Table()).choose(problem(), False, A100)
     assert len(caught) == 1 and "no entries for NVIDIA A100" in str(caught[0].message)
-    assert "tunekit run --tune" in str(caught[0].message)
+    assert "tunekit search --shapes standard" in str(caught[0].message)
 
 
 def test_an_entry_tuned_with_causality_that_hides_nothing_comes_before_a_borrowed_one():

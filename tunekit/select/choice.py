@@ -194,8 +194,8 @@ class Chooser:
         shipped = any(entry.source == SHIPPED_NAME for entry in self.table)
         if shipped and self.compile and target.capability >= 80 and not self.table.serving(target.gpu, target.arch):
             self.warn(
-                f"the table has no entries for {target.gpu}, so PyTorch serves the calls that it can. "
-                "To tune this card for a script: tunekit run --tune SCRIPT"
+                f"the table has no entries for {target.gpu}, so PyTorch serves the plain calls. "
+                "To tune this card: tunekit search --shapes standard"
             )
 
     def _is_first(self, event: object) -> bool:
