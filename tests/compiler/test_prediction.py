@@ -139,6 +139,12 @@ def test_a_wide_page_table_gets_a_kernel_that_can_split_a_long_request(width, sp
     assert first_pick([replace(winner, runners_up=(splitting,))], call).variant.config["split_keys"] == splits
 
 
+def test_a_page_tables_width_is_not_taken_for_a_length_because_an_entry_has_it():
+    paged = Problem.of(requests="8x1/4096", kv_seq=131072, heads=32, kv_heads=8, dim=128, page=16)
+    winner = entry_for(paged, CARD, "cuda_sm90_paged", {"split_keys": 1}, time_us=40.0)
+    assert first_pick([winner], replace(paged, requests=None)).time_us == pytest.approx(40, rel=0.1)
+
+
 SIZES = st.integers(1, 300) | st.integers(1, 2**30 - 1)
 FEATURES = [
     *({}, {"backward": True}, {"backward": True, "ragged": "packed"}, {"ragged": "padded"}, {"mask": "additive"}),

@@ -34,6 +34,7 @@ _ALIGNED_KEYS = 8  # 16 bytes of a bias
 _LIKELY_KEYS = 4096  # of a request whose page table has room for more
 
 _all_but_lengths = attrgetter(*(name for name in FIELDS if name not in ("seq", "kv_seq")))
+_sizes = attrgetter("batch", "seq", "kv_seq")
 Answer = tuple[Pick, Binary | None]
 
 
@@ -52,7 +53,7 @@ class Chooser:
         at_hand = None if compile else lambda variant: self.binary(variant) is not None
         self._ranking = Ranking(table, families, self._bundled.defaults, self.warn, at_hand)
         self.stand_ins = self._ranking.stand_ins
-        self._tuned_lengths = {(entry.problem.seq, entry.problem.kv_seq) for entry in table}
+        self._tuned_sizes = {_sizes(entry.problem) for entry in table if not _has_room(entry.problem)}
         self._answers: Bounded[tuple[object, ...], Answer] = Bounded(MAX_ANSWERS)
         self._binaries: Bounded[Variant, Binary | None] = Bounded(MAX_BINARIES)
         self._stale: Bounded[tuple[object, ...], bool] = Bounded(MAX_CONFIGS)
@@ -84,7 +85,8 @@ class Chooser:
     def class_of_lengths(self, problem: Problem, seq: int, kv_seq: int) -> Hashable:
         """Equal for those lengths at which a problem gets the same answer."""
         hidden = reach(problem.causal, problem.window_left, problem.window_right, problem.align, seq, kv_seq)
-        return self._lengths(problem, seq, kv_seq), (seq, kv_seq) in self._tuned_lengths, seq == kv_seq, hidden
+        is_tuned = (problem.batch, seq, kv_seq) in self._tuned_sizes
+        return self._lengths(problem, seq, kv_seq), is_tuned, seq == kv_seq, hidden
 
     def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
@@ -156,11 +158,10 @@ class Chooser:
         """Those that the choice is made for.
 
         Every decode step has a new length. Close ones share a choice, so nearly all steps find theirs made. Queries
-        keep their number of tiles. Lengths that the table holds are never rounded.
+        keep their number of tiles. Sizes that the table holds are never rounded.
         """
-        lengths = seq, kv_seq
-        if lengths in self._tuned_lengths:
-            return lengths
+        if (problem.batch, seq, kv_seq) in self._tuned_sizes:
+            return seq, kv_seq
         if problem.paged:
             kv_seq = min(kv_seq, max(seq, _LIKELY_KEYS))
         if seq <= TILE:
@@ -203,6 +204,11 @@ class Chooser:
             return False
         self._seen.keep(event, None)
         return True
+
+
+def _has_room(problem: Problem) -> bool:
+    """Whether its page table is wider than its requests, so that `kv_seq` is no length that was timed."""
+    return problem.paged and problem.kv_seq > max(group.keys for group in problem.groups)
 
 
 def _rounded(length: int, widest_step: int) -> int:
