@@ -153,3 +153,13 @@ def test_both_passes_are_recorded(server, tmp_path):
         both_passes(by_varlen_attn(packed(server)), server.tensors(*[(100, 2, 64)] * 3))
     problems = [shape.problem for shape in read_shapes(tmp_path / "shapes.csv")]
     assert sorted((each.backward, each.ragged) for each in problems) == [(False, "packed"), (True, "packed")]
+
+
+def test_in_batch_invariant_mode_no_forward_call_is_the_originals(server, flash_attn, monkeypatch):
+    offsets, qkv = packed(server), server.tensors(*[(100, 2, 64)] * 3)
+    tunekit.use_table(Table())
+    monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "1")
+    with tunekit.patch():
+        assert torch.equal(varlen_attn(*qkv, *offsets), tunekit.attention_varlen(*qkv, *offsets))
+        with pytest.raises(tunekit.TunekitError, match=r"batch-invariant.*dropout_p"):
+            flash_attn.flash_attn_func(*[x[None] for x in qkv], dropout_p=0.5)

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from tunekit.integrations.patch.cards import OTHER_CARD, is_known_to_gain
+from tunekit.integrations.patch.composite import left_to_sdpa
 from tunekit.integrations.patch.saving import without_expansion
 from tunekit.runtime.dispatch import route_of
-from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
-from tunekit.runtime.inputs.invariance import refuse_if_invariant
+from tunekit.runtime.explanation import Tally
+from tunekit.runtime.inputs.invariance import is_invariant
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import nested_tensors
@@ -52,9 +53,7 @@ class _PatchedKernel:
             return self.override.original(*args)
         layer = Layer(*args)
         if cause := _why_kept(layer):
-            reason = f"{INTERFACE} keeps the calls with {cause}"
-            refuse_if_invariant(reason)
-            tally, out = tally_of(by_pytorch(reason)), None
+            tally, out = left_to_sdpa(f"{INTERFACE} keeps the calls with {cause}"), None
         else:
             tally, out = _by_kernel(layer)
         result = unpatched(self.override.original, *args) if out is None else (out, None)
@@ -72,8 +71,8 @@ def _why_kept(layer: Layer) -> str | None:
         return "arguments that are unusual or invalid"
     if only_math_is_allowed():
         return "SDPA's fused back ends turned off"
-    if layer.query.is_nested and not is_known_to_gain(layer.query.device):  # the original is FlashAttention-2
-        return OTHER_CARD
+    if layer.query.is_nested and not (is_known_to_gain(layer.query.device) or is_invariant()):
+        return OTHER_CARD  # there the original is FlashAttention-2
     return None
 
 

@@ -27,6 +27,7 @@ from tunekit.kernels.call import ALIGNMENT, ceil_div
 from tunekit.runtime import routes
 from tunekit.runtime.eligibility import why_pytorch, why_too_large
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
+from tunekit.runtime.inputs.invariance import refuse_if_invariant
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.inputs.settings import Settings
@@ -115,14 +116,19 @@ def _serve(interface: str, by_kernel: Pass, original: Original, named: Named) ->
 
 def _new_route(interface: str, named: Named) -> routes.Route:
     policy, call = current_policy(), translated(named)
+    explanation, plan = (_kept(interface, call), None) if isinstance(call, str) else _decide(interface, *call, policy)
+    if plan is None and "out" not in named:  # no promise covers a backward pass
+        refuse_if_invariant(explanation.reason)
     if isinstance(call, str):  # perhaps for what no guard sees, such as an address
-        return routes.never, tally_of(_kept(interface, call), interface), routes.never
-    explanation, plan = _decide(interface, *call, policy)
+        return routes.never, tally_of(explanation, interface), routes.never
     return keep_route(policy, *route_key(named), tally_of(explanation, interface), plan)
 
 
 def _decide(interface: str, operands: Operands, settings: Settings, policy: Policy) -> tuple[Explanation, Any]:
-    """Tables hold no time of the original. So kernels serve only where they are known to be well ahead of it."""
+    """Tables hold no time of the original. So kernels serve only where they are known to be well ahead of it.
+
+    Where batch invariance is asked for, they serve at any speed.
+    """
     try:
         _, settings, _ = normalised(operands, settings)
     except TunekitError:
@@ -132,12 +138,12 @@ def _decide(interface: str, operands: Operands, settings: Settings, policy: Poli
         return _kept(interface, UNUSUAL), None
     if reason := why_pytorch(operands, settings) or why_too_large(operands, settings):
         return by_pytorch(reason), None
-    if not is_known_to_gain(device):
+    if not (is_known_to_gain(device) or settings.batch_invariant):
         return _kept(interface, OTHER_CARD), None
     for observer in OBSERVERS:
         observer(operands, settings)
     explanation, plan = plan_for(chooser_for(policy, None), describe(operands, settings), device)
-    if plan is not None and explanation.match is None:
+    if plan is not None and explanation.match is None and not settings.batch_invariant:
         return _kept(interface, "no entry of the table near them"), None
     return explanation, plan
 
