@@ -8,6 +8,8 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 import tunekit
 from tests.support.serving import servers, serving
+from tunekit.select.choice import Chooser
+from tunekit.select.prediction import Pick
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -67,6 +69,14 @@ def test_other_calls_are_the_originals(server, compiled):
         (reason,) = tunekit.stats(reset=True)["fallbacks"]
         assert reason.startswith("no kernel can be generated for")
         assert torch.equal(ours, attend(*qkv, score_mod))
+
+
+def test_a_compiled_call_is_the_originals_where_nothing_may_be_built(server, monkeypatch):
+    monkeypatch.setattr(Chooser, "picks", lambda *_: iter([Pick(None, "nothing may be built")]))
+    qkv, attend = server.qkv(1, 2, 40, 64), torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    with tunekit.patch():
+        ours = attend(*qkv, by_distance)
+    assert torch.equal(ours, attend(*qkv, by_distance))
 
 
 def test_errors_are_the_originals(server):

@@ -18,7 +18,7 @@ from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Description, Operands, backward_of, feature_flags, learns_mask, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.operators import attention_op
-from tunekit.runtime.planning import plan_for_training
+from tunekit.runtime.planning import plan_for, plan_for_training
 from tunekit.runtime.policy import chooser_for, current_policy
 from tunekit.runtime.schema import flattened, table_name, table_named
 from tunekit.runtime.torch_private import in_function_transform
@@ -58,7 +58,7 @@ def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
         refuse_if_invariant(reason, invariant and not computes_nothing(operands, any_lengths))
         return None
     trains = needs_gradients(operands) or settings.dropout_p > 0
-    if trains and not _has_backward_kernel(operands, settings):
+    if (trains or settings.kernels_only) and not _has_kernels(operands, settings, trains):
         refuse_if_invariant("none serves both of its passes", invariant)
         return None
     if settings.dropout_p > 0:
@@ -68,31 +68,33 @@ def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     return restored((out, lse) if settings.return_lse else out, axes)
 
 
-def _has_backward_kernel(operands: Operands, settings: Settings) -> bool:
-    """The two passes go to kernels or to PyTorch together, so this is decided while tracing, and adds no guard."""
+def _has_kernels(operands: Operands, settings: Settings, trains: bool) -> bool:
+    """Decided while tracing, with no guard: the two passes stay together, and a `score_mod` is not there later."""
     flags = feature_flags(operands, settings)
     for name in _USUAL_FEATURES:
         flags[name] = flags[name] is not None
     for name, size in zip(_USUAL_SIZES, sizes_of(operands, settings)[:5], strict=True):
         flags[name] = guard_scalar(size) if has_static_value(size) else None
     flags["dim"], flags["v_dim"] = guard_scalar(operands.q.shape[-1]), guard_scalar(operands.v.shape[-1])
-    flags |= {"deterministic": bool(settings.deterministic), "mask_gradient": learns_mask(operands)}
+    flags |= {"deterministic": bool(settings.deterministic), "mask_gradient": learns_mask(operands), "trains": trains}
     mask_shape = None
     if operands.mask is not None:  # only its axes of size 1 count
         mask_shape = tuple([guard_scalar(size) if has_static_value(size) else 2 for size in operands.mask.shape])
-    return _kernels_train(table_name(settings.table), operands.q.device, settings.return_lse, mask_shape, **flags)  # type: ignore[no-any-return]
+    return _kernels_serve(table_name(settings.table), operands.q.device, settings.return_lse, mask_shape, **flags)  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _kernels_train(
+def _kernels_serve(
     table: str | None, device: torch.device, lse: bool, mask_shape: tuple[int, ...] | None, **flags: Any
 ) -> bool:
     flags |= {name: usual if flags[name] else None for name, usual in _USUAL_FEATURES.items()}
     flags |= {name: flags[name] or usual for name, usual in _USUAL_SIZES.items()}
     if flags["heads"] % flags["kv_heads"]:  # only one of them is known
         flags["kv_heads"] = flags["heads"]
-    deterministic, learned = flags.pop("deterministic"), flags.pop("mask_gradient")
+    deterministic, learned, trains = flags.pop("deterministic"), flags.pop("mask_gradient"), flags.pop("trains")
     chooser, problem = chooser_for(current_policy(), table_named(table)), padded(Problem(**flags))
     description = Description(problem, Call.typical(problem)._replace(lse=lse))
+    if not trains:
+        return plan_for(chooser, description, device)[1] is not None
     backward = backward_of(problem, deterministic, learned, mask_shape)
     return plan_for_training(chooser, description, backward, device)[1] is not None

@@ -24,7 +24,7 @@ from tunekit.runtime.inputs.settings import FLEX, HALF, Settings, autocast_dtype
 from tunekit.runtime.planning import TOO_WIDE
 from tunekit.runtime.policy import KERNEL_DEVICES
 
-_NOT_IN_GRAPH = "a compiled call has a tensor subclass, a function transform, or no kernel for its backward pass"
+_NOT_IN_GRAPH = "a compiled call has a tensor subclass, a function transform, or a pass that no kernel serves"
 
 
 def flex_attention(
