@@ -186,12 +186,19 @@ class Scheduler {
     _Pragma("unroll 1") for (int page = last - 16 * lane(); page >= first; page -= 16 * 32) prefetch(table + page);
   }
 
-  // Q's barrier tells the consumers that the tile has been placed. Rows beyond the request are zeros.
+  // Q's barrier tells the consumers that the tile has been placed.
   DEVICE void load_q(const Tile& tile) const {
     Barrier& full = shared.common.q_slots[q.index].claim(q.phase);
     if (tile.blocks.empty()) return full.arrive();
-    const int left = tile.sequence.queries - tile.first_query;
-    const int2 rows = clipped(tile.sequence.q_start + tile.first_query, left, BLOCK_M >> pack_shift(p));
-    queries.load(shared.common.q[q.index], place_of_rows(p, tile, 0, rows), full, L2_HINTS && V_SPLITS == 1);
+    queries.load(shared.common.q[q.index], place_of_q(p, tile), full, L2_HINTS && V_SPLITS == 1);
   }
 };
+
+// A short kernel lets the next one set itself up at once. That one still waits for this one's end.
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+extern "C" __global__ void reset_queue(const __grid_constant__ Params p) {
+  admit_next_kernel();
+  await_previous_kernel();
+  *items_taken(p) = 0;
+}

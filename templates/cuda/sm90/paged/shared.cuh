@@ -1,21 +1,9 @@
 // ---- Shared memory of a paged call ----------------------------------------------------------------------------------
-// A ring of buffers for blocks of K or V, and one warp's place in it.
-template <int SLOTS, int STRIDE>
-struct Ring {
-  char* buffers;
-  Slot* slots;
-  Cursor<SLOTS> cursor;
-
-  DEVICE char* buffer() const { return buffers + cursor.index * STRIDE; }
-  DEVICE Slot& slot() const { return slots[cursor.index]; }
-  DEVICE Barrier& claim() const { return slot().claim(cursor.phase); }
-  DEVICE void await() const { slot().full.wait(cursor.phase); }
-  DEVICE void release() const {
-    __syncwarp();
-    slot().release();
-  }
-  DEVICE void advance() { cursor.advance(); }
-};
+// Rows beyond the request are zeros.
+DEVICE Place place_of_q(const Params& p, const Tile& tile) {
+  const int left = tile.sequence.queries - tile.first_query;
+  return place_of_rows(p, tile, 0, clipped(tile.sequence.q_start + tile.first_query, left, BLOCK_M >> pack_shift(p)));
+}
 
 // An 8-bit cache arrives in rings of its own, from which it is widened into those that the matmuls read.
 constexpr int K_ROW_BYTES = DIM * CACHE_ELEMENT, V_ROW_BYTES = V_TILE * CACHE_ELEMENT;
@@ -46,19 +34,6 @@ struct PagedShared {
     loads_near_end.init(1);
     for (int i = 0; i < TILES; ++i) slots[i].init(2 + WIDENING_WARPS);
     for (int i = 0; i < 2 * NARROW_STAGES; ++i) slots[TILES + i].init(WIDENING_WARPS);
-  }
-
-  // For the warps that load or widen: calls `work` on each of the block's tiles that has any keys.
-  template <class Work>
-  DEVICE void for_each_tile(Work work) {
-    for (Cursor<TILES> cursor;; cursor.advance()) {
-      slots[cursor.index].full.wait(cursor.phase);
-      Tile& tile = common.tiles[cursor.index];
-      if (tile.batch == NO_MORE_TILES) return;
-      if (!tile.blocks.empty()) work(tile);
-      __syncwarp();
-      slots[cursor.index].release();
-    }
   }
 
  private:
