@@ -253,6 +253,7 @@ class Impl(AttentionImpl[Metadata]):
         )
         return output
 
-    def _pages(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    def _pages(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """K and V as (pages, page size, heads, dim), from vLLM's (pages, heads, page size, 2 * dim) in any layout."""
-        return kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        k_cache, v_cache = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        return k_cache, v_cache
