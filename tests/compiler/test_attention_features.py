@@ -121,3 +121,17 @@ def _laid_out(tensor, rng):
         step *= tensor.shape[axis] + rng.choice([0, 0, 0, 1, 8])
     offset = rng.choice([0, 0, 8, 3])
     return tensor.new_zeros(offset + step).as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_a_packed_call_writes_into_out(server, step):
+    q, k, v = server.tensors(*[(30, 2, 32)] * 3)
+    offsets = torch.tensor([0, 7, 30], dtype=torch.int32, device=server.device)
+    arguments = q, k, v, offsets, offsets, 23, 23
+    wanted = tunekit.attention_varlen(*arguments, return_lse=True)
+    out = q.new_full((30, 2 * step, 32), torch.nan)[:, ::step]
+    result, lse = tunekit.attention_varlen(*arguments, return_lse=True, out=out)
+    assert result is out and torch.equal(out, wanted[0]) and torch.equal(lse, wanted[1])
+    server.assert_served()
+    with pytest.raises(tunekit.TunekitError, match=r"out must be .* \(30, 2, 32\)"):
+        tunekit.attention_varlen(*arguments, out=out[1:])

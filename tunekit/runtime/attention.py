@@ -16,6 +16,7 @@ from tunekit.runtime.dispatch import explanation_of, serve, serve_anew
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key
+from tunekit.runtime.into import serve_into
 from tunekit.runtime.paged import rows_of, serve_paged
 from tunekit.runtime.routes import known_plain
 from tunekit.table.files import TableSource
@@ -104,12 +105,14 @@ def attention_varlen(
     deterministic: bool | None = None,
     batch_invariant: bool | None = None,
     return_lse: bool = False,
+    out: Tensor | None = None,
     table: TableSource | None = None,
 ) -> Any:
     """`attention` on sequences that are packed end to end, as (total, heads, dim).
 
     `cu_seqlens_*` are the batch + 1 rising int32 offsets at which the sequences start and the last one ends. The host
     never reads them, so no sequence may be longer than `max_seqlen_*`. The log-sum-exp is (heads, total).
+    `out` receives the output.
     """
     given = q, k, v, None, alibi_slopes, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, None, sinks
     window_size, longest = as_key(window_size), as_key((max_seqlen_q, max_seqlen_k))
@@ -117,7 +120,7 @@ def attention_varlen(
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table,
         deterministic, batch_invariant,
     )  # fmt: skip
-    return traced_or_served(given, settings)
+    return traced_or_served(given, settings) if out is None else serve_into(out, given, settings)
 
 
 def attention_paged(

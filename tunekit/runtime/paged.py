@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.dispatch import route_of
-from tunekit.runtime.inputs.layout import is_ordinary
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Result, Settings, as_key, whole_number
-from tunekit.runtime.launch.plan import Layout, Plan
+from tunekit.runtime.into import check_out, into_last, kernels_can_write, plan_of
+from tunekit.runtime.launch.plan import Layout
 from tunekit.runtime.policy import current_policy, keep_route
 from tunekit.runtime.routes import Run, Tensors, known
 from tunekit.table.files import TableSource
@@ -85,7 +84,7 @@ def _packed(given: Tensors, options: PagedOptions, out: Tensor | None) -> tuple[
     operands: Any = Operands(*given)
     rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, options.max_seqlen_q)
     if out is not None:
-        _check_out(out, operands.q, operands.v)
+        check_out(out, operands.q, operands.v)
     settings = Settings(
         is_causal=options.is_causal,
         scale=options.scale,
@@ -108,12 +107,6 @@ def _can_be_kept(options: PagedOptions) -> bool:
     return not isinstance(as_key(window), list) and all(isinstance(each, int | float | None) for each in numbers)
 
 
-def _check_out(out: Tensor, q: Tensor, v_cache: Tensor) -> None:
-    shape = (*q.shape[:-1], v_cache.shape[-1]) if isinstance(v_cache, Tensor) and v_cache.ndim else q.shape
-    if not isinstance(out, Tensor) or out.shape != shape or out.dtype != q.dtype or out.device != q.device:
-        raise TunekitError(f"out must be a {q.dtype} tensor of shape {tuple(shape)} on {q.device}")
-
-
 def _as_asked(result: Result, q: Tensor, out: Tensor | None) -> Result:
     """The result of packed queries, with the axes of `q` and in `out`."""
     output, lse = result if isinstance(result, tuple) else (result, None)
@@ -127,14 +120,14 @@ def _as_asked(result: Result, q: Tensor, out: Tensor | None) -> Result:
 
 def _without_views(run: Run, q: Tensor, rows: Tensor, out: Tensor | None) -> Run | None:
     """What gives the same as `_as_asked`, for the caller's own tensors. None unless `run` is no more than a kernel."""
-    plan = getattr(run, "__self__", None)  # a route holds a plan's bound method, which is quicker to call
-    if not isinstance(plan, Plan) or rows.data_ptr() != q.data_ptr():
+    plan = plan_of(run)
+    if plan is None or rows.data_ptr() != q.data_ptr():
         return None
     if q.ndim == 4:
         plan = plan.viewed_as(tuple(_with_batch_axis(result, *q.shape[:2]) for result in plan.results))
     if out is None:
         return plan.__call__
-    return partial(_into_last, plan) if is_ordinary(out) and out.is_contiguous() else None
+    return partial(into_last, plan) if kernels_can_write(out) else None
 
 
 def _with_batch_axis(result: Layout, batch: int, length: int) -> Layout:
@@ -143,14 +136,3 @@ def _with_batch_axis(result: Layout, batch: int, length: int) -> Layout:
         return result._replace(shape=(batch, heads, length), strides=(length, total, 1))
     strides = (length * result.strides[0], *result.strides)
     return result._replace(shape=(batch, length, *result.shape[1:]), strides=strides)
-
-
-def _into_last(plan: Plan, *tensors: Any) -> Result:
-    """The last tensor is `out`."""
-    out, operands = tensors[-1], tensors[:-1]
-    aligned = plan.results[0].empty(plan.device) if out.data_ptr() % ALIGNMENT else out
-    results = [aligned] if len(plan.results) == 1 else [aligned, plan.results[1].empty(plan.device)]
-    plan.into(results, operands)
-    if aligned is not out:
-        out.copy_(aligned)
-    return out if len(results) == 1 else (out, results[1])  # type: ignore[no-any-return]

@@ -233,7 +233,8 @@ class Impl(AttentionImpl[Metadata]):
         }
         offsets, longest = step.query_start_loc, step.max_query_len
         if not self.has_cache:
-            return output.copy_(attention_varlen(query, key, value, offsets, offsets, longest, longest, **options))
+            attention_varlen(query, key, value, offsets, offsets, longest, longest, out=output, **options)
+            return output
 
         if self.kv_cache_dtype in E4M3_CACHES:
             kv_cache = kv_cache.view(torch.float8_e4m3fn)
