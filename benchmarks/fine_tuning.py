@@ -112,7 +112,7 @@ def both_passes(task: Task, model: nn.Module, batch: Batch) -> Tensor:
 def mean_losses(task: Task, size: int, steps: int) -> Iterator[tuple[float, float]]:
     """SDPA's and the patch's. Two copies of the model take the same batches."""
     model = built(task)
-    copies = {contextlib.nullcontext: model, tunekit.patch: copy.deepcopy(model)}
+    copies: dict[Any, nn.Module] = {contextlib.nullcontext: model, tunekit.patch: copy.deepcopy(model)}
     optimisers = [torch.optim.AdamW(each.parameters(), fused=True) for each in copies.values()]
     losses: list[Tensor] = []
     for step in range(1, steps + 1):

@@ -116,6 +116,7 @@ def _serve(interface: str, by_kernel: Pass, original: Original, named: Named) ->
 
 def _new_route(interface: str, named: Named) -> routes.Route:
     policy, call = current_policy(), translated(named)
+    plan: Any
     explanation, plan = (_kept(interface, call), None) if isinstance(call, str) else _decide(interface, *call, policy)
     if plan is None and "out" not in named:  # no promise covers a backward pass
         refuse_if_invariant(explanation.reason)
