@@ -22,7 +22,7 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build
 from tunekit.kernels.build.compilers import options
-from tunekit.kernels.build.cubin import machine_code_hash
+from tunekit.kernels.build.cubin import sections_of
 from tunekit.kernels.build.identity import tokens
 from tunekit.kernels.build.render import render
 from tunekit.kernels.call import Call
@@ -71,6 +71,17 @@ def rendered(variant: Variant) -> tuple[Binary, str]:
     given = [tokens(render(variant), family.language), options(family, variant.target.arch)]
     stand_in = Binary({}, "", shared_bytes=variant.constants.get("shared_bytes", 0))
     return stand_in, hashlib.sha256(json.dumps(given).encode()).hexdigest()
+
+
+def machine_code_hash(binary: Binary) -> str:
+    """Equal for two binaries that run the same instructions. Data is left out: NVRTC emits every unused constant."""
+    digest = hashlib.sha256()
+    for kernel, cubin in sorted(binary.cubins.items()):
+        digest.update(kernel.encode())
+        for name, contents in sorted(sections_of(cubin).items()):
+            if name.startswith(".text."):
+                digest.update(name.encode() + contents)
+    return digest.hexdigest()
 
 
 def compiled(variant: Variant) -> tuple[Binary, str]:

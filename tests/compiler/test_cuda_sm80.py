@@ -7,7 +7,7 @@ import pytest
 from tests.support.contract import Kernel, named
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.cache import build
-from tunekit.kernels.build.cubin import _sections, check_layout
+from tunekit.kernels.build.cubin import check_layout, sections_of
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.sm80.forward.family import FAMILY
 from tunekit.kernels.family import Variant
@@ -47,7 +47,7 @@ def variant_of(knobs, target=A10, **flags):
 def machine_code(knobs, **flags):
     """Only the instructions: whole cubins differ whenever their sources do."""
     cubin = build(variant_of(SMALL | knobs, causal=True, **flags)).cubins["attention"]
-    return _sections(cubin)[".text.attention"]
+    return sections_of(cubin)[".text.attention"]
 
 
 @pytest.mark.parametrize("name", [knob.name for knob in FAMILY.knobs if knob.name not in OF_A_BIAS])

@@ -5,7 +5,7 @@ import pytest
 from tests.support.results import entry, problem, run, table_file
 from tunekit import Table, load_table
 from tunekit.export.winner import cuda_winner
-from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import for_arch

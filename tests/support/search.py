@@ -4,7 +4,7 @@ import hashlib
 import math
 from contextlib import nullcontext
 
-from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import ARCHITECTURES
 from tunekit.kernels.user_family import resolve_family

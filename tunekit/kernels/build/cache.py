@@ -9,8 +9,6 @@ from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.paths import cache_dir, write_atomically
 
-__all__ = ["SOURCE_SUFFIX", "build", "cache_path", "cached", "compiler_version"]
-
 SOURCE_SUFFIX = {"cuda": ".cu", "triton": ".py"}
 
 

@@ -1,6 +1,5 @@
-"""Reads a cubin's machine code and parameter lists. A launcher passes only what a kernel expects."""
+"""Reads a cubin's sections and parameter lists. A launcher passes only what a kernel expects."""
 
-import hashlib
 import struct
 from functools import lru_cache
 
@@ -9,17 +8,6 @@ from tunekit.kernels.launch import Launch, size_of
 
 _SIZED_VALUE = 4  # the attribute format whose two length bytes are followed by that much data
 _PARAMETER, _WIDE_PARAMETER = 0x17, 0x45  # EIATTR_KPARAM_INFO and EIATTR_KPARAM_INFO_V2
-
-
-def machine_code_hash(binary: Binary) -> str:
-    """Equal for two binaries that run the same instructions. Data is left out: NVRTC emits every unused constant."""
-    digest = hashlib.sha256()
-    for kernel, cubin in sorted(binary.cubins.items()):
-        digest.update(kernel.encode())
-        for name, contents in sorted(_sections(cubin).items()):
-            if name.startswith(".text."):
-                digest.update(name.encode() + contents)
-    return digest.hexdigest()
 
 
 def check_layout(binary: Binary, launch: Launch) -> None:
@@ -39,7 +27,7 @@ def check_layout(binary: Binary, launch: Launch) -> None:
 @lru_cache(maxsize=256)
 def parameter_sizes(cubin: bytes, kernel: str) -> list[int]:
     """The size in bytes of each of the kernel's parameters, in order."""
-    info, at, sizes = _sections(cubin).get(f".nv.info.{kernel}"), 0, {}
+    info, at, sizes = sections_of(cubin).get(f".nv.info.{kernel}"), 0, {}
     if info is None:
         raise BuildError(f"the cubin has no section .nv.info.{kernel}")
     while at < len(info):
@@ -53,7 +41,7 @@ def parameter_sizes(cubin: bytes, kernel: str) -> list[int]:
     return [sizes[ordinal] for ordinal in sorted(sizes)]
 
 
-def _sections(elf: bytes) -> dict[str, bytes]:
+def sections_of(elf: bytes) -> dict[str, bytes]:
     if not elf.startswith(b"\x7fELF\x02"):
         raise BuildError("the cubin is not a 64-bit ELF file")
     (table,) = struct.unpack_from("<Q", elf, 0x28)

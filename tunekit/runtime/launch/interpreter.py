@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
-from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.build.render import render
 from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant

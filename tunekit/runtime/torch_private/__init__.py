@@ -48,11 +48,6 @@ def tensor_without_memory(subclass: type[Tensor], shape: Any, dtype: torch.dtype
     return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
 
 
-def writes_to(tensor: Tensor) -> int:
-    """How often torch's operations have changed it in place. An inference tensor has no such count."""
-    return tensor._version
-
-
 def write_count(tensor: Tensor) -> Tensor:
     """A tensor as long as the number of writes in place to this one. torch.compile can branch on a length."""
     return tensor.new_empty(0 if tensor.is_inference() else tensor._version)

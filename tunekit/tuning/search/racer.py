@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.build.cache import compiler_version
+from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.tuning.measure.effort import BRIEF, FINAL
