@@ -1,6 +1,5 @@
 """Which entry serves a call, and what happens when it cannot."""
 
-import collections
 import itertools
 import warnings
 from dataclasses import replace
@@ -11,6 +10,7 @@ from cuda.bindings import driver as cuda
 
 import tunekit
 from tests.support.serving import attend_and_check, entry_for
+from tunekit.bounded import Bounded
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
@@ -172,8 +172,7 @@ def test_a_binary_that_the_driver_refuses_is_a_build_error():
 
 
 def test_kept_arguments_have_one_bound_over_all_sizes_and_addresses(gpu_server, monkeypatch):
-    monkeypatch.setattr(launcher, "MAX_BOUND", 20)
-    monkeypatch.setattr(launcher, "_bound", collections.OrderedDict())
+    monkeypatch.setattr(launcher, "_bound", Bounded(20))
     q, k, v = gpu_server.qkv(1, 2, 64, 64)
     for first, keys in itertools.product(range(8), range(20, 28)):
         attend_and_check(q, k[:, :, first : first + keys], v[:, :, first : first + keys])

@@ -1,7 +1,6 @@
 """Compiled graphs and checkpoints under a patch."""
 
 import contextlib
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,6 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import tunekit
 from tests.support.serving import servers, serving
+from tunekit.bounded import Bounded
 from tunekit.integrations.patch import state
 
 CLOSE = {"atol": 2e-2, "rtol": 2e-2}
@@ -135,8 +135,7 @@ def test_a_checkpoint_of_frozen_attention_drops_the_same_weights_after_the_patch
 
 
 def test_a_checkpoint_drops_the_same_weights_again_after_any_number_of_other_calls(server, monkeypatch):
-    monkeypatch.setattr(state, "MAX_DRAWS", 0)
-    monkeypatch.setattr(state, "_draws", OrderedDict())
+    monkeypatch.setattr(state, "_draws", Bounded(0))
     with tunekit.patch_sdpa():
         loss, from_gradient = checkpointed_dropout(server, "both", "reentrant")
     assert from_gradient == pytest.approx(loss, 5e-3) and kernel_calls() == 3

@@ -4,7 +4,6 @@ Deciding anew takes some fifty times as long as a repeated call does.
 """
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tunekit.bounded import Bounded
 from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.explanation import Tally
 from tunekit.runtime.inputs.invariance import raw_variable
@@ -25,8 +25,8 @@ Tensors = Sequence[Any]  # the fields of `Operands`; absent last ones may be lef
 Run = Callable[..., Any]  # takes `Tensors`, whose Q, K and V must be at aligned addresses
 Route = tuple[Guard, Tally, Run]  # a plain tuple unpacks faster than a named one
 
-ROUTES: OrderedDict[Hashable, tuple[Route, ...]] = OrderedDict()
-LOCK = threading.RLock()  # for writers. Readers need none: a key's routes are replaced as a whole
+ROUTES: Bounded[Hashable, tuple[Route, ...]] = Bounded(MAX_KEYS)
+LOCK = threading.RLock()  # held by whoever calls `remember`, or drops the routes. Readers need none
 _PAGE_TABLE = Operands._fields.index("page_table")
 _LOW_BITS = ALIGNMENT - 1
 _requires_grad = attrgetter("requires_grad")
@@ -53,8 +53,8 @@ def known_plain(q: Any, k: Any, v: Any, signature: object) -> Route | None:
     try:
         if q.is_nested or k.is_nested or v.is_nested:
             return None
-        candidates = ROUTES[q.numel(), k.numel(), signature, None, raw_variable()]
-    except (AttributeError, KeyError, TypeError):
+        candidates = ROUTES.get((q.numel(), k.numel(), signature, None, raw_variable()), ())
+    except (AttributeError, TypeError):
         return None
     for route in candidates:
         if route[0](q, k, v):
@@ -63,12 +63,8 @@ def known_plain(q: Any, k: Any, v: Any, signature: object) -> Route | None:
 
 
 def remember(tensors: Tensors, signature: object, route: Route) -> None:
-    """The oldest go first. Moving one forward on a hit would cost every call more than a rare rebuild does."""
     key = (tensors[0].numel(), tensors[1].numel(), signature, for_guard(tensors)[1], raw_variable())
-    with LOCK:
-        ROUTES[key] = (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1])
-        if len(ROUTES) > MAX_KEYS:
-            ROUTES.popitem(last=False)
+    ROUTES.keep(key, (route, *ROUTES.get(key, ())[: MAX_LAYOUTS - 1]))
 
 
 def for_guard(tensors: Tensors) -> tuple[Sequence[Tensor], tuple[int, ...] | None]:

@@ -5,11 +5,11 @@ have begun or ended, after it has put the generator back. So the generator's sta
 """
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
 
+from tunekit.bounded import Bounded
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
@@ -26,7 +26,7 @@ listeners: tuple[Listener, ...] = ()
 dropout_may_be_replayed = False  # with no error if by PyTorch, so the overrides stay when the last patch has ended
 knows_all_draws = True  # of this patch: none was captured in a CUDA graph, or has made room for a later one
 
-_draws: OrderedDict[object, bool] = OrderedDict()  # whether a call was open to kernels, by the state before it
+_draws: Bounded[object, bool] = Bounded(MAX_DRAWS)  # whether a call was open to kernels, by the state before it
 
 
 def serves_dropout(device: torch.device, wanted: bool) -> bool:
@@ -41,11 +41,8 @@ def serves_dropout(device: torch.device, wanted: bool) -> bool:
     if in_backward_pass():
         return _draws.get(draw, wanted and not knows_all_draws)  # an unknown call was made before the patch
     with LOCK:
-        _draws[draw] = wanted
-        _draws.move_to_end(draw)
-        if len(_draws) > MAX_DRAWS:
-            _draws.popitem(last=False)
-            knows_all_draws = False
+        knows_all_draws &= draw in _draws or len(_draws) < _draws.limit
+        _draws.keep(draw, wanted)
         may_be_checkpointed = not torch.is_grad_enabled() or saving_is_hooked()  # with and without `use_reentrant`
         dropout_may_be_replayed |= wanted and may_be_checkpointed
     return wanted

@@ -1,13 +1,13 @@
 """Carries out a family's `Launch` through the CUDA driver, at the least cost for a repeated call."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tunekit.bounded import Bounded
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.build.cache import build
 from tunekit.kernels.build.cubin import check_layout
@@ -25,9 +25,9 @@ MAX_BOUND = 4096  # launches, over all plans, whose arguments are kept: about 10
 _Bound = list[tuple[LaunchArguments, object]]
 # By plan, stream and addresses. Allocators hand out the same addresses again and again, so a model's layers soon find
 # their arguments ready. Binding them anew would triple the host time of a repeated call.
-_bound: OrderedDict[tuple[Any, ...], _Bound] = OrderedDict()
+_bound: Bounded[tuple[Any, ...], _Bound] = Bounded(MAX_BOUND)
 _loaded: dict[tuple[str, int], "_Loaded"] = {}  # for good: a CUDA graph may refer to a kernel
-_loading, _binding = threading.Lock(), threading.Lock()
+_loading = threading.Lock()
 
 
 class _Loaded(NamedTuple):
@@ -121,8 +121,4 @@ class DevicePlan(Plan):
             ((launch_config(step, stream), self._functions[step.kernel], parameters, None), memory)
             for step, parameters in zip(self._steps, parameter_lists, strict=True)
         ]
-        with _binding:
-            if len(_bound) >= MAX_BOUND:
-                _bound.popitem(last=False)
-            _bound[key] = bound
-        return bound
+        return _bound.keep(key, bound)
