@@ -27,13 +27,13 @@ from lookup_model import as_called
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
-from tunekit.kernels.target import Target, for_arch
+from tunekit.kernels.target import Target, for_arch, target_at
 from tunekit.problem import Problem
-from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import passes, simplified
 from tunekit.shapes import Shape
 from tunekit.table import Entry, load_table
+from tunekit.table.gpus import device_count
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.measure.draws import draw_shapes
 from tunekit.tuning.search.settings import SearchSettings

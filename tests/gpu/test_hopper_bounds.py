@@ -15,7 +15,7 @@ SMALL = {"block_m": 64, "block_n": 32, "stages": 1, "q_stages": 1, "tma_store": 
 
 @pytest.fixture
 def target():
-    from tunekit.runtime.launch.driver import target_at
+    from tunekit.kernels.target import target_at
 
     if target_at(0).arch != "sm_90":
         pytest.skip("needs a Hopper GPU")

@@ -6,8 +6,8 @@ import torch
 
 from tunekit.cli import main
 from tunekit.kernels.registry import supporting
+from tunekit.kernels.target import target_at
 from tunekit.problem import Problem
-from tunekit.runtime.launch.driver import target_at
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import reference
 from tunekit.tuning.measure.peers import PEERS

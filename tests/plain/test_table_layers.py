@@ -96,8 +96,8 @@ def test_new_cards_are_known_by_name_and_an_unknown_one_by_its_driver(monkeypatc
     names = ["Orin", "NVIDIA B300 SXM6 AC", "NVIDIA GB300", "NVIDIA Thor", "NVIDIA GB10"]
     archs = ["sm_87", "sm_103", "sm_103", "sm_110", "sm_121"]
     assert [target.for_arch(architecture(name)).arch for name in names] == archs
-    monkeypatch.setattr(target, "local_card", lambda: Card("Future", "sm_130", 200))
-    monkeypatch.setattr(target, "local_limits", lambda: (300 * 1024, 200, 2**27))
+    monkeypatch.setattr(target.gpus, "local_card", lambda: Card("Future", "sm_130", 200))
+    monkeypatch.setattr(target, "target_at", lambda _: target.Target("sm_130", 300 * 1024, 200, 2**27, "Future"))
     assert target.for_arch("sm_130").shared_per_block == 299 * 1024
     with pytest.raises(TunekitError, match="unknown architecture 'sm_131'"):
         target.for_arch("sm_131")

@@ -8,12 +8,12 @@ from functools import partial
 
 from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.registry import BUILT_IN, built_in
-from tunekit.kernels.target import INTERPRETER, KB, Target
+from tunekit.kernels.target import INTERPRETER, KB, Target, target_at
 from tunekit.paths import cache_dir
 from tunekit.problem import Spec
 from tunekit.select.stale import staleness
 from tunekit.table import load_table
-from tunekit.table.gpus import local_card
+from tunekit.table.gpus import device_count, driver_version, local_card
 from tunekit.version import __version__
 
 
@@ -42,10 +42,7 @@ def doctor() -> None:
 def _targets() -> list[Target]:
     import torch
 
-    from tunekit.runtime.launch.driver import target_of
-
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [target_of(torch.device("cuda", index)) for index in range(count)]
+    return [target_at(index) for index in range(device_count())] if torch.cuda.is_available() else []
 
 
 def _tunekit() -> Iterator[str]:
@@ -71,12 +68,7 @@ def _gpus() -> Iterator[str]:
 
 
 def _driver() -> Iterator[str]:
-    if local_card().gpu == INTERPRETER.gpu:
-        yield "none with a GPU"
-    else:
-        from tunekit.runtime.launch.driver import driver_version
-
-        yield f"CUDA {driver_version()}"
+    yield f"CUDA {driver_version()}" if device_count() else "none with a GPU"
 
 
 def _compilers() -> Iterator[str]:

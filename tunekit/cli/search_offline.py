@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tunekit.cli.options import ProblemFlags
 from tunekit.errors import TunekitError
-from tunekit.kernels.target import INTERPRETER, for_arch
+from tunekit.kernels.target import INTERPRETER, for_arch, target_at
 from tunekit.reports.wording import count
-from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
+from tunekit.table.gpus import device_count
 from tunekit.terminal import print_columns
 from tunekit.tuning.search.candidates import Candidates
 from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, Recording, read_recordings

@@ -11,12 +11,12 @@ from tunekit.cli.search_progress import Progress, say
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant, format_config
 from tunekit.kernels.registry import built_in
-from tunekit.kernels.target import for_arch
+from tunekit.kernels.target import for_arch, target_at
 from tunekit.reports.wording import count, ratio
-from tunekit.runtime.launch.driver import device_count, target_at
 from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, TORCH, load_table
 from tunekit.table.files import standard_folder
+from tunekit.table.gpus import device_count
 from tunekit.terminal import print_columns
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Task

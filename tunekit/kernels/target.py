@@ -1,9 +1,10 @@
 """The limits of the GPU that a variant is built for."""
 
+from functools import cache
 from typing import NamedTuple
 
 from tunekit.errors import TunekitError
-from tunekit.table.gpus import HOPPER, Card, as_posed, local_card, local_limits, posed_arch
+from tunekit.table import gpus
 
 KB = 1024
 RESERVED_SHARED = KB  # the driver keeps this much of an SM's shared memory for each resident block
@@ -54,22 +55,29 @@ INTERPRETER = Target("cpu", 228 * KB, 4, KB * KB, "cpu-interpreter")
 
 def posed(target: Target) -> Target:
     """A real card under `TUNEKIT_POSE`. It keeps its SMs and its L2, and has the other architecture's shared memory."""
-    gpu, arch, _ = as_posed(Card(target.gpu, target.arch))
+    gpu, arch, _ = gpus.as_posed(gpus.Card(target.gpu, target.arch))
     if arch is None or arch == target.arch:
         return target
     return target._replace(gpu=gpu, arch=arch, shared_per_sm=ARCHITECTURES[arch].shared_per_sm)
 
 
+@cache
+def target_at(index: int) -> Target:
+    shared, sms, l2 = (gpus.attribute(index, limit) for limit in (gpus.SHARED_PER_SM, gpus.SM_COUNT, gpus.L2_BYTES))
+    gpu, arch, _ = gpus.card_at(index)
+    return posed(Target(str(arch), shared, sms, l2, gpu))
+
+
 def machine_arch(arch: str) -> str:
     """Whose machine code a binary for this architecture holds."""
-    return HOPPER if arch == posed_arch() else arch
+    return gpus.HOPPER if arch == gpus.posed_arch() else arch
 
 
 def known_target(arch: str) -> Target | None:
     """A typical card of a listed architecture; for any other, this machine's card if it is one."""
     if arch in ARCHITECTURES:
         return ARCHITECTURES[arch]
-    return Target(arch, *local_limits()) if local_card().arch == arch else None
+    return target_at(0)._replace(gpu="") if gpus.local_card().arch == arch else None
 
 
 def for_arch(arch: str) -> Target:

@@ -1,10 +1,10 @@
-"""GPU models by name, and the one in this machine, with the standard library alone."""
+"""GPU models by name, and those in this machine, with the standard library alone."""
 
 import ctypes
 import os
 import re
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
 
@@ -23,7 +23,7 @@ _ARCHITECTURES = {
 }
 HOPPER = "sm_90"
 _POSES = ("sm_80", "sm_86")
-_SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_PER_SM = 16, 38, 75, 76, 81  # CUdevice_attribute
+SM_COUNT, _COMPUTE_MODE, L2_BYTES, _MAJOR, _MINOR, SHARED_PER_SM = 16, 20, 38, 75, 76, 81  # CUdevice_attribute
 
 
 class Card(NamedTuple):
@@ -65,27 +65,40 @@ def as_posed(card: Card) -> Card:
 @cache
 def local_card() -> Card:
     """The first GPU that CUDA shows to this process; the interpreter where there is none."""
-    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    return as_posed(card_at(0)) if device_count() else Card(INTERPRETER)
+
+
+def device_count() -> int:
+    """0 where there is no driver."""
     try:
-        cuda = _driver()
+        return _read("cuDeviceGetCount", ctypes.c_int())
     except OSError:
-        return Card(INTERPRETER)
-    if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetName(name, len(name), device):
-        return Card(INTERPRETER)
-    return as_posed(Card(name.value.decode(), f"sm_{_attribute(_MAJOR)}{_attribute(_MINOR)}", _attribute(_SM_COUNT)))
+        return 0
 
 
-def local_limits() -> tuple[int, int, int]:
-    """Of `local_card`, which must be a GPU: an SM's bytes of shared memory, the SMs, and the bytes of L2."""
-    return _attribute(_SHARED_PER_SM), _attribute(_SM_COUNT), _attribute(_L2_BYTES)
+def card_at(index: int) -> Card:
+    name = _read("cuDeviceGetName", ctypes.create_string_buffer(256), 256, index)
+    return Card(name.decode(), f"sm_{attribute(index, _MAJOR)}{attribute(index, _MINOR)}", attribute(index, SM_COUNT))
 
 
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def attribute(index: int, number: int) -> int:
+    return _read("cuDeviceGetAttribute", ctypes.c_int(), number, index)
 
 
-def _attribute(number: int) -> int:
-    cuda, device, value = _driver(), ctypes.c_int(), ctypes.c_int()
-    cuda.cuDeviceGet(ctypes.byref(device), 0)
-    cuda.cuDeviceGetAttribute(ctypes.byref(value), number, device)
-    return value.value
+def memory_to_share(index: int) -> int:
+    """The GPU's bytes, or 0 if its compute mode lets only one process use it."""
+    return 0 if attribute(index, _COMPUTE_MODE) else _read("cuDeviceTotalMem_v2", ctypes.c_size_t(), index)
+
+
+def driver_version() -> str:
+    """The newest CUDA version that the driver supports, such as "13.0"."""
+    number = _read("cuDriverGetVersion", ctypes.c_int())
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def _read(function: str, result: Any, *arguments: int) -> Any:
+    """What a function of the driver leaves in its first argument. A device's handle is its number."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    if status := driver.cuInit(0) or driver[function](ctypes.byref(result), *arguments):
+        raise OSError(f"the CUDA driver's {function} failed with error {status}")
+    return result.value

@@ -1,4 +1,4 @@
-"""The CUDA driver: devices, contexts and loaded kernels. Reading a card's limits needs no torch."""
+"""The CUDA driver: devices, contexts and loaded kernels."""
 
 import ctypes
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cuda.bindings import driver as cuda
 
 from tunekit.kernels.build.binary import BuildError
-from tunekit.kernels.target import INTERPRETER, Target, posed
+from tunekit.kernels.target import INTERPRETER, Target, target_at
 
 if TYPE_CHECKING:
     import torch
@@ -53,54 +53,10 @@ def target_of(device: "torch.device") -> Target:
     return INTERPRETER if device.type == "cpu" else target_at(index_of(device))
 
 
-def device_count() -> int:
-    """0 where there is no driver."""
-    try:
-        checked(cuda.cuInit(0), "starting the CUDA driver")
-        return int(checked(cuda.cuDeviceGetCount(), "counting GPUs"))
-    except RuntimeError:
-        return 0
-
-
-def _device(index: int) -> Any:
-    checked(cuda.cuInit(0), "starting the CUDA driver")
-    return checked(cuda.cuDeviceGet(index), f"finding GPU {index}")
-
-
-@cache
-def target_at(index: int) -> Target:
-    device = _device(index)
-
-    def read(name: str) -> int:
-        attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(cuda.cuDeviceGetAttribute(attribute, device), f"reading {name}"))
-
-    real = Target(
-        arch=f"sm_{read('COMPUTE_CAPABILITY_MAJOR')}{read('COMPUTE_CAPABILITY_MINOR')}",
-        shared_per_sm=read("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-        sms=read("MULTIPROCESSOR_COUNT"),
-        l2_bytes=read("L2_CACHE_SIZE"),
-        gpu=checked(cuda.cuDeviceGetName(256, device), "reading the GPU's name").partition(b"\0")[0].decode(),
-    )
-    return posed(real)
-
-
-def memory_to_share(index: int) -> int:
-    """The GPU's bytes, or 0 if its compute mode lets only one process use it."""
-    device, attribute = _device(index), cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
-    is_exclusive = checked(cuda.cuDeviceGetAttribute(attribute, device), "reading the compute mode")
-    return 0 if is_exclusive else int(checked(cuda.cuDeviceTotalMem(device), "reading the GPU's memory"))
-
-
-def driver_version() -> str:
-    """The newest CUDA version that the driver supports, such as "13.0"."""
-    number = checked(cuda.cuDriverGetVersion(), "reading the driver's version")
-    return f"{number // 1000}.{number % 1000 // 10}"
-
-
 @cache
 def _primary_context(index: int) -> Any:
-    return checked(cuda.cuDevicePrimaryCtxRetain(_device(index)), f"opening GPU {index}")
+    checked(cuda.cuInit(0), "starting the CUDA driver")
+    return checked(cuda.cuDevicePrimaryCtxRetain(cuda.CUdevice(index)), f"opening GPU {index}")
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from cuda.bindings import driver as cuda
 from torch import Tensor
 
 from tunekit.kernels.build.nvrtc import cubin_and_log
-from tunekit.runtime.launch.driver import checked, index_of, load_kernel, target_at
+from tunekit.kernels.target import target_at
+from tunekit.runtime.launch.driver import checked, index_of, load_kernel
 from tunekit.tuning.check.isolated import span_of
 
 _BLOCKS, _THREADS = 8, 512

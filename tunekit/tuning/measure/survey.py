@@ -14,10 +14,10 @@ from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
-from tunekit.runtime.launch.driver import device_count
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import padded, passes
 from tunekit.table import serving_table
+from tunekit.table.gpus import device_count
 from tunekit.tuning.workers.card import workers_for
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.pool import in_thread

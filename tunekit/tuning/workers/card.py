@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from tunekit.problem import Spec
-from tunekit.runtime.launch.driver import memory_to_share
+from tunekit.table.gpus import memory_to_share
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.outcomes import Candidate, Finding
 

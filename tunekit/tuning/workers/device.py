@@ -15,9 +15,10 @@ from tunekit.kernels.family import Variant
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import Operands, describe
-from tunekit.runtime.launch.driver import driver_version, target_of
+from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.launcher import make_plan
 from tunekit.runtime.launch.plan import Plan
+from tunekit.table.gpus import driver_version
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large

@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import RejectedError
-from tunekit.kernels.target import Target
-from tunekit.runtime.launch.driver import device_count, target_at
+from tunekit.kernels.target import Target, target_at
+from tunekit.table.gpus import device_count
 from tunekit.tuning.check.cases import Case, binary_cases
 from tunekit.tuning.workers import device
 from tunekit.tuning.workers.outcomes import Built, Candidate

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 from tunekit.errors import TunekitError
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
-from tunekit.runtime.launch.driver import device_count
+from tunekit.table.gpus import device_count
 from tunekit.tuning.search.racer import race_portfolio
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event, Tuner

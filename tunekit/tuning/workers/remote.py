@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import Any
 
 from tunekit.errors import TunekitError
-from tunekit.kernels.target import INTERPRETER, Target
-from tunekit.runtime.launch.driver import device_count, target_at
+from tunekit.kernels.target import INTERPRETER, Target, target_at
+from tunekit.table.gpus import device_count
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.workers.process import Child, ChildError
 
