@@ -21,13 +21,15 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import tunekit
 from tunekit.cli.bench_screen import Scoreboard
 from tunekit.problem import Problem
+from tunekit.runtime.launch.driver import target_of
 from tunekit.shapes import Shape, read_shapes
 from tunekit.table import serving_table
 from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.check.reference import Functions
-from tunekit.tuning.measure.bench import Row, Score, fault_of, race, race_contestants
+from tunekit.tuning.measure.bench import fault_of, race, race_contestants
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.timing import GpuTimer, Timer, timer_on
+from tunekit.tuning.workers.outcomes import Row, Score
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 # With its own choice of tiles, flex_attention runs out of shared memory on this pattern.
@@ -168,7 +170,7 @@ def main() -> None:
     if not shapes:
         parser.error(f"{arguments.shapes} has no row named {' or '.join(arguments.rows)}")
     lines = [lines_of(shape) for shape in shapes]
-    scoreboard = Scoreboard([line for by_way in lines for line in by_way.values()], DEVICE, arguments.csv)
+    scoreboard = Scoreboard([line for by_way in lines for line in by_way.values()], target_of(DEVICE), arguments.csv)
     for shape, by_way in zip(shapes, lines, strict=True):
         for way, row in races(shape):
             scoreboard.add(by_way[way], row)

@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from tunekit.cli import main
+from tunekit.cli.bench_random import is_slow
 from tunekit.shapes import read_shapes
 from tunekit.tuning.measure.draws import KINDS, draw_shapes
-from tunekit.tuning.measure.survey import Result, Survey
+from tunekit.tuning.measure.survey import Survey
 
 
 def test_a_seed_gives_the_same_calls_and_they_cover_what_users_pose():
@@ -22,7 +23,7 @@ def test_a_seed_gives_the_same_calls_and_they_cover_what_users_pose():
 
 @pytest.mark.parametrize(("ours", "peer", "slow"), [(100, 96, True), (100, 98, False), (5, 4.2, False), (5, 4, True)])
 def test_a_call_is_slow_if_it_loses_three_percent_and_a_microsecond(ours, peer, slow):
-    assert Result(ours, "sdpa", peer).is_slow == slow
+    assert is_slow({"time_us": ours, "peer_us": peer, "ratio": peer / ours}) == slow
 
 
 def test_each_kind_is_raced_and_a_call_that_crashes_costs_only_itself(tmp_path, capsys, monkeypatch):

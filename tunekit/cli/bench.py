@@ -53,6 +53,7 @@ def bench(
     loaded = serving_table(table, shipped=shipped)
 
     from tunekit.cli.bench_screen import Scoreboard
+    from tunekit.runtime.launch.driver import target_of
     from tunekit.runtime.policy import use_table
     from tunekit.tuning.measure.bench import current_device, host_times, race
 
@@ -62,7 +63,7 @@ def bench(
     small = {} if device.type == "cuda" else {"batch": 1, "heads": max(flags.given.get("kv_heads", [1]))}
     shapes = flags.shapes(seq=1024, dim=64, **small)
     rivals = [_peers_of(shape, peers) for shape in shapes]
-    scoreboard = Scoreboard(shapes, device, csv)
+    scoreboard = Scoreboard(shapes, target_of(device), csv)
     for shape, names in zip(shapes, rivals, strict=True):
         row = race(shape.problem, names, loaded, device)
         scoreboard.add(shape, row, host_times(shape.problem, loaded, device) if host and row.ours.timing else None)

@@ -7,75 +7,68 @@ from collections.abc import Sequence
 from contextlib import closing
 from csv import writer
 from pathlib import Path
+from typing import Any
 
 from tunekit.cli.search_progress import say
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import FIELDS
 from tunekit.select.forms import passes
 from tunekit.shapes import Shape, write_shapes
-from tunekit.spreadsheet import write_csv
 from tunekit.tuning.measure.draws import KINDS, ON_A_CPU, ON_A_GPU, draw_shapes
-from tunekit.tuning.measure.survey import Result, Serving, Survey
+from tunekit.tuning.measure.survey import Serving, Survey
 
-_COLUMNS = ("name", "kind", "gpu", *FIELDS, "ratio", *Result._fields)
 _LEAST_WORST = 10  # calls that are listed, however few are slow
-Row = tuple[Shape, Result]
+_LEAST_RATIO, _NEGLIGIBLE_US = 0.97, 1.0
+Record = dict[str, Any]  # a row of the scoreboard
 
 
 def bench_random(count: int, seed: int, serving: Serving, csv: Path | None, worst: Path | None) -> bool:
     """Returns whether every call ran and was right. The files are whole after each call."""
-    rows: list[Row] = []
     start = time.monotonic()
     with closing(Survey(serving, count)) as survey:
-        gpu, on_gpu = survey.target.gpu, survey.target != INTERPRETER
-        _save(rows, gpu, csv, worst)
-        if not on_gpu:
-            say("There is no GPU: these are the CPU's times on tiny calls, which tell nothing about one.")
-        shapes = draw_shapes(count, seed, ON_A_GPU if on_gpu else ON_A_CPU)
+        from tunekit.cli.bench_screen import Scoreboard  # torch loads here while it does in the workers
+
+        shapes = draw_shapes(count, seed, ON_A_CPU if survey.target == INTERPRETER else ON_A_GPU)
+        scoreboard = Scoreboard(shapes, survey.target, csv)
+        if worst:
+            write_shapes(worst, [])  # an unwritable path shows before the work
         binaries = survey.compile([shape.problem for shape in shapes])
         say(f"{binaries} binaries and the peers' plans were ready after {time.monotonic() - start:.0f} s.")
-        for number, shape in enumerate(shapes, 1):
-            result = survey.race(shape.problem)
-            rows.append((shape, result))
-            say(f"[{number}/{count}] {_outcome(result)}  {shape.extra['kind']}, {shape.name}: {shape.problem}")
-            _save(rows, gpu, csv, worst)
-    print(f"{count} calls of seed {seed} on {gpu}, in {time.monotonic() - start:.0f} s\n")
-    _print_spread(rows)
-    _print_shapes(_worst(rows))
-    failed = [(shape, result) for shape, result in rows if result.time_us is None]
-    for shape, result in failed:
-        print(f"FAILED {shape.problem}: {result.reason}")
+        for shape in shapes:
+            scoreboard.add(shape, survey.race(shape.problem))
+            if worst:
+                write_shapes(worst, _worst(shapes, scoreboard.records))
+    print(f"\n{count} calls of seed {seed}, in {time.monotonic() - start:.0f} s\n")
+    _print_spread(scoreboard.records)
+    _print_shapes(_worst(shapes, scoreboard.records))
+    failed = [pair for pair in zip(shapes, scoreboard.records, strict=True) if "time_us" not in pair[1]]
+    for shape, record in failed:
+        print(f"FAILED {shape.problem}: {record['reason']}")
     return not failed
 
 
-def _outcome(result: Result) -> str:
-    if result.time_us is None:
-        return f"FAILED ({result.reason})"
-    if result.ratio is None:
-        return f"{result.time_us:.1f} us; {result.peer} cannot run ({result.reason})"
-    return f"{result.ratio:5.2f}x {result.time_us:8.1f} us" + ("" if result.on_kernels else ", by PyTorch")
+def is_slow(record: Record) -> bool:
+    return record.get("ratio", 1) < _LEAST_RATIO and record["time_us"] - record["peer_us"] >= _NEGLIGIBLE_US
 
 
-def _print_spread(rows: Sequence[Row]) -> None:
+def _print_spread(records: Sequence[Record]) -> None:
     line = "{:16} {:>5} {:>14} {:>7} {:>11} {:>10}".format
     print(line("kind", "draws", "geometric mean", "lowest", "under 0.97x", "on kernels"))
-    kinds = {kind.name: [result for shape, result in rows if shape.extra["kind"] == kind.name] for kind in KINDS}
-    for name, results in (kinds | {"all": [result for _, result in rows]}).items():
-        if results:
-            ratios = [result.ratio for result in results if result.ratio]
+    for name in (*(kind.name for kind in KINDS), "all"):
+        if own := [record for record in records if name in (record["kind"], "all")]:
+            ratios = [record["ratio"] for record in own if "ratio" in record]
             spread = [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"] if ratios else ["-", "-"]
-            slow = sum(result.is_slow for result in results)
-            on_kernels = statistics.mean(result.on_kernels for result in results)
-            print(line(name, len(results), *spread, slow, f"{on_kernels:.0%}"))
+            on_kernels = statistics.mean(record["served_by"] not in ("torch", "") for record in own)
+            print(line(name, len(own), *spread, sum(map(is_slow, own)), f"{on_kernels:.0%}"))
 
 
-def _worst(rows: Sequence[Row]) -> list[Shape]:
+def _worst(shapes: Sequence[Shape], records: Sequence[Record]) -> list[Shape]:
     """The lowest ratio first. A training call stands for both of its passes, which are searched apart."""
-    timed = sorted((row for row in rows if row[1].ratio), key=lambda row: row[1].ratio or 0.0)
+    timed = [(shape, record) for shape, record in zip(shapes, records, strict=False) if "ratio" in record]
     return [
-        Shape(problem, f"{shape.name} {shape.extra['kind']} {result.ratio:.2f}x")
-        for place, (shape, result) in enumerate(timed)
-        if place < _LEAST_WORST or result.is_slow
+        Shape(problem, f"{shape.name} {record['kind']} {record['ratio']:.2f}x")
+        for place, (shape, record) in enumerate(sorted(timed, key=lambda pair: pair[1]["ratio"]))
+        if place < _LEAST_WORST or is_slow(record)
         for problem in passes(shape.problem)
     ]
 
@@ -86,14 +79,3 @@ def _print_shapes(shapes: Sequence[Shape]) -> None:
     lines = writer(sys.stdout, lineterminator="\n")
     lines.writerow(["name", *used])
     lines.writerows([shape.name, *(getattr(shape.problem, name) for name in used)] for shape in shapes)
-
-
-def _save(rows: Sequence[Row], gpu: str, csv: Path | None, worst: Path | None) -> None:
-    if csv:
-        cells = (
-            [shape.name, shape.extra["kind"], gpu, *shape.problem.flags().values(), result.ratio, *result]
-            for shape, result in rows
-        )
-        write_csv(csv, _COLUMNS, cells)
-    if worst:
-        write_shapes(worst, _worst(rows))

@@ -11,18 +11,19 @@ from typing import Any
 import torch
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import FIELDS
-from tunekit.runtime.launch.driver import target_of
 from tunekit.shapes import Shape
 from tunekit.spreadsheet import write_csv
-from tunekit.tuning.measure.bench import HostTimes, Row
+from tunekit.tuning.measure.bench import HostTimes
 from tunekit.tuning.measure.peers import usual_peer
+from tunekit.tuning.workers.outcomes import Row
 
 COLUMNS = (
     *("name", "gpu", *FIELDS, "served_by", "time_us", "spread_us", "tflops", "peak_bytes"),
     *("peer", "peer_us", "peer_spread_us", "peer_peak_bytes", "ratio", "target", "met", "reason"),
     *("repeated_us", "new_length_us", "sdpa_repeated_us", "sdpa_new_length_us"),
-    *("sm_clock_mhz", "temperature_c", "throttling", "torch", "cudnn"),
+    *("sm_clock_mhz", "temperature_c", "throttling", "torch", "cudnn", "kind", "kernels"),
 )
 Record = dict[str, Any]  # a row of the CSV: one problem and one peer
 
@@ -30,14 +31,14 @@ Record = dict[str, Any]  # a row of the CSV: one problem and one peer
 class Scoreboard:
     """Prints each row as it comes, and keeps the CSV file whole after each."""
 
-    def __init__(self, shapes: Sequence[Shape], device: torch.device, csv: Path | None) -> None:
+    def __init__(self, shapes: Sequence[Shape], target: Target, csv: Path | None) -> None:
         self._targets = {id(shape): _target(shape) for shape in shapes}
         self._csv, self._width = csv, max(len(_label(shape)) for shape in shapes)
-        self._records: list[Record] = []
-        gpu, cudnn = target_of(device).gpu, torch.backends.cudnn.version()
+        self.records: list[Record] = []
+        gpu, cudnn = target.gpu, torch.backends.cudnn.version()
         self._setting = {"gpu": gpu, "torch": str(torch.__version__), "cudnn": cudnn}
         self._save()
-        if device.type != "cuda":
+        if target == INTERPRETER:
             print("There is no GPU: these are the CPU's times, which tell nothing about one.", file=sys.stderr)
         print(f"{gpu}, torch {torch.__version__}, cuDNN {cudnn}")
         print(_line(self._width, "shape", "us", "TFLOP/s", "MB", "peer", "us", "MB", "ratio", "target", "served by"))
@@ -48,17 +49,17 @@ class Scoreboard:
         common = self._setting | (host._asdict() if host else {})
         fresh = [common | record for record in _records(shape, row, self._targets[id(shape)])]
         _print(self._width, _label(shape), fresh)
-        self._records += fresh
+        self.records += fresh
         self._save()
 
     def finish(self) -> bool:
         """Prints the summary, and returns whether all results were right."""
-        _summarise(self._records)
-        return all("time_us" in record for record in self._records)
+        _summarise(self.records)
+        return all("time_us" in record for record in self.records)
 
     def _save(self) -> None:
         if self._csv:
-            write_csv(self._csv, COLUMNS, ([record.get(column) for column in COLUMNS] for record in self._records))
+            write_csv(self._csv, COLUMNS, ([record.get(column) for column in COLUMNS] for record in self.records))
 
 
 def own_peer(shape: Shape) -> str:
@@ -80,6 +81,7 @@ def _target(shape: Shape) -> dict[str, float]:
 
 def _records(shape: Shape, row: Row, targets: dict[str, float]) -> list[Record]:
     common: Record = {"name": shape.name, **shape.problem.flags(), "served_by": row.served_by}
+    common |= {"kind": shape.extra.get("kind"), "kernels": row.kernels}
     if (ours := row.ours.timing) is None:
         return [common | {"reason": row.ours.reason}]
     common |= ours._asdict() | row.conditions._asdict()
@@ -101,7 +103,8 @@ def _records(shape: Shape, row: Row, targets: dict[str, float]) -> list[Record]:
 def _print(width: int, label: str, records: list[Record]) -> None:
     first = records[0]
     if "time_us" not in first:
-        print(f"{label:{width}}  WRONG, served by {first['served_by']}: {first['reason']}", flush=True)
+        verdict = f"WRONG, served by {first['served_by']}" if first["served_by"] else "FAILED"
+        print(f"{label:{width}}  {verdict}: {first['reason']}", flush=True)
         return
     for record in records:
         ours = [label, f"{record['time_us']:.1f}", f"{record['tflops']:.0f}", _megabytes(record["peak_bytes"])]

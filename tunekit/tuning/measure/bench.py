@@ -29,28 +29,13 @@ from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import PEERS, sdpa_flags
 from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
-from tunekit.tuning.workers.outcomes import Conditions, Timing
+from tunekit.tuning.workers.outcomes import Row, Score
 from tunekit.tuning.workers.process import first_line
 
 _HOST_ROUNDS, _NEW_LENGTHS = 15, 15
 _SIZES = ("batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim")
 _SMALL_TENSORS = ("alibi_slopes", "q_scale", "k_scale", "v_scale", "sinks")
 NewTimer = Callable[[torch.device], Timer]
-
-
-class Score(NamedTuple):
-    """One contestant's result, or why it has none."""
-
-    timing: Timing | None = None
-    peak_bytes: int | None = None  # allocated during one call, with its output
-    reason: str | None = None
-
-
-class Row(NamedTuple):
-    served_by: str
-    ours: Score  # with no timing if the output was wrong
-    peers: dict[str, Score]
-    conditions: Conditions = Conditions()
 
 
 class HostTimes(NamedTuple):

@@ -20,13 +20,13 @@ from tunekit.table import serving_table
 from tunekit.table.gpus import device_count
 from tunekit.tuning.workers.card import workers_for
 from tunekit.tuning.workers.compiling import Compilers
+from tunekit.tuning.workers.outcomes import Row, Score
 from tunekit.tuning.workers.pool import in_thread
 from tunekit.tuning.workers.process import ChildError, first_line
 from tunekit.tuning.workers.remote import Remote
 
 _IN_THE_WORKER = "tunekit.tuning.measure.survey_worker"
 _CALL_TIMEOUT_S, _COMPILE_TIMEOUT_S = 60, 120
-_LEAST_RATIO, _NEGLIGIBLE_US = 0.97, 1.0
 
 
 class Serving(NamedTuple):
@@ -35,27 +35,6 @@ class Serving(NamedTuple):
     table: str | None
     families: tuple[str, ...]
     shipped: bool
-
-
-class Result(NamedTuple):
-    """It has no times if the call failed, and no peer's if that cannot run. `reason` then says why."""
-
-    time_us: float | None = None
-    peer: str | None = None
-    peer_us: float | None = None
-    on_kernels: bool = False
-    served_by: str = ""  # each pass's variant, or why PyTorch served
-    reason: str | None = None
-
-    @property
-    def ratio(self) -> float | None:
-        return self.peer_us / self.time_us if self.peer_us and self.time_us else None
-
-    @property
-    def is_slow(self) -> bool:
-        if not (self.peer_us and self.time_us):
-            return False
-        return self.peer_us < _LEAST_RATIO * self.time_us and self.time_us - self.peer_us >= _NEGLIGIBLE_US
 
 
 class Survey:
@@ -92,15 +71,14 @@ class Survey:
         wait(plans)
         return len(builds)
 
-    def race(self, problem: Problem) -> Result:
+    def race(self, problem: Problem) -> Row:
         try:
-            result: Result = self._call("race_briefly", problem, self._serving)
-        except (BuildError, TunekitError) as error:
-            return Result(reason=first_line(error))
-        except ChildError as error:
-            self._owner(problem).close()  # a capture that failed half way leaves PyTorch's allocator in doubt
-            return Result(reason=first_line(error))
-        return result
+            row: Row = self._call("race_briefly", problem, self._serving)
+        except (BuildError, ChildError, TunekitError) as error:
+            if isinstance(error, ChildError):  # a capture that failed half way leaves PyTorch's allocator in doubt
+                self._owner(problem).close()
+            return Row("", Score(reason=first_line(error)), {})
+        return row
 
     def _warm_peers(self, problems: Sequence[Problem]) -> None:
         for problem in itertools.takewhile(lambda _: not self._closed, problems):

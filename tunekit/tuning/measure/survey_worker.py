@@ -16,7 +16,8 @@ from tunekit.tuning.check.inputs import make_inputs
 from tunekit.tuning.measure.bench import current_device, race
 from tunekit.tuning.measure.effort import BRIEF
 from tunekit.tuning.measure.peers import PEERS
-from tunekit.tuning.measure.survey import Result, Serving
+from tunekit.tuning.measure.survey import Serving
+from tunekit.tuning.workers.outcomes import Row
 
 _WIDEST_VARLEN_HEAD = 256
 
@@ -40,17 +41,10 @@ def warm_peer(problem: Problem) -> None:
 
 
 @_freeing_memory()
-def race_briefly(problem: Problem, serving: Serving) -> Result:
-    name = _peer_of(problem)
+def race_briefly(problem: Problem, serving: Serving) -> Row:
     stats(reset=True)
-    row = race(problem, [name], _table(serving), current_device(), effort=BRIEF)
-    counts = stats()
-    served = Result(on_kernels=not counts["fallbacks"], served_by="; ".join([*counts["kernels"], *counts["fallbacks"]]))
-    if row.ours.timing is None:
-        return served._replace(reason=f"wrong: {row.ours.reason}")
-    timing, _, reason = row.peers[name]
-    peer_us = timing.time_us if timing else None
-    return served._replace(time_us=row.ours.timing.time_us, peer=name, peer_us=peer_us, reason=reason)
+    row = race(problem, [_peer_of(problem)], _table(serving), current_device(), effort=BRIEF)
+    return row._replace(kernels="; ".join(name for counts in stats().values() for name in counts))
 
 
 def _peer_of(problem: Problem) -> str:

@@ -117,3 +117,21 @@ class Race(NamedTuple):
     outcomes: list[Outcome]  # in the order asked; those that are ok have a timing
     baseline: Timing | None  # default SDPA, with a mask built for it if need be, where it can express the problem
     conditions: Conditions
+
+
+class Score(NamedTuple):
+    """One contestant's result, or why it has none."""
+
+    timing: Timing | None = None
+    peak_bytes: int | None = None  # allocated during one call, with its output
+    reason: str | None = None
+
+
+class Row(NamedTuple):
+    """One problem of a benchmark."""
+
+    served_by: str
+    ours: Score  # with no timing if the output was wrong
+    peers: dict[str, Score]
+    conditions: Conditions = Conditions()
+    kernels: str = ""  # of a random call: each pass's variant, or why PyTorch served
