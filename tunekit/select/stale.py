@@ -1,10 +1,10 @@
 """Whether an entry was measured on the templates and compiler that are installed now."""
 
-from tunekit.errors import TunekitError
 from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.family import Variant
-from tunekit.kernels.registry import BUILT_IN, built_in
+from tunekit.kernels.registry import BUILT_IN
 from tunekit.kernels.target import INTERPRETER, known_target
+from tunekit.select.variants import Variants
 from tunekit.table import Entry
 
 
@@ -13,15 +13,11 @@ def staleness(entry: Entry) -> str | None:
     target = INTERPRETER if entry.arch == INTERPRETER.arch else known_target(entry.arch)
     if entry.family not in BUILT_IN or target is None:
         return None
-    family, spec = built_in(entry.family), entry.problem.spec
-    try:
-        config = family.complete(entry.config)
-    except TunekitError as error:
-        return f"its config is no longer valid: {error}"
-    if reason := family.why_not(spec, config, target):
-        return f"its config is no longer valid: {reason}"
-    if entry.source_hash and entry.source_hash != Variant(family, spec, config, target).source_hash:
+    variant = Variants(()).as_stored(entry, entry.problem.spec, target)
+    if not isinstance(variant, Variant):
+        return f"its config is no longer valid: {variant}"
+    if entry.source_hash and entry.source_hash != variant.source_hash:
         return "the kernel has changed"
-    if entry.compiler and entry.compiler != (installed := compiler_version(family.language)):
+    if entry.compiler and entry.compiler != (installed := compiler_version(variant.family.language)):
         return f"it was built by {entry.compiler}, and {installed} is installed"
     return None

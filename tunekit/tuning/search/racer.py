@@ -26,7 +26,9 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
         source_hash = Variant(family, problem.spec, candidate.config, worker.target).source_hash
         return family.name, source_hash, compiler_version(family.language), frozenset(candidate.config.items())
 
-    incumbent, faulty = _incumbent(assignment, worker), {trial.variant for trial in assignment.past}
+    incumbent, faulty = None, {trial.variant for trial in assignment.past}
+    with contextlib.suppress(TunekitError):  # it no longer suits its family's rules, or that family is a user's
+        incumbent = candidate_of(assignment.incumbent, {}, problem, worker.target) if assignment.incumbent else None
     offered = dict.fromkeys([*(assignment.portfolio or ()), incumbent or SDPA])
     kernels = [each for each in offered if each != SDPA and variant(each) not in faulty]
     if not kernels:
@@ -44,10 +46,3 @@ def race_portfolio(assignment: Assignment, worker: Worker, emit: Callable[[Event
     if len(failures) == len(kernels):
         raise AllFailedError(f"all {len(kernels)} variants failed; the first: {failures[0].reason}")
     return emit(referee.final_of(race, all_checked=True))
-
-
-def _incumbent(assignment: Assignment, worker: Worker) -> Candidate | None:
-    if entry := assignment.incumbent:
-        with contextlib.suppress(TunekitError):  # it no longer suits its family's rules, or that family is a user's
-            return candidate_of(entry, {}, assignment.problem, worker.target)
-    return None
