@@ -13,6 +13,7 @@ from tunekit.errors import TunekitError, unknown
 from tunekit.export.cpp import export_cpp
 from tunekit.export.winner import cuda_winner
 from tunekit.kernels.target import for_arch
+from tunekit.reports.wording import count
 from tunekit.select.bundle import write_bundle
 from tunekit.table import SHIPPED_NAME, Table, dumps, load_table
 from tunekit.table.gpus import model
@@ -67,7 +68,7 @@ def export(
             from tunekit.reports.frames import write_frame
 
             write_frame(entries.to_frame(), out)
-        written = _count(entries) + _origins(entries)
+        written = _described(entries)
     print(f"wrote {written} to {out}", file=sys.stderr)
 
 
@@ -100,7 +101,7 @@ def _narrowed(source: Table, flags: ProblemFlags) -> Table:
         raise TunekitError("there are no entries to export: run `tunekit search`, or give --table FILE")
     entries = Table((entry for entry in source if flags.selects(entry.problem, entry.gpu)), sources=source.sources)
     if not len(entries):
-        raise TunekitError(f"the problem flags select none of the {_count(source)}")
+        raise TunekitError(f"the problem flags select none of the {count(len(source), 'entry', 'entries')}")
     return source if len(entries) == len(source) else entries  # a whole table keeps its entries of later releases
 
 
@@ -109,7 +110,7 @@ def _bundle(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> 
     problems = [shape.problem for shape in flags.shapes()] if adds else []
     entries = source if adds else _narrowed(source, flags)
     binaries = write_bundle(entries, out, problems, archs, lambda line: print(line, file=sys.stderr))
-    return f"{_count(entries)}{_origins(entries)} and {binaries} {'binary' if binaries == 1 else 'binaries'}"
+    return f"{_described(entries)} and {count(binaries, 'binary', 'binaries')}"
 
 
 def _cpp(source: Table, flags: ProblemFlags, archs: list[str], gpu: str | None, out: Path) -> str:
@@ -132,12 +133,9 @@ def _cpp(source: Table, flags: ProblemFlags, archs: list[str], gpu: str | None, 
     return f"{variant} ({origin})"
 
 
-def _count(table: Table) -> str:
-    return f"{len(table)} {'entry' if len(table) == 1 else 'entries'}"
-
-
-def _origins(table: Table) -> str:
-    counts = Counter(entry.source for entry in table)
+def _described(table: Table) -> str:
+    entries, counts = count(len(table), "entry", "entries"), Counter(entry.source for entry in table)
     if len(counts) == 1:
-        return f" from {next(iter(counts))}"
-    return f" ({', '.join(f'{count} from {source}' for source, count in counts.items())})" if counts else ""
+        return f"{entries} from {next(iter(counts))}"
+    origins = ", ".join(f"{number} from {source}" for source, number in counts.items())
+    return f"{entries} ({origins})" if counts else entries

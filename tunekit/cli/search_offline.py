@@ -3,8 +3,8 @@
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from tunekit.cli.options import ProblemFlags
@@ -19,8 +19,6 @@ from tunekit.tuning.search.replay import BATCH, CLOSE, TRIALS, Recording, read_r
 from tunekit.tuning.search.search import tuning_order
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.study import SAMPLERS
-
-_FIGURE = re.compile(r"(\b\d+(?:,\d+)*(?:\.\d+)?)")
 
 
 def show_dry_run(shapes: Sequence[Shape], settings: SearchSettings, arch: str | None) -> None:
@@ -47,21 +45,13 @@ def _show_census(candidates: Candidates) -> None:
 
 
 def _grouped(counts: Counter[str | None]) -> Counter[str]:
-    """Reasons that differ only in their figures count as one, which gives their range."""
-    alike: dict[str, list[str]] = defaultdict(list)
-    for reason in filter(None, counts):
-        alike[_FIGURE.sub("", reason)].append(reason)
+    """Reasons that differ only in their figures count as the commonest of them, as a report's failures do."""
+    commonest: dict[str, str] = {}
     grouped: Counter[str] = Counter()
-    for reasons in alike.values():
-        parts = zip(*map(_FIGURE.split, reasons), strict=False)
-        wording = "".join(part[0] if len(set(part)) == 1 else _span(part) for part in parts)
-        grouped[wording] += sum(counts[reason] for reason in reasons)
+    for reason, configs in counts.most_common():
+        if reason:
+            grouped[commonest.setdefault(re.sub(r"[\d,.]", "", reason), reason)] += configs
     return grouped
-
-
-def _span(figures: Iterable[str]) -> str:
-    least, *_, most = sorted(figures, key=lambda figure: float(figure.replace(",", "")))
-    return f"{least} to {most}"
 
 
 def show_replay(
