@@ -11,7 +11,7 @@ from tunekit.problem import Problem
 from tunekit.runtime.autograd import with_dropout_seed
 from tunekit.runtime.cudnn_faults import guard_gradient
 from tunekit.runtime.dispatch import in_pytorch
-from tunekit.runtime.eligibility import computes_nothing, needs_gradients, why_pytorch
+from tunekit.runtime.eligibility import computes_nothing, may_train, why_pytorch
 from tunekit.runtime.inputs.invariance import is_invariant, refuse_if_invariant
 from tunekit.runtime.inputs.layout import readable
 from tunekit.runtime.inputs.normalise import normalised, restored
@@ -57,7 +57,7 @@ def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     if reason := why_pytorch(operands, any_lengths):
         refuse_if_invariant(reason, invariant and not computes_nothing(operands, any_lengths))
         return None
-    trains = needs_gradients(operands) or settings.dropout_p > 0
+    trains = may_train(operands, settings.dropout_p)
     if (trains or settings.kernels_only) and not _has_kernels(operands, settings, trains):
         refuse_if_invariant("none serves both of its passes", invariant)
         return None

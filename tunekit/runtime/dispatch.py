@@ -11,6 +11,7 @@ from tunekit.runtime import new_lengths, routes
 from tunekit.runtime.autograd import with_gradients
 from tunekit.runtime.eligibility import (
     computes_nothing,
+    may_train,
     needs_gradients,
     why_only_pytorch_can,
     why_pytorch,
@@ -96,8 +97,7 @@ def _decide(given: Operands, as_given: Settings, policy: Policy) -> tuple[Explan
     chooser = chooser_for(policy, as_given.table)
     operands, settings, axes = normalised(given, as_given)
     is_normal = axes is None and all(map(operator.is_, operands, given))
-    # Dropout counts also with no gradients: checkpointing runs a call both ways, and must drop the same weights.
-    trains = operands.dropout_seed is None and (settings.dropout_p > 0 or needs_gradients(operands))
+    trains = operands.dropout_seed is None and may_train(operands, settings.dropout_p)
     if reason := why_pytorch(operands, settings) or why_too_large(operands, settings):
         explanation, plan = by_pytorch(reason), None
     else:

@@ -17,6 +17,11 @@ def needs_gradients(operands: Operands) -> bool:
     return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in operands if tensor is not None]
 
 
+def may_train(operands: Operands, dropout_p: float) -> bool:
+    """Dropout counts also with no gradients: checkpointing runs a call both ways, and must drop the same weights."""
+    return dropout_p > 0 or needs_gradients(operands)
+
+
 def why_only_pytorch_can(given: Operands) -> str | None:
     """Why the call means more than its tensors' memory, so that only PyTorch's operators can carry it out."""
     if in_function_transform() or in_forward_ad():

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tunekit.errors import TunekitError
 from tunekit.runtime import cudnn_faults
-from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_only_pytorch_can
+from tunekit.runtime.eligibility import may_read_on_host, may_train, needs_gradients, why_only_pytorch_can
 from tunekit.runtime.inputs.layout import has_aligned_strides, readable, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
@@ -96,7 +96,7 @@ def _sdpa_has_the_scores(operands: Operands, settings: Settings) -> bool:
             return False
     if mask is not None and mask.dtype != torch.bool and mask.dtype != v.dtype:
         return False  # the fused back ends read a mask in the queries' dtype
-    if settings.deterministic and (settings.dropout_p > 0 or needs_gradients(operands)):
+    if settings.deterministic and may_train(operands, settings.dropout_p):
         return False  # they add gradients in any order, unless a switch is set for the whole process
     if q.numel() == 0 or k.numel() == 0 or v.numel() == 0 or in_forward_ad():
         return False
@@ -112,9 +112,10 @@ def _sdpa_has_the_keys(operands: Operands, settings: Settings) -> bool:
 
 
 def _needs_hidden_keys(operands: Operands, settings: Settings) -> bool:
-    trains = settings.dropout_p > 0 or needs_gradients(operands)  # checkpointing must drop alike in both runs
     is_causal = settings.is_causal and operands.mask is None
-    return trains and cudnn_faults.overflows_in_padding(operands.q, operands.v, is_causal)
+    return may_train(operands, settings.dropout_p) and cudnn_faults.overflows_in_padding(
+        operands.q, operands.v, is_causal
+    )
 
 
 def _learns_only_the_mask(operands: Operands) -> bool:
@@ -170,7 +171,7 @@ def _without_huge_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_p:
     shifted to a top of 0, and where its scores would have been lost to rounding, they are taken away.
     """
     shift = where_huge(mask.detach().amax(-1, keepdim=True))
-    if not (dropout_p > 0 or needs_gradients(Operands(q, k, v, mask))):  # checkpointing must drop alike in both runs
+    if not may_train(Operands(q, k, v, mask), dropout_p):
         return q * (shift.abs() <= SCORES_VANISH), k, v, mask - shift
     if not may_be_nonzero(shift):
         return q, k, v, mask
