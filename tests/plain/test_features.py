@@ -52,7 +52,7 @@ def test_a_kernels_parameters_are_those_that_its_features_read():
 @pytest.mark.parametrize("function", [tunekit.attention, tunekit.attention_varlen], ids=lambda f: f.__name__)
 def test_each_public_argument_reaches_the_field_of_its_name(function, monkeypatch):
     monkeypatch.setattr("tunekit.runtime.attention.serve", lambda tensors, settings: (tensors, settings))
-    arguments = {name: name for name in inspect.signature(function).parameters}
+    arguments = {name: name for name in inspect.signature(function).parameters if name != "out"}
     arguments |= {"max_seqlen_q": 1, "max_seqlen_k": 2} if "max_seqlen_q" in arguments else {}
     tensors, settings = function(**arguments)
     given = Operands(*tensors)

@@ -58,6 +58,7 @@ def test_every_flag_shows_in_a_problems_words_and_every_feature_in_its_call():
     values = {
         "size": 4,
         "side": 0,
+        "count": 8,
         "switch": True,
         "positive": 2.0,
         "share": 0.5,
@@ -66,6 +67,8 @@ def test_every_flag_shows_in_a_problems_words_and_every_feature_in_its_call():
         "digest": "0123456789abcdef",
     }
     needs = {"deterministic": {"backward": True}, "kv_dtype": {"page": 16}, "latent": {"page": 16, "v_dim": 4}}
+    needs |= {"shared_prefix": {"page": 4}}
+    needs |= {name: {"mask": "blocks"} for name in ("mask_rows", "mask_keys", "mask_mod")}
     needs |= {"mask_gradient": {"backward": True, "mask": "additive"}}
     needs |= {name: {"mask": "bool"} for name in ("mask_axes", "mask_hidden")}
     for name, flag in FLAGS.items():
@@ -75,7 +78,7 @@ def test_every_flag_shows_in_a_problems_words_and_every_feature_in_its_call():
             Problem.of(**base | {name: values.get(flag.kind) if not flag.choices else flag.choices[-1]}),
         )
         assert phrases(changed) != phrases(plain), name
-        if changed.spec.features - plain.spec.features - {"backward"}:
+        if changed.spec.features - plain.spec.features - {"backward", "mask_mod"}:  # a BlockMask holds that
             assert _arguments(changed) != _arguments(plain), name
 
 
