@@ -79,7 +79,7 @@ class CudaSm90(Family):
             return {}
         width = max(spec.dim, spec.v_dim)
         return {
-            "block_n": 128 if width <= 128 else 64 if width <= 256 else 32,
+            "block_n": 32 if width > 256 else 128 if spec.v_dim <= 128 < spec.dim <= 192 else 64,
             "rescale": "lazy",
             "sum_in_matmul": False,
         }
