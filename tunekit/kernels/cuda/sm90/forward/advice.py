@@ -49,7 +49,7 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
         "plan_bias": "shared",
     }
     if spec.batch_invariant and not decode:  # its blocks may be too large for the taller tiles
-        shapes.append({"block_m": 128, "block_n": 128, "ping_pong": True})
+        shapes.append({"block_m": 128, "block_n": 64, "ping_pong": True})
     shapes.append({"block_m": 64, "block_n": 32})
     for shape in shapes:
         for stages, q_stages, tma_store in ((3, 2, True), (2, 2, True), (2, 1, True), (2, 1, False)):
@@ -65,6 +65,14 @@ def _suiting_the_mask(shape: dict[str, Value], blocks: tuple[int, int], group: i
     rows, keys = blocks
     block_m = suiting(int(shape["block_m"]), rows * (group & -group), least=64)
     return shape | {"block_m": block_m, "block_n": suiting(int(shape["block_n"]), keys, least=64)}
+
+
+def invariant_block(spec: Spec) -> int:
+    """The keys of a block in all batch-invariant calls of these heads: as in their fastest prefill."""
+    if max(spec.dim, spec.v_dim) > 256:
+        return 32
+    has_two_warpgroups_with_room = spec.v_dim <= 128 < spec.dim <= 192
+    return 128 if has_two_warpgroups_with_room else 64
 
 
 def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:

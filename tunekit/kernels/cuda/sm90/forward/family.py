@@ -77,12 +77,7 @@ class CudaSm90(Family):
     def pinned(self, spec: Spec) -> Config:
         if not spec.batch_invariant:
             return {}
-        width = max(spec.dim, spec.v_dim)
-        return {
-            "block_n": 32 if width > 256 else 128 if spec.v_dim <= 128 < spec.dim <= 192 else 64,
-            "rescale": "lazy",
-            "sum_in_matmul": False,
-        }
+        return {"block_n": advice.invariant_block(spec), "rescale": "lazy", "sum_in_matmul": False}
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         yield from block_mask.violations(spec, int(config["block_n"]))
