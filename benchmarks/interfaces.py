@@ -26,7 +26,7 @@ import tunekit
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HEADS, LENGTHS = 16, (512, 1024, 1536, 2048, 2048, 2560, 3072, 3584)
 TOKENS, LONGEST = sum(LENGTHS), max(LENGTHS)
-ROUNDS, SECONDS_IN_A_TURN = 5, 0.015
+ROUNDS, SECONDS_IN_A_TURN = 5, 0.04
 
 Step = Callable[[], object]
 

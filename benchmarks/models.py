@@ -173,9 +173,9 @@ WORKLOADS: list[dict[str, Callable[[], Workload]]] = [
         "Llama generate, 12 tokens at new lengths": lambda: generation("other", prompts_of_new_lengths(), 12),
     },
     {
-        "fine-tuning T5-base, 16 x 512, padded": lambda: under_the_patch("t5", 16),
+        "fine-tuning T5-base, 32 x 512, padded": lambda: under_the_patch("t5", 32),
         "fine-tuning Swin-T, 128 images": lambda: under_the_patch("swin", 128),
-        "fine-tuning TransformerEncoder, 32 x 512, padded": lambda: under_the_patch("encoder", 32),
+        "fine-tuning TransformerEncoder, 64 x 512, padded": lambda: under_the_patch("encoder", 64),
     },
 ]
 

@@ -61,7 +61,7 @@ def _backward(plan: Plan, named: Named, gradients: Sequence[Tensor]) -> None:
 
 def _varlen_attn_forward(plan: Plan, named: Named) -> tuple[Tensor, ...]:
     q = named["query"]
-    return *_forward(plan, named, q), q.new_zeros(2, dtype=torch.uint64)
+    return *_forward(plan, named, q), q.new_empty(2, dtype=torch.uint64)  # the last is for dropout
 
 
 def _varlen_attn_backward(plan: Plan, named: Named) -> tuple[Tensor, ...]:

@@ -16,14 +16,19 @@ from tunekit.runtime.torch_private.sdpa_operator import math_backend, unpatched
 
 
 def with_a_copy_of_the_mask(settings: Settings, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *_: None) -> Tensor:
-    return _attend(settings, q, k, v, _copy(mask))
+    return _attend(settings, q, k, v, _copy(mask, torch.preserve_format))
 
 
-def like_the_math_backend(settings: Settings, *tensors: Tensor | None) -> Tensor:
-    copies = [_copy(tensor) for tensor in tensors if tensor is not None]
+def like_the_math_backend(
+    settings: Settings, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *_: None
+) -> Tensor:
+    """The copies also change layouts. A mask whose keys are not contiguous, as T5's, would be copied in each pass."""
+    copies = [_copy(tensor, torch.preserve_format) for tensor in (q, k, v)]
+    if mask is not None:
+        copies.append(_copy(mask, torch.contiguous_format))
     out = _attend(settings, *copies)
     if settings.dropout_p:  # the math back end cannot drop the kernel's weights again
-        return out.clone()
+        return out.clone(memory_format=torch.contiguous_format)
     return _TwiceDifferentiable.apply(settings, out, *copies)  # type: ignore[no-any-return]
 
 
@@ -33,11 +38,11 @@ def _attend(settings: Settings, *tensors: Tensor) -> Tensor:
     return run(*operands)  # type: ignore[no-any-return]
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def _copy(tensor: Tensor, layout: torch.memory_format) -> Tensor:
     """Expanded axes stay expanded, unless each element needs a gradient of its own."""
     if tensor.requires_grad or 0 not in tensor.stride():
-        return tensor.clone()
-    return without_expansion(tensor).clone().expand_as(tensor)
+        return tensor.clone(memory_format=layout)
+    return without_expansion(tensor).clone(memory_format=layout).expand_as(tensor)
 
 
 def without_expansion(tensor: Tensor) -> Tensor:
@@ -52,7 +57,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
     def forward(ctx: Any, settings: Settings, out: Tensor, *tensors: Tensor) -> Tensor:
         ctx.settings = settings
         ctx.save_for_backward(*tensors)
-        return out.clone()
+        return out.clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
