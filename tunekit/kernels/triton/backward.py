@@ -192,11 +192,14 @@ def _widths(spec: Spec) -> tuple[int, int]:
 def _default_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
     """The first that leaves registers for the scores beside dK and dV, and is sure to fit in shared memory."""
     columns = sum(_widths(problem.spec))
+    is_asynchronous = 90 <= target.capability < 120
+    # With mma.sync a matmul's operands lie in registers too, and so does a bias.
+    most_columns_for_64 = 128 if is_asynchronous or not problem.spec.additive else 0
     for kept, streamed, stages in _DEFAULT_TILES:
-        buffers = stages if 90 <= target.capability < 120 else max(1, stages - 1)  # an asynchronous matmul holds one
+        buffers = stages if is_asynchronous else max(1, stages - 1)  # an asynchronous matmul holds one
         stage = streamed * (2 * columns + kept * common.staged_bytes(problem.spec))
         shared = 2 * kept * columns + buffers * stage + 4 * kept * streamed + 4096
-        spills = kept * columns > common.REGISTERS_PER_SM // 2 or (streamed > 32 and columns > 128)
+        spills = kept * columns > common.REGISTERS_PER_SM // 2 or (streamed > 32 and columns > most_columns_for_64)
         if not spills and shared <= target.shared_per_block:
             break
     return kept, streamed, stages
