@@ -148,7 +148,8 @@ class Comparison:
 
         with self._lock:
             past = self._results.assignment(problem, self._target, 0, {}).past
-        assignment = replace(self._assignments[problem], past=past, incumbent=chosen and self._entry(problem, chosen))
+        incumbent = self._entry(problem, chosen) if chosen else None
+        assignment = replace(self._assignments[problem], past=past, incumbent=incumbent)
         Tuner(assignment, SearchSettings.of(), worker).run(assignment, keep, lambda: False)
         ranking = finals[-1].ranking
         ours = next((each for each in ranking if "incumbent" in each.roles), None) if chosen else finals[-1].baseline
