@@ -16,4 +16,8 @@ def flash_attention_takes(problem: Problem) -> bool:
 
 
 def default_beats_sdpa(problem: Problem, target: Target) -> bool:
-    return sdpa_lacks_cudnn(target) and not flash_attention_takes(problem)
+    p = problem
+    if not sdpa_lacks_cudnn(target) or flash_attention_takes(p):
+        return False
+    has_bias = p.spec.additive and min(p.mask_shape[1:3]) > 1
+    return not (p.backward and has_bias and max(p.dim, p.v_dim) <= 128)
