@@ -6,7 +6,7 @@ from tunekit.kernels.call import ALIGNMENT, ceil_div
 from tunekit.problem import SDPA_FEATURES, Problem
 
 _TILE_ROWS = 64
-_LEAST_SAVED_ELEMENTS = 2**25  # of K and V. Reading so many from L2 takes a little longer than a join
+_LEAST_SAVED_ELEMENTS = 24 * 2**20  # of K and V. Reading so many from L2 takes a little longer than a join
 
 
 def reach(

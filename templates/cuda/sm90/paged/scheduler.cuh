@@ -30,8 +30,7 @@ class Scheduler {
 
   DEVICE void run() {
 {% if shared_prefix %}
-    const bool prefix_last = p.prefix_last && blockIdx.x % 2;
-    if (!prefix_last) deal_prefix();
+    deal_prefix();
 {% endif %}
     shared.totals = Totals(p);
     __syncwarp();
@@ -42,9 +41,6 @@ class Scheduler {
       else if (SPLIT_KEYS && own.kind == Kind::split) deal_share(own.index);
       else if (!deal_tile(own.index)) break;
     }
-{% if shared_prefix %}
-    if (prefix_last) deal_prefix();
-{% endif %}
     announce({NO_MORE_TILES});
   }
 

@@ -8,7 +8,6 @@ from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Step, Struct, Workspace
 
-LAST = 0
 _MOST_SHARES = 64
 _SHARE_KEYS = 192  # starting a share, storing it and joining it takes about as long as this many keys
 
@@ -19,7 +18,6 @@ class PrefixWork(NamedTuple):
     prefix_keys: int
     prefix_row_tiles: int
     prefix_shares: int
-    prefix_last: int
     kept_rows: int  # where they start in the workspace, in floats
 
 
@@ -36,7 +34,7 @@ def prefix_work(variant: Variant, call: Call, work: Work, blocks: int, workspace
     shares = min(range(1, min(key_blocks, _MOST_SHARES) + 1), key=keys_of_a_thread_block, default=0)
     row_bytes = 4 * variant.constants["v_tile"] + 16
     kept = workspace.reserve(call.q_rows * call.heads * v_splits * (1 + shares) * row_bytes)
-    return PrefixWork(key_blocks * block_n, row_tiles, shares, LAST, kept.offset // 4)
+    return PrefixWork(key_blocks * block_n, row_tiles, shares, kept.offset // 4)
 
 
 def join(variant: Variant, call: Call, struct: Struct) -> Step:
