@@ -181,7 +181,7 @@ def _sizes(dice: Dice, region: Region, group: int, width: int, most_work: int) -
 
 def _benchmark_rows() -> Iterator[Shape]:
     """What each row poses to the table. The rows of users' functions borrow plain entries."""
-    for file in ("shapes", "train", "masks", "biases", "serve", "latent"):
+    for file in ("shapes", "train", "masks", "biases", "serve", "latent", "prefix"):
         with warnings.catch_warnings(action="ignore"):  # of columns that only the benchmarks read
             rows = read_shapes(BENCHMARKS / f"{file}.csv")
         for row in rows:
