@@ -322,7 +322,7 @@ def halved_with_a_whole_gradient(s):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_function_with_a_derivative_of_its_own_trains_by_torch(kernel_server, function, compiled):
     def reason(q, k, v):
-        call = entry._translated(entry.Arguments(q, k, v, lambda s, b, h, i, j: function(s)))
+        call = entry._translated(entry.FlexCall(q, k, v, lambda s, b, h, i, j: function(s)))
         return q + 1, call if isinstance(call, str) else ""
 
     torch.compiler.reset()

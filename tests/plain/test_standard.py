@@ -19,7 +19,7 @@ from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 from tunekit.tuning.search.standard_search import select_standard
-from tunekit.tuning.workers.card import Card
+from tunekit.tuning.workers.card import SharedCard
 
 SEARCH = ["search", "--shapes", "standard", "--dim", "112", "--backward"]
 shipped = functools.cache(lambda: load_table("shipped"))
@@ -160,7 +160,7 @@ def test_bad_flags_are_refused(card, capsys, flags, cause):
 
 
 def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
-    card, events = Card(None), []
+    card, events = SharedCard(None), []
 
     def enter(section, name):
         with section():

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from tunekit.problem import Spec
 
-Value = TypeVar("Value")
+_Setting = TypeVar("_Setting")
 
 HEIRS = {"cuda_sm90": ("cuda_sm90_paged",)}  # the further families that a search space of this name is for
 # The knobs of the other kernel, which never had an effect on this one.
@@ -15,13 +15,13 @@ _FOREIGN_KNOBS = {
 }
 
 
-def migrated(family: str, config: Mapping[str, Value], spec: Spec) -> tuple[str, Mapping[str, Value]]:
+def migrated(family: str, config: Mapping[str, _Setting], spec: Spec) -> tuple[str, Mapping[str, _Setting]]:
     """Today's family and config for a stored one of this spec. Today's own come back as they are."""
     if family == "cuda_sm90" and spec.paged:
         family = "cuda_sm90_paged"
     return family, without_foreign_knobs(family, config)
 
 
-def without_foreign_knobs(family: str, knobs: Mapping[str, Value]) -> Mapping[str, Value]:
+def without_foreign_knobs(family: str, knobs: Mapping[str, _Setting]) -> Mapping[str, _Setting]:
     foreign = _FOREIGN_KNOBS.get(family, ())
     return {name: value for name, value in knobs.items() if name not in foreign}

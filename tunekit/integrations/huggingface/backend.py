@@ -12,7 +12,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.integrations.huggingface.batching import attend_batched, keep_for_batching
 from tunekit.integrations.huggingface.documents import check_chunks, has_documents, within_documents, within_positions
-from tunekit.integrations.huggingface.masks import Arguments, arguments_of, as_tensor, make_mask
+from tunekit.integrations.huggingface.masks import Keywords, arguments_of, as_tensor, make_mask
 from tunekit.runtime.attention import attention, attention_varlen, traced_or_served
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
@@ -94,7 +94,7 @@ def attention_forward(
             raise TunekitError(f'attn_implementation="{NAME}" does not support {name}: use "eager"')
     sinks = s_aux if sinks is None else sinks
     sinks_by_token = sinks is not None and sinks.numel() != query.shape[1]  # kernels take one for each head
-    common: Arguments = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
+    common: Keywords = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
     if sinks is not None and not sinks_by_token:
         common["sinks"] = sinks.reshape(-1)
     plain_scores = position_bias is None and not sinks_by_token
@@ -136,7 +136,7 @@ def _batched_forward(module: torch.nn.Module, *args: Any, **kwargs: Any) -> tupl
     return attention_forward(module, *args, **kwargs)
 
 
-def _without_mask(module: torch.nn.Module, is_causal: bool | None, queries: int, keys: int) -> Arguments:
+def _without_mask(module: torch.nn.Module, is_causal: bool | None, queries: int, keys: int) -> Keywords:
     """`make_mask` never leaves out a causal mask, but callers of a single layer do, and count on the layer's flag."""
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False) and _has_fused_attention(type(module).__module__)
@@ -154,14 +154,14 @@ def _has_fused_attention(module_name: str) -> bool:
     return not models or any(model._supports_sdpa or model._supports_attention_backend for model in models)
 
 
-def _packed(query: Tensor, key: Tensor, value: Tensor, arguments: Arguments) -> Tensor:
+def _packed(query: Tensor, key: Tensor, value: Tensor, arguments: Keywords) -> Tensor:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     offsets, longest = arguments.pop("offsets"), arguments.pop("longest")
     out: Tensor = attention_varlen(q, k, v, *offsets, *longest, **arguments)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[1:]).contiguous()
 
 
-def _with_plan(query: Tensor, key: Tensor, value: Tensor, plan: Tensor, arguments: Arguments) -> Any:
+def _with_plan(query: Tensor, key: Tensor, value: Tensor, plan: Tensor, arguments: Keywords) -> Any:
     mask, sinks = arguments.pop("attn_mask"), arguments.pop("sinks", None)
     operands = Operands(query, key, value, mask, sinks=sinks, mask_plan=plan)
     return traced_or_served(operands, Settings(enable_gqa=True, **arguments))

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
-from tunekit.integrations.huggingface.masks import Arguments, LazyMask, as_packed, as_tensor, full_mask
+from tunekit.integrations.huggingface.masks import Keywords, LazyMask, as_packed, as_tensor, full_mask
 from tunekit.runtime.eligibility import may_read_on_host
 
 _PACKABLE = {"is_causal", "window_size", "offsets", "longest"}
 
 
 def has_documents(
-    module: torch.nn.Module, query: Tensor, key: Tensor, arguments: Arguments, others: dict[str, Any]
+    module: torch.nn.Module, query: Tensor, key: Tensor, arguments: Keywords, others: dict[str, Any]
 ) -> bool:
     """Whether there are offsets, and they count this layer's rows.
 
@@ -44,8 +44,8 @@ def check_chunks(module: torch.nn.Module, keys: int, others: dict[str, Any]) -> 
 
 
 def within_documents(
-    query: Tensor, key: Tensor, mask: Tensor | None, arguments: Arguments, others: dict[str, Any], may_pack: bool
-) -> Arguments:
+    query: Tensor, key: Tensor, mask: Tensor | None, arguments: Keywords, others: dict[str, Any], may_pack: bool
+) -> Keywords:
     """`arguments`, which stand for `mask`, changed so that each query sees only its own document."""
     q_offsets, k_offsets = (others[name].to(query.device) for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
     if may_pack and _PACKABLE.issuperset(arguments) and query.shape[2] == key.shape[2]:
@@ -59,7 +59,7 @@ def within_documents(
     return full_mask(given & same) if given.dtype == torch.bool else {"attn_mask": torch.where(same, given, -math.inf)}
 
 
-def within_positions(query: Tensor, mask: Tensor | None, arguments: Arguments, positions: Any) -> Arguments:
+def within_positions(query: Tensor, mask: Tensor | None, arguments: Keywords, positions: Any) -> Keywords:
     """`arguments`, packed if the positions of one causal row restart. transformers looks only with no cache.
 
     A compiled graph cannot look, and a full mask in case they do would slow every ordinary row.

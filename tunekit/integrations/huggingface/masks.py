@@ -18,7 +18,7 @@ from tunekit.runtime.eligibility import may_read_on_host
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 
 # Those of `attention`, with "mask_plan" beside a full mask; or `attention_varlen`'s pairs "offsets" and "longest".
-Arguments = dict[str, Any]
+Keywords = dict[str, Any]
 aten = torch.ops.aten
 torch.compiler.allow_in_graph(torch_private.write_count)
 
@@ -26,14 +26,14 @@ torch.compiler.allow_in_graph(torch_private.write_count)
 class LazyMask(Tensor):
     """Eager attention's mask, with no memory until an operator reads it."""
 
-    arguments: Arguments
+    arguments: Keywords
     write: Callable[[], Tensor]
     written: Tensor | None
-    by_positions: Arguments | None = None  # `arguments` within the documents that the first layer has found
+    by_positions: Keywords | None = None  # `arguments` within the documents that the first layer has found
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
-    def of(shape: Any, dtype: torch.dtype, device: Any, arguments: Arguments, write: Callable[[], Tensor]) -> Tensor:
+    def of(shape: Any, dtype: torch.dtype, device: Any, arguments: Keywords, write: Callable[[], Tensor]) -> Tensor:
         mask: LazyMask = torch_private.tensor_without_memory(LazyMask, shape, dtype, device)
         mask.arguments, mask.write, mask.written = arguments, write, None
         return mask
@@ -62,7 +62,7 @@ class LazyMask(Tensor):
 _COPIES = (aten._to_copy.default, aten.clone.default, aten.detach.default)
 
 
-class Rule(NamedTuple):
+class MaskRule(NamedTuple):
     """What a mask function of transformers says, apart from padding."""
 
     causal: bool
@@ -110,7 +110,7 @@ def _needs_boolean_mask(config_name: str) -> bool:
     return config_name == "Gemma4AudioConfig" and bool(sys.modules["transformers"].Gemma4AudioModel._supports_sdpa)
 
 
-def full_mask(visible: Tensor) -> Arguments:
+def full_mask(visible: Tensor) -> Keywords:
     """In a compiled graph, with its plan: there that is one fused pass, which spares each layer its own."""
     if not torch.compiler.is_dynamo_compiling() or _is_exporting():
         return {"attn_mask": visible}
@@ -128,7 +128,7 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
-def arguments_of(mask: Tensor, query: Tensor, key: Tensor) -> Arguments:
+def arguments_of(mask: Tensor, query: Tensor, key: Tensor) -> Keywords:
     """What the mask stands for, unless the model has changed it or uses it with other sizes: then the mask itself."""
     fits = tuple(mask.shape) == (query.shape[0], 1, query.shape[2], key.shape[2])
     if isinstance(mask, LazyMask):
@@ -150,22 +150,22 @@ def as_tensor(mask: Tensor) -> Tensor:
     return mask.dense() if isinstance(mask, LazyMask) else mask
 
 
-def _window_by_request(request: dict[str, Any]) -> Rule | None:
+def _window_by_request(request: dict[str, Any]) -> MaskRule | None:
     """torch.compile cannot look into a closure. But transformers allows a skip only where it has added no overlay."""
     size, config = request.get("local_size"), request.get("config")
     if size is None or size != getattr(config, "sliding_window", None):
         return None
     if request.get("allow_is_bidirectional_skip"):
-        return Rule(False, (size, size))
+        return MaskRule(False, (size, size))
     if request.get("allow_is_causal_skip") and size != getattr(config, "attention_chunk_size", None):
-        return Rule(True, (size - 1, 0))
+        return MaskRule(True, (size - 1, 0))
     return None
 
 
-def _rule_of(function: Any, request: dict[str, Any], masks: Any) -> Rule | None:
+def _rule_of(function: Any, request: dict[str, Any], masks: Any) -> MaskRule | None:
     """Reads the closures that transformers composes. Any that is not known here gives None."""
     if function is masks.causal_mask_function or function is masks.bidirectional_mask_function:
-        return Rule(causal=function is masks.causal_mask_function)
+        return MaskRule(causal=function is masks.causal_mask_function)
     if torch.compiler.is_dynamo_compiling():
         return _window_by_request(request)
     maker, captured = _closure(function, masks)
@@ -174,9 +174,9 @@ def _rule_of(function: Any, request: dict[str, Any], masks: Any) -> Rule | None:
     first, second = captured["mask_functions"]
     (first_maker, in_first), (second_maker, in_second) = _closure(first, masks), _closure(second, masks)
     if first_maker == "sliding_window_overlay" and second is masks.causal_mask_function:
-        return Rule(True, (in_first["sliding_window"] - 1, 0)) if in_first["sliding_window"] > 0 else None
+        return MaskRule(True, (in_first["sliding_window"] - 1, 0)) if in_first["sliding_window"] > 0 else None
     if first_maker == "sliding_window_bidirectional_overlay" and second is masks.bidirectional_mask_function:
-        return Rule(False, (in_first["sliding_window"],) * 2) if in_first["sliding_window"] >= 0 else None
+        return MaskRule(False, (in_first["sliding_window"],) * 2) if in_first["sliding_window"] >= 0 else None
     if second_maker != "packed_sequence_mask_function":
         return None
     if first_maker == "remap_positions_for_packed_sequence":  # it leaves distances within a document as they are
@@ -195,7 +195,7 @@ def _closure(function: Any, masks: Any) -> tuple[str | None, dict[str, Any]]:
     return function.__qualname__.partition(".")[0], dict(zip(function.__code__.co_freevars, values, strict=True))
 
 
-def _arguments(rule: Rule, request: dict[str, Any]) -> Arguments | None:
+def _arguments(rule: MaskRule, request: dict[str, Any]) -> Keywords | None:
     """None where only a full mask says it."""
     batch, queries, keys = request["batch_size"], request["q_length"], request["kv_length"]
     device, padding = request.get("device", "cpu"), request.get("attention_mask")
@@ -205,7 +205,7 @@ def _arguments(rule: Rule, request: dict[str, Any]) -> Arguments | None:
     if isinstance(first_key, Tensor) or (padding is not None and (padding.ndim != 2 or padding.shape[0] != batch)):
         return None
 
-    arguments: Arguments = {}
+    arguments: Keywords = {}
     if rule.window is not None and not (rule.window[0] >= keys - 1 and rule.window[0] >= queries - 1):
         arguments["window_size"] = rule.window
     if rule.causal and queries > 1:
@@ -247,7 +247,7 @@ def _all_real(real: Tensor, in_use: Tensor | int) -> bool:
     return bool(real.all())
 
 
-def as_packed(arguments: Arguments, documents: Tensor) -> Arguments | None:
+def as_packed(arguments: Keywords, documents: Tensor) -> Keywords | None:
     """The batch's rows, end to end, as one packed tensor."""
     steps = documents.diff(prepend=documents[:, :1] - 1).cpu()
     if (steps < 0).any():  # a document may then come in several pieces

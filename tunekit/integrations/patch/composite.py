@@ -20,7 +20,7 @@ from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import in_dispatch_mode, sdpa_operator
-from tunekit.runtime.torch_private.sdpa_leaves import CUDNN, EFFICIENT, Strides, dense_strides
+from tunekit.runtime.torch_private.sdpa_leaves import CUDNN, EFFICIENT, TensorStrides, strides_in_order
 from tunekit.runtime.torch_private.sdpa_operator import COMPOSITE, UNPATCHED, Override, backend_switches, unpatched
 
 UNCLEAR = "SDPA's back ends differ on these arguments"
@@ -108,15 +108,15 @@ def _saving_like_sdpa(run: routes.Run, backend: SDPBackend, mask: Tensor | None,
     return run
 
 
-def _run_and_lay_out(run: Callable[..., Tensor], strides: Strides, *tensors: Tensor) -> Tensor:
+def _run_and_lay_out(run: Callable[..., Tensor], strides: TensorStrides, *tensors: Tensor) -> Tensor:
     return with_strides(run(*tensors), strides)
 
 
-def _strides_of_sdpa(backend: SDPBackend, q: Tensor, out: Tensor) -> Strides:
+def _strides_of_sdpa(backend: SDPBackend, q: Tensor, out: Tensor) -> TensorStrides:
     """Callers view the output as SDPA lays it out. Ours stay along the axes of size 1, where no view can tell."""
     dim = out.shape[-1]
     if backend == SDPBackend.MATH or q.shape[:-1] != out.shape[:-1]:
-        strides = dense_strides(out.shape, range(out.ndim))
+        strides = strides_in_order(out.shape, range(out.ndim))
     elif backend == SDPBackend.EFFICIENT_ATTENTION:
         strides = EFFICIENT.out_strides(q, dim)
     elif q.is_cuda and dim % 8:  # the flash back end pads the head, and returns a slice

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from tunekit.integrations.patch.cards import OTHER_CARD, is_known_to_gain
 from tunekit.runtime.flex.entry import by_kernel_or, count_for_torch
-from tunekit.runtime.flex.fallback import Arguments
+from tunekit.runtime.flex.fallback import FlexCall
 from tunekit.runtime.torch_private import flex_function
 
 _is_known_to_gain = torch.compiler.assume_constant_result(is_known_to_gain)
 
 
 def attend(*given: Any) -> Any:
-    """Takes the fields of `Arguments`."""
-    arguments = Arguments(*given)
+    """Takes the fields of `FlexCall`."""
+    arguments = FlexCall(*given)
     if _is_exporting():  # an exported program must run without tunekit
         return _by_the_original(arguments)
     if cause := _why_kept(*arguments[:3]):
@@ -39,5 +39,5 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _by_the_original(arguments: Arguments) -> Any:
+def _by_the_original(arguments: FlexCall) -> Any:
     return flex_function.original(*arguments[:-1], return_aux=arguments.return_aux)

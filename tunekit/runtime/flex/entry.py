@@ -15,7 +15,7 @@ from tunekit.runtime.dispatch import count_backward_pass, explanation_of, route_
 from tunekit.runtime.eligibility import needs_gradients, why_only_pytorch_can
 from tunekit.runtime.explanation import Explanation, by_pytorch, tally_of
 from tunekit.runtime.flex.block_mask import block_size, list_operands, mask_function, why_not_these_blocks
-from tunekit.runtime.flex.fallback import Arguments, by_torch
+from tunekit.runtime.flex.fallback import FlexCall, by_torch
 from tunekit.runtime.flex.functions import traced_functions
 from tunekit.runtime.flex.trace import UntranslatableError
 from tunekit.runtime.inputs.invariance import refuse_if_invariant
@@ -45,13 +45,13 @@ def flex_attention(
     It needs no `torch.compile`, and works inside it. The numbers and tensors that the functions capture may change
     from call to call, and compile nothing. What no kernel serves goes to torch's own function; `explain` says why.
     """
-    arguments = Arguments(
+    arguments = FlexCall(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux
     )
     return by_kernel_or(by_torch, arguments)
 
 
-def by_kernel_or(otherwise: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+def by_kernel_or(otherwise: Callable[[FlexCall], Any], arguments: FlexCall) -> Any:
     call = _translated(arguments)
     if isinstance(call, str):
         return count_for_torch(call, otherwise, arguments)
@@ -68,7 +68,7 @@ def by_kernel_or(otherwise: Callable[[Arguments], Any], arguments: Arguments) ->
     return arguments.result(*run(*operands))
 
 
-def count_for_torch(reason: str, attend: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+def count_for_torch(reason: str, attend: Callable[[FlexCall], Any], arguments: FlexCall) -> Any:
     """Makes a call that no kernel serves. In a compiled graph it is counted once, when it is traced."""
     _count(reason)
     result = attend(arguments)
@@ -84,7 +84,7 @@ def _count(reason: str) -> None:
 
 
 def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
-    call = _translated(Arguments(*args, **kwargs))
+    call = _translated(FlexCall(*args, **kwargs))
     if isinstance(call, str):
         return by_pytorch(call)
     explanation = explanation_of(*call)
@@ -92,7 +92,7 @@ def explain_flex(*args: Any, **kwargs: Any) -> Explanation:
     return explanation._replace(reason="; ".join([explanation.reason, *digests]))
 
 
-def _translated(arguments: Arguments) -> tuple[Operands, Settings] | str:
+def _translated(arguments: FlexCall) -> tuple[Operands, Settings] | str:
     """The call as kernels take it, or else why it is torch's. The LSE is always asked for, which rules SDPA out."""
     q, k, v, score_mod, block_mask, scale, enable_gqa = arguments[:7]
     if reason := _why_not_these_tensors(q, k, v, enable_gqa) or why_not_these_blocks(block_mask, q, k):

@@ -24,7 +24,7 @@ _LOWEST = -(2.0**126)  # stays finite in base 2
 _LSE_ERROR = 2.0**-21  # relative, from its way through base 2
 
 
-class Arguments(NamedTuple):
+class FlexCall(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -43,7 +43,7 @@ class Arguments(NamedTuple):
         return (out, lse) if self.return_lse else out
 
 
-def by_torch(arguments: Arguments) -> Any:
+def by_torch(arguments: FlexCall) -> Any:
     score_mod, aux = arguments.score_mod, arguments.return_aux
     if score_mod is None or not _can_be_guarded(arguments):
         return _attend(arguments)
@@ -58,7 +58,7 @@ def by_torch(arguments: Arguments) -> Any:
     return arguments.result(out, lse, max_scores)
 
 
-def _can_be_guarded(arguments: Arguments) -> bool:
+def _can_be_guarded(arguments: FlexCall) -> bool:
     """Faulty arguments get torch's own error. Its compiled kernels for the CPU give no LSE."""
     if not all(isinstance(tensor, Tensor) and tensor.dtype != torch.float64 for tensor in arguments[:3]):
         return False
@@ -87,7 +87,7 @@ def _shifted(score_mod: ScoreMod, shift: Tensor) -> ScoreMod:
     return shifted
 
 
-def _attend(arguments: Arguments) -> Any:
+def _attend(arguments: FlexCall) -> Any:
     on_gpu = isinstance(arguments.query, Tensor) and arguments.query.is_cuda
     function = _compiled() if on_gpu and not is_dynamo_compiling() else flex_function.original
     return function(*arguments[:-1], return_aux=arguments.return_aux)

@@ -11,10 +11,10 @@ from typing import Any
 from tunekit.kernels.functions.program import KINDS
 from tunekit.runtime.flex.trace import (
     COMPARISONS,
-    Part,
+    PartlyIndexed,
+    Symbol,
     Trace,
     UntranslatableError,
-    Value,
     as_tuple,
     kind_of,
     kind_of_dtype,
@@ -23,23 +23,23 @@ from tunekit.runtime.flex.trace import (
 _OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "sqrt", "erf")
 
 
-def _plain(operation: str, least: str = "bool") -> Callable[..., Value]:
+def _plain(operation: str, least: str = "bool") -> Callable[..., Symbol]:
     return lambda t, *operands: t.apply(operation, *operands, least=least)
 
 
-def _logical(operation: str) -> Callable[..., Value]:
+def _logical(operation: str) -> Callable[..., Symbol]:
     return lambda t, *operands: t.apply(operation, *[t.cast(operand, "bool") for operand in operands])
 
 
-def _rounding(operation: str) -> Callable[..., Value]:
+def _rounding(operation: str) -> Callable[..., Symbol]:
     return lambda t, x: t.apply(operation, x) if x.kind == "float" else x
 
 
-def _of_bools_or_numbers(of_bools: str, of_numbers: str) -> Callable[..., Value]:
+def _of_bools_or_numbers(of_bools: str, of_numbers: str) -> Callable[..., Symbol]:
     return lambda t, x, y: t.apply(of_bools if kind_of(x) == kind_of(y) == "bool" else of_numbers, x, y)
 
 
-def _div(t: Trace, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+def _div(t: Trace, x: Any, y: Any, rounding_mode: str | None = None) -> Symbol:
     whole = "float" not in (kind_of(x), kind_of(y))
     if rounding_mode is not None and whole:
         return t.apply(f"{rounding_mode}_divide", x, y, least="int")
@@ -49,13 +49,13 @@ def _div(t: Trace, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     return quotient if rounding_mode is None else t.apply(rounding_mode, quotient)
 
 
-def _remainder(t: Trace, x: Any, y: Any, rounding_mode: str = "floor") -> Value:
+def _remainder(t: Trace, x: Any, y: Any, rounding_mode: str = "floor") -> Symbol:
     if "float" in (kind_of(x), kind_of(y)):
         raise UntranslatableError("a remainder of floats")
     return t.apply("sub", x, t.apply("mul", _div(t, x, y, rounding_mode), y))
 
 
-def _pow(t: Trace, x: Any, y: Any) -> Value:
+def _pow(t: Trace, x: Any, y: Any) -> Symbol:
     """A whole exponent is multiplied out, so it is part of the program."""
     if isinstance(x, (int, float)) and x > 0 and "float" in (kind_of(x), kind_of(y)):
         return t.apply("exp2", t.apply("mul", y, t.apply("log2", x, least="float")))
@@ -71,7 +71,7 @@ def _pow(t: Trace, x: Any, y: Any) -> Value:
     raise UntranslatableError("pow with these operands")
 
 
-def _where(t: Trace, condition: Any, x: Any, y: Any) -> Value:
+def _where(t: Trace, condition: Any, x: Any, y: Any) -> Symbol:
     kind = KINDS[max(KINDS.index(kind_of(x)), KINDS.index(kind_of(y)))]
     return t.step(kind, "where", t.cast(condition, "bool").place, t.cast(x, kind).place, t.cast(y, kind).place)
 
@@ -81,21 +81,21 @@ def _clamp(t: Trace, x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else _where(t, t.apply("gt", x, max), max, x)
 
 
-def _full(t: Trace, like: Value, number: Any, dtype: Any = None) -> Value:
+def _full(t: Trace, like: Symbol, number: Any, dtype: Any = None) -> Symbol:
     return t.cast(number, like.kind if dtype is None else kind_of_dtype(dtype))
 
 
-def _new_full(t: Trace, like: Value, size: Any, number: Any, dtype: Any = None, device: Any = None) -> Value:
+def _new_full(t: Trace, like: Symbol, size: Any, number: Any, dtype: Any = None, device: Any = None) -> Symbol:
     if len(size):
         raise UntranslatableError("a new tensor with axes")
     return _full(t, like, number, dtype)
 
 
-def _softplus(t: Trace, x: Any) -> Value:
+def _softplus(t: Trace, x: Any) -> Symbol:
     return _where(t, t.apply("gt", x, 20), x, t.apply("log", t.apply("add", t.apply("exp", x, least="float"), 1)))
 
 
-def _gelu(t: Trace, x: Any, approximate: str = "none") -> Value:
+def _gelu(t: Trace, x: Any, approximate: str = "none") -> Symbol:
     x = t.cast(x, "float")
     if approximate == "none":
         odd = t.apply("erf", x * math.sqrt(0.5))
@@ -165,10 +165,10 @@ def _reflected(name: str) -> Callable[..., Any]:
 
 
 for _name in OPERATIONS:
-    setattr(Value, _name, _method("where_method" if _name == "where" else _name))
+    setattr(Symbol, _name, _method("where_method" if _name == "where" else _name))
 for _name in (*_BINARY_OPERATORS, *COMPARISONS, "neg", "abs", "invert"):
-    setattr(Value, f"__{_name}__", _method(_name))
+    setattr(Symbol, f"__{_name}__", _method(_name))
 for _name in COMPARISONS:
-    setattr(Part, f"__{_name}__", _method(_name))
+    setattr(PartlyIndexed, f"__{_name}__", _method(_name))
 for _name in _BINARY_OPERATORS:
-    setattr(Value, f"__r{_name}__", _reflected(_name))
+    setattr(Symbol, f"__r{_name}__", _reflected(_name))

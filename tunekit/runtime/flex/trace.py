@@ -54,7 +54,7 @@ class Trace:
         self.learns = False  # whether loads from the tensors that need gradients are marked
         self.arguments = [self.step("float" if name == "score" else "int", name) for name in ARGUMENTS]
 
-    def through(self, function: Callable[..., Any], arguments: list["Value"], kind: str) -> Traced:
+    def through(self, function: Callable[..., Any], arguments: list["Symbol"], kind: str) -> Traced:
         applied_before = functions_applied()
         try:
             if torch.compiler.is_dynamo_compiling():
@@ -68,24 +68,24 @@ class Trace:
         own_derivative = self.gradients_were_off or applied_any_since(applied_before, self.tensors)
         return Traced("\n".join(self.lines), tuple(self.numbers), tuple(self.tensors), own_derivative)
 
-    def step(self, kind: str, operation: str, *operands: int) -> "Value":
+    def step(self, kind: str, operation: str, *operands: int) -> "Symbol":
         self.lines.append(" ".join([kind, operation, *[str(operand) for operand in operands]]))
-        return Value(self, len(self.lines) - 1, kind)
+        return Symbol(self, len(self.lines) - 1, kind)
 
-    def apply(self, operation: str, *operands: Any, least: str = "bool") -> "Value":
+    def apply(self, operation: str, *operands: Any, least: str = "bool") -> "Symbol":
         """On the operands in their common kind, which is at least `least`."""
         kind = KINDS[max([KINDS.index(kind) for kind in (least, *[kind_of(operand) for operand in operands])])]
         places = [self.cast(operand, kind).place for operand in operands]
         return self.step("bool" if operation in COMPARISONS else kind, operation, *places)
 
-    def cast(self, operand: Any, kind: str) -> "Value":
+    def cast(self, operand: Any, kind: str) -> "Symbol":
         if kind == "float" and isinstance(operand, (int, float)):  # so that a factor of 1 and one of 0.5 trace alike
             return self.number(operand, kind)
         value = self.value(operand)
         return value if value.kind == kind else self.step(kind, "cast", value.place)
 
-    def value(self, operand: Any) -> "Value":
-        if isinstance(operand, Value):
+    def value(self, operand: Any) -> "Symbol":
+        if isinstance(operand, Symbol):
             return operand
         kind = kind_of(operand)
         if not isinstance(operand, Tensor):
@@ -96,18 +96,18 @@ class Trace:
             return self.value(operand.item())
         return self.load(operand, ())
 
-    def number(self, number: Any, kind: str) -> "Value":
+    def number(self, number: Any, kind: str) -> "Symbol":
         if kind == "int" and not -_INT_LIMIT <= number < _INT_LIMIT:
             raise UntranslatableError("a whole number beyond 32 bits")
         self.numbers.append(int(number) if isinstance(number, bool) else number)
         return self.step(kind, "number", len(self.numbers) - 1)
 
-    def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Value | Part":
+    def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Symbol | PartlyIndexed":
         if len(indices) > tensor.ndim:
             raise UntranslatableError(f"{len(indices)} indices into a tensor of {tensor.ndim} axes")
-        return self.load(tensor, indices) if len(indices) == tensor.ndim else Part(self, tensor, indices)
+        return self.load(tensor, indices) if len(indices) == tensor.ndim else PartlyIndexed(self, tensor, indices)
 
-    def load(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Value":
+    def load(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Symbol":
         kind = kind_of(tensor)
         is_elsewhere = self.device is not None and tensor.device != self.device
         if is_elsewhere or tensor.numel() == 0 or type(tensor) not in (Tensor, torch.nn.Parameter):
@@ -129,7 +129,7 @@ class Trace:
         element = self.step(kind, _ELEMENT_NAMES[tensor.dtype], offset.place, slot)
         return self._learned(element, offset, slot) if self.learns and tensor.requires_grad else element
 
-    def _learned(self, element: "Value", offset: "Value", slot: int) -> "Value":
+    def _learned(self, element: "Symbol", offset: "Symbol", slot: int) -> "Symbol":
         start = sum([earlier.numel() for earlier in self.tensors[:slot] if earlier.requires_grad])
         place, end = self.apply("add", offset, start), self.number(start + self.tensors[slot].numel(), "int")
         return self.step("float", LEARNED, element.place, place.place, end.place)
@@ -142,10 +142,10 @@ class Trace:
             raise UntranslatableError(f"{name} with these arguments")
         if not torch.is_grad_enabled():
             self.gradients_were_off = True
-        if name in COMPARISONS and isinstance(args[0], Part):
-            return Row([self.operations[name](self, element, *args[1:]) for element in args[0].elements()])
-        if name in COMPARISONS and isinstance(args[-1], Part):
-            return Row([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
+        if name in COMPARISONS and isinstance(args[0], PartlyIndexed):
+            return ComparedRow([self.operations[name](self, element, *args[1:]) for element in args[0].elements()])
+        if name in COMPARISONS and isinstance(args[-1], PartlyIndexed):
+            return ComparedRow([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
         return self.operations[name](self, *args, **kwargs)
 
 
@@ -163,13 +163,15 @@ def _offset_kind(tensor: Tensor) -> str:
 
 
 def kind_of(operand: Any) -> str:
-    if isinstance(operand, Value):
+    if isinstance(operand, Symbol):
         return operand.kind
     if isinstance(operand, Tensor):
         return kind_of_dtype(operand.dtype)
     if isinstance(operand, (bool, int, float)):
         return "bool" if isinstance(operand, bool) else "int" if isinstance(operand, int) else "float"
-    raise UntranslatableError("part of a tensor" if isinstance(operand, Part) else f"a {type(operand).__name__}")
+    raise UntranslatableError(
+        "part of a tensor" if isinstance(operand, PartlyIndexed) else f"a {type(operand).__name__}"
+    )
 
 
 def kind_of_dtype(dtype: Any) -> str:
@@ -178,7 +180,7 @@ def kind_of_dtype(dtype: Any) -> str:
     return ELEMENTS[_ELEMENT_NAMES[dtype]]
 
 
-class Value:
+class Symbol:
     """Stands for a tensor of one element. operations.py adds its methods and operators."""
 
     def __init__(self, trace: Trace, place: int, kind: str) -> None:
@@ -205,12 +207,12 @@ class Value:
 
 
 class _ValuesFirst(torch.overrides.TorchFunctionMode):
-    """Without a mode, Dynamo asks no `Value` what it means as a tensor's index."""
+    """Without a mode, Dynamo asks no `Symbol` what it means as a tensor's index."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if _trace_among(args, kwargs or {}) is None:
             return function(*args, **(kwargs or {}))
-        return Value.__torch_function__(function, types, args, kwargs)
+        return Symbol.__torch_function__(function, types, args, kwargs)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -231,42 +233,42 @@ def _takes(operation: Callable[..., Any], arguments: int, keywords: tuple[str, .
 def _trace_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | None:
     for argument in (*args, *kwargs.values()):
         for each in argument if isinstance(argument, (tuple, list)) else (argument,):
-            if isinstance(each, Value):
+            if isinstance(each, Symbol):
                 return each.trace
     return None
 
 
-class Part:
+class PartlyIndexed:
     """A tensor with some of its indices given, as `table[h]` in `table[h][j]`."""
 
     def __init__(self, trace: Trace, tensor: Tensor, indices: tuple[Any, ...]) -> None:
         self.trace, self.tensor, self.indices = trace, tensor, indices
 
-    def __getitem__(self, indices: Any) -> "Value | Part":
+    def __getitem__(self, indices: Any) -> "Symbol | PartlyIndexed":
         return self.trace.index(self.tensor, self.indices + as_tuple(indices))
 
-    def elements(self) -> list[Value]:
+    def elements(self) -> list[Symbol]:
         if len(self.indices) != self.tensor.ndim - 1 or not 0 < self.tensor.shape[-1] <= _LONGEST_ROW:
             raise UntranslatableError(f"part of a tensor, other than a row of up to {_LONGEST_ROW} elements")
         return [self.trace.load(self.tensor, (*self.indices, place)) for place in range(self.tensor.shape[-1])]
 
 
-class Row:
+class ComparedRow:
     """A row of a tensor after a comparison, as in `(chosen[h, i] == j.unsqueeze(-1)).any(-1)`."""
 
-    def __init__(self, values: list[Value]) -> None:
+    def __init__(self, values: list[Symbol]) -> None:
         self.values = values
 
     def __bool__(self) -> bool:
         raise UntranslatableError("a branch on a tensor's value")
 
-    def any(self, dim: int = -1) -> Value:
+    def any(self, dim: int = -1) -> Symbol:
         return self._joined("or", dim)
 
-    def all(self, dim: int = -1) -> Value:
+    def all(self, dim: int = -1) -> Symbol:
         return self._joined("and", dim)
 
-    def _joined(self, operation: str, dim: int) -> Value:
+    def _joined(self, operation: str, dim: int) -> Symbol:
         if dim not in (0, -1):
             raise UntranslatableError(f"axis {dim} of a row")
         result = self.values[0]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-Strides = tuple[int, ...]
+TensorStrides = tuple[int, ...]
 
 _MARK = 28  # a storage offset that PyTorch's own results never have, and that keeps them aligned to 16 bytes
 
@@ -59,13 +59,13 @@ class Leaf(ABC):
         """Whether `is_causal` means what it does to SDPA."""
         return True
 
-    def out_strides(self, q: Tensor, v_dim: int) -> Strides:
+    def out_strides(self, q: Tensor, v_dim: int) -> TensorStrides:
         if v_dim == q.shape[-1]:
             return torch.empty_like(q).stride()
         outermost_first = sorted(range(q.ndim), key=q.stride, reverse=True)
-        return dense_strides((*q.shape[:-1], v_dim), outermost_first)
+        return strides_in_order((*q.shape[:-1], v_dim), outermost_first)
 
-    def gradient_strides(self, tensor: Tensor) -> Strides:
+    def gradient_strides(self, tensor: Tensor) -> TensorStrides:
         return torch.empty_like(tensor).stride()
 
     def plain_lse(self, lse: Tensor, rows: int) -> Tensor:
@@ -141,10 +141,10 @@ class Efficient(Leaf):
             lse = pad(lse, (0, missing), value=math.inf)
         return out, lse, seed, _mark(seed)
 
-    def out_strides(self, q: Tensor, v_dim: int) -> Strides:
+    def out_strides(self, q: Tensor, v_dim: int) -> TensorStrides:
         return _token_major((*q.shape[:-1], v_dim))
 
-    def gradient_strides(self, tensor: Tensor) -> Strides:
+    def gradient_strides(self, tensor: Tensor) -> TensorStrides:
         return _token_major(tensor.shape)
 
     def plain_lse(self, lse: Tensor, rows: int) -> Tensor:
@@ -170,10 +170,10 @@ class CpuFlash(Leaf):
 
     def results(self, call: ForwardCall, out: Tensor, lse: Tensor | None, seed: Tensor) -> tuple[Any, ...]:
         assert lse is not None
-        marked = lse.new_empty(_MARK + lse.numel()).as_strided(lse.shape, dense_strides(lse.shape, (0, 2, 1)), _MARK)
+        marked = lse.new_empty(_MARK + lse.numel()).as_strided(lse.shape, strides_in_order(lse.shape, (0, 2, 1)), _MARK)
         return out, marked.copy_(lse)
 
-    def gradient_strides(self, tensor: Tensor) -> Strides:
+    def gradient_strides(self, tensor: Tensor) -> TensorStrides:
         return _token_major(tensor.shape)
 
 
@@ -181,7 +181,7 @@ FLASH, CUDNN, EFFICIENT = Flash(), Cudnn(), Efficient()
 LEAVES = (FLASH, CUDNN, EFFICIENT, CpuFlash())
 
 
-def dense_strides(shape: tuple[int, ...], outermost_first: Any) -> Strides:
+def strides_in_order(shape: tuple[int, ...], outermost_first: Any) -> TensorStrides:
     strides, step = [0] * len(shape), 1
     for axis in reversed(outermost_first):
         strides[axis] = step
@@ -189,15 +189,15 @@ def dense_strides(shape: tuple[int, ...], outermost_first: Any) -> Strides:
     return tuple(strides)
 
 
-def mask_gradient_strides(mask: Tensor) -> Strides:
+def mask_gradient_strides(mask: Tensor) -> TensorStrides:
     """The efficient back end pads its rows to multiples of 16 elements."""
     *rows, keys = mask.shape
-    return dense_strides((*rows, keys + -keys % 16), range(mask.ndim))
+    return strides_in_order((*rows, keys + -keys % 16), range(mask.ndim))
 
 
-def _token_major(shape: tuple[int, ...]) -> Strides:
+def _token_major(shape: tuple[int, ...]) -> TensorStrides:
     *batches, heads, rows, columns = range(len(shape))
-    return dense_strides(shape, (*batches, rows, heads, columns))
+    return strides_in_order(shape, (*batches, rows, heads, columns))
 
 
 def _mark(seed: Tensor) -> Tensor:

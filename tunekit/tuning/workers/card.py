@@ -17,7 +17,7 @@ def workers_for(gpu: int, cores: int) -> int:
     return max(1, min(_MOST_WORKERS, cores // 2, memory_to_share(gpu) // _WORKER_BYTES))
 
 
-class Card:
+class SharedCard:
     def __init__(self, compilers: Compilers) -> None:
         self.compilers = compilers
         # The variants that have passed the full check, with their findings on the cases that no problem changes.

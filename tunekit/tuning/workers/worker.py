@@ -15,7 +15,7 @@ from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem, Spec
 from tunekit.tuning.check.cases import Case, binary_cases, gate_cases, problem_cases
 from tunekit.tuning.measure.effort import FINAL, TRIAL, Effort, estimate_us
-from tunekit.tuning.workers.card import Card
+from tunekit.tuning.workers.card import SharedCard
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.entrant import Entrant, Order
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
@@ -32,7 +32,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     `device` is a GPU's ordinal, "cpu" for Triton's interpreter, or None for the first GPU if there is one.
     A kernel has `timeout_s` beyond a slow card's time for the problem, and a compile four times `timeout_s`.
-    A worker `beside` another shares its `Card`.
+    A worker `beside` another shares its `SharedCard`.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self.compilers = compilers or len(os.sched_getaffinity(0))
         self._timeout_s = timeout_s or _TIMEOUT_S
         self._remote = Remote(device)
-        self._card: Card = beside._card if beside else Card(Compilers(self.compilers, 4 * self._timeout_s))
+        self._card: SharedCard = beside._card if beside else SharedCard(Compilers(self.compilers, 4 * self._timeout_s))
         self._problem: Problem | None = None
         self._gated: dict[Candidate, Outcome] = {}  # those that have passed the gate on that problem
         self._planned_by_sdpa: Problem | None = None
