@@ -39,7 +39,12 @@ DEVICE TileIndex in_pairs(u32 index, u32 strips, u32 row_tiles, u32 pairs) {
 DEVICE void place_tile(const Params& p, Tile& tile, u32 index, u32 strips, u32 row_tiles) {
   const TileIndex place = CAUSAL && !PACKED && p.pairs ? in_pairs(index, strips, row_tiles, p.pairs)
                                                        : in_sections(index, strips, row_tiles, min(u32(p.section), strips));
-  if (ADDITIVE && p.mask_head && p.mask_row && !p.mask_batch) {  // tiles that share a bias run together, for the L2
+{% if additive %}
+  const bool batch_shares_bias = p.mask_head && p.mask_row && !p.mask_batch;
+{% else %}
+  constexpr bool batch_shares_bias = false;
+{% endif %}
+  if (batch_shares_bias) {  // such tiles run together, for the L2
     tile.batch = place.strip / V_SPLITS % p.batch;
     tile.pack = place.strip / V_SPLITS / p.batch;
   } else {

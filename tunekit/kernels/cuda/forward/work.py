@@ -34,11 +34,11 @@ class Work(NamedTuple):
     early_queries: int = 0
 
 
-def pack_shift(group: int, seq: int, block_m: int) -> int:
+def pack_shift(group: int, seq: int, block_m: int, allowed: tuple[int, ...] = PACK_SHIFTS) -> int:
     """Of the pack that gives the fewest tiles."""
     if group <= 16 and group.bit_count() == 1:
         return group.bit_length() - 1
-    shifts = [shift for shift in PACK_SHIFTS if 1 << shift < 2 * group and block_m % (1 << shift) == 0]
+    shifts = [shift for shift in allowed if 1 << shift < 2 * group and block_m % (1 << shift) == 0]
     return min(shifts, key=lambda shift: ceil_div(group, 1 << shift) * ceil_div(seq << shift, block_m))
 
 
@@ -51,9 +51,9 @@ def key_shares(tiles: int, tile_rows: int, slots: int, keys: int, config: Config
 
 
 def divide(call: Call, config: Config, slots: int) -> Work:
-    """Cut a call into work items for a card that runs `slots` blocks at once."""
+    """Cut a call into work items for a card that runs `slots` blocks at once. A family may give a `pack_shift`."""
     block_m, group = int(config["block_m"]), call.group
-    shift = pack_shift(group, call.seq, block_m) if config["pack_heads"] else 0
+    shift = int(config.get("pack_shift") or pack_shift(group, call.seq, block_m)) if config["pack_heads"] else 0
     packs_per_kv_head = ceil_div(group, 1 << shift)
     packs = call.kv_heads * packs_per_kv_head
     row_tiles, tile_rows = ceil_div(call.seq << shift, block_m), min(block_m, call.seq << shift)

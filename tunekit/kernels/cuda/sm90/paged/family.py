@@ -15,16 +15,15 @@ from tunekit.kernels.cuda.sm90.forward.layout import live_registers, v_tile
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import Packing, packs_map
 from tunekit.kernels.cuda.sm90.paged import advice, estimate, prefix
 from tunekit.kernels.cuda.sm90.paged.layout import as_contiguous, narrow_stages, registers, row_bytes, shared_bytes
-from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, may_split, whole_tiles
+from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, may_split, whole_tiles, workspace_of
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
-from tunekit.kernels.launch import Launch, Step, TensorMap, Workspace
+from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
 _MERGE_BLOCKS = 4  # for each thread block of `attention`
 _FEW_TILES = 8  # each has so many shares that its rows need a warp each
-_COUNTER_BYTES, _SPLIT_TILE_BYTES = 16, 64  # in the workspace
 _CONTIGUOUS_KNOBS = (
     *("block_m", "block_n", "blocks_per_sm", "stages", "q_stages", "overlap", "ping_pong"),
     *("q_in_registers", "sum_in_matmul", "tma_store", "l2_hints", "early_launch"),
@@ -106,11 +105,7 @@ class CudaSm90Paged(Family):
         blocks = slots if splits or spec.shared_prefix else min(slots, work.items)
         division = division_of(spec, call, config, work, blocks, splits)
 
-        workspace = Workspace(division.partials * parts.partial_bytes(variant, work))
-        if splits or division.has_queue:
-            workspace.bytes += _COUNTER_BYTES
-        if splits:
-            workspace.bytes += blocks * (1 + division.split_waves) * _SPLIT_TILE_BYTES
+        workspace = workspace_of(variant, work, division, blocks, splits)
         of_prefix = prefix.prefix_work(variant, call, work, blocks, workspace) if spec.shared_prefix else ()
         struct = params(variant, call, work + division + of_prefix)
         attention = Step(

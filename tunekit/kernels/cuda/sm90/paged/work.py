@@ -5,11 +5,13 @@ import operator
 from typing import NamedTuple
 
 from tunekit.kernels.call import UNBOUNDED, Call, ceil_div
-from tunekit.kernels.cuda.forward.parts import parks_slabs
+from tunekit.kernels.cuda.forward.parts import parks_slabs, partial_bytes
 from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MERGE_KEYS, MIN_SHARE_KEYS, Work, divide, page_divisor
-from tunekit.kernels.family import Config
+from tunekit.kernels.family import Config, Variant
+from tunekit.kernels.launch import Workspace
 from tunekit.problem import Spec
 
+_COUNTER_BYTES, _SPLIT_TILE_BYTES = 16, 64  # in the workspace
 _FEWEST_BOX_ROWS = 8
 _LARGEST_TEAM = 8
 _NARROW_TABLE = 512  # keys
@@ -99,6 +101,16 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
         partials=(2 + split_waves) * blocks if splits else blocks * parks_slabs(spec, call),
         has_queue=has_queue,
     )
+
+
+def workspace_of(variant: Variant, work: Work, division: PagedWork, blocks: int, splits: bool) -> Workspace:
+    """Partial results, the queue's counter and the notes for `merge`, as scheduler.cuh lays them out."""
+    size = division.partials * partial_bytes(variant, work)
+    if splits or division.has_queue:
+        size += _COUNTER_BYTES
+    if splits:
+        size += blocks * (1 + division.split_waves) * _SPLIT_TILE_BYTES
+    return Workspace(size)
 
 
 def _waves_of_chunks(spec: Spec, work: Work, chunks: int, blocks: int) -> int:
