@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 import tunekit
+from tests.support.families import usual_flags
 from tunekit.cli import COMMANDS, main
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import for_arch
@@ -152,8 +153,7 @@ def spelt(values):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_knob_is_listed_with_its_values_and_default(name):
     family = built_in(name)
-    page = 16 if "paged" in family.required_features else None
-    problem = Problem.of(seq=1024, dim=64, page=page, backward=family.operation == "backward")
+    problem = Problem.of(seq=1024, **usual_flags(family))
     default = family.default(problem, for_arch("sm_90"))
     wanted = [[f"`{knob.name}`", spelt(knob.values), spelt([default[knob.name]])] for knob in family.knobs]
-    assert [row[:3] for row in rows_under("docs/knobs.md", name)] == wanted
+    assert [row[:3] for row in rows_under("docs/knobs.md", name.replace("latent", "wide"))] == wanted

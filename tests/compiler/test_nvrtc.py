@@ -17,6 +17,8 @@ PROBLEMS = {
     "decode": Problem.of(batch=1, heads=32, kv_heads=8, seq=1, kv_seq=4096, dim=128, dtype="bf16", ragged="padded"),
     "masked": Problem.of(seq=512, dim=64, mask="bool"),
     "paged": Problem.of(batch=8, seq=1, kv_seq=2048, dim=64, page=16),
+    "wide": Problem.of(seq=1024, dim=512, causal=True),
+    "latent": Problem.of(heads=128, kv_heads=1, seq=1, kv_seq=2048, dim=576, v_dim=512, page=64, latent=True),
     "backward": Problem.of(seq=1024, dim=64, backward=True),
 }
 ARCHS = {"cuda_sm80": "sm_80"}  # the rest are Hopper's

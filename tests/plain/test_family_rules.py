@@ -35,6 +35,11 @@ PROBLEMS = [
     for (dim, v_dim), sizes, features in itertools.product(DIMS, SIZES, FEATURES)
     if dim % 16 == 0 or features.keys().isdisjoint({"qk_dtype", "kv_dtype"})
 ]
+PROBLEMS += [
+    Problem.of(dim=v_dim + 64, v_dim=v_dim, latent=True, **sizes, **features)
+    for v_dim, sizes, features in itertools.product((256, 512), SIZES, FEATURES)
+    if "page" in features and "kv_dtype" not in features
+]
 BACKWARD_PROBLEMS = [
     Problem.of(**problem.flags() | {"backward": True, "deterministic": deterministic})
     for problem, deterministic in itertools.product(PROBLEMS, (False, True))
@@ -67,7 +72,7 @@ def test_the_default_is_valid_wherever_the_family_serves(family):
             assert family.complete(config) == config
             assert family.why_not(problem.spec, config, target) is None, f"{problem} on {target.arch}"
             served += 1
-    assert served > 100
+    assert served > (10 if hasattr(family, "head_dims") else 100)
 
 
 def test_triton_serves_every_problem_everywhere():

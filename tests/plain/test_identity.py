@@ -21,6 +21,10 @@ FEATURES = [
     {"mask": "additive", "alibi": True, "softcap": 30.0},
     {"page": 16},
     {"page": 16, "kv_dtype": "e4m3", "alibi": True},
+    {"dim": 512},
+    {"dim": 512, "page": 16},
+    {"dim": 320, "v_dim": 256, "page": 1, "latent": True, "batch_invariant": True},
+    {"dim": 576, "v_dim": 512, "page": 16, "latent": True},
     {"backward": True},
     {"backward": True, "mask": "bool", "dropout": 0.1},
 ]
@@ -67,7 +71,7 @@ def test_all_that_can_reach_the_compiler_counts(language, one, other):
 
 
 def variant_of(family, **flags):
-    problem = Problem.of(seq=1024, dim=64, **flags)
+    problem = Problem.of(**{"seq": 1024, "dim": 64} | flags)
     return Variant(family, problem.spec, family.default(problem, TARGET), TARGET)
 
 
@@ -121,7 +125,7 @@ def test_every_part_that_jinja_loads_counts(name, monkeypatch):
 
     monkeypatch.setattr(jinja, "get_template", recording)
     for flags in FEATURES:
-        problem = Problem.of(seq=1024, dim=64, **flags)
+        problem = Problem.of(**{"seq": 1024, "dim": 64} | flags)
         if family.why_unsupported(problem.spec, TARGET) is None:
             loaded.clear()
             render(variant := variant_of(family, **flags))

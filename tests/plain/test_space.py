@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.families import usual_flags
 from tunekit.cli import main
 from tunekit.errors import TunekitError
 from tunekit.kernels.registry import FORWARD, built_in
@@ -80,7 +81,7 @@ def test_a_space_has_a_largest_size():
 def test_a_pin_applies_to_the_families_that_have_the_knob():
     values = SearchSettings.of(pins=parse_pins(["loads = pointer", "stages=2, 3"])).values
     assert values["triton"]["loads"] == ("pointer",) and "loads" not in values["cuda_sm90"]
-    assert [values[name]["stages"] for name in FORWARD] == [(2, 3)] * len(FORWARD)
+    assert [values[name]["stages"] for name in ("cuda_sm90", "cuda_sm80", "triton")] == [(2, 3)] * 3
 
 
 def test_a_family_that_cannot_take_a_pinned_value_is_left_out():
@@ -140,7 +141,7 @@ def test_a_census_that_would_take_long_is_an_estimate(monkeypatch):
 @pytest.mark.parametrize("name", FORWARD)
 def test_samples_are_valid_and_distinct(name):
     family = built_in(name)
-    problem = Problem.of(**PROBLEM.flags() | {"page": 16, "align": None}) if family.required_features else PROBLEM
+    problem = Problem.of(**PROBLEM.flags() | {"align": None} | usual_flags(family))
     configs = Candidates(load_space(family), problem, H100).sample(30, random.Random(0))
     assert len({tuple(config.items()) for config in configs}) == 30
     assert not any(family.why_not(problem.spec, config, H100) for config in configs)

@@ -52,6 +52,8 @@ def can_run(name, needs):
     """Whether a family can run a case that uses these flags and knobs."""
     if "shared_prefix" in needs and (name in FALLBACKS or "shared_prefix" not in built_in(name).features):
         return False
+    if name == "cuda_sm90_wide":
+        return "wide" in needs
     required = () if name in FALLBACKS else built_in(name).required_features
     lacks_required = ("paged" in required and "page" not in needs) or ("latent" in required and "latent" not in needs)
     return not lacks_required and LACKING.get(name, set()).isdisjoint(needs)

@@ -8,7 +8,7 @@ import torch
 
 import tunekit
 from tests.support.checks import assert_right
-from tunekit.kernels.registry import BUILT_IN, FORWARD, built_in, specialised
+from tunekit.kernels.registry import BUILT_IN, built_in, specialised
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.driver import target_of
@@ -77,7 +77,7 @@ def servers(*pairs):
     return [pytest.param(pair, id=f"{pair[0]}-{pair[1] or 'empty'}", marks=marks[pair[0]]) for pair in pairs]
 
 
-ON_GPU = [("cuda", family) for family in (None, *FORWARD) if not family or not built_in(family).required_features]
+ON_GPU = [("cuda", family) for family in (None, "cuda_sm90", "cuda_sm80", "triton")]
 
 
 @pytest.fixture(params=servers(("cpu", None), ("cpu", "triton"), *ON_GPU))

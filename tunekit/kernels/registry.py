@@ -10,6 +10,8 @@ from tunekit.problem import Spec
 
 # Fastest first, where several serve a problem.
 _FORWARD = {
+    "cuda_sm90_latent": "cuda.sm90.latent.family",
+    "cuda_sm90_wide": "cuda.sm90.wide.family",
     "cuda_sm90": "cuda.sm90.forward.family",
     "cuda_sm90_paged": "cuda.sm90.paged.family",
     "cuda_sm80": "cuda.sm80.forward.family",
@@ -21,7 +23,7 @@ _MODULES = _FORWARD | _BACKWARD
 FORWARD, BACKWARD, BUILT_IN = tuple(_FORWARD), tuple(_BACKWARD), tuple(_MODULES)
 # What a name stands for on a problem with some feature, as `--family cuda_sm90 --page 16` has.
 SPECIALISTS = {
-    "cuda_sm90": {"backward": "cuda_sm90_backward", "paged": "cuda_sm90_paged"},
+    "cuda_sm90": {"backward": "cuda_sm90_backward", "latent": "cuda_sm90_latent", "paged": "cuda_sm90_paged"},
     "triton": {"backward": "triton_backward"},
 }
 

@@ -1,0 +1,56 @@
+// ---- Pairs of thread blocks -----------------------------------------------------------------------------------------
+// A thread block holds 64 rows, too few to pay for reading K and V from L2. So a tile of 128 rows is taken by a cluster
+// of two, which lie along y and so get the same tiles. Each loads half of every block, for both.
+constexpr bool PAIRED = BLOCK_M == 128;
+
+DEVICE int rank_in_pair() { return PAIRED ? blockIdx.y : 0; }
+
+// In a cluster, an address in shared memory has the thread block's rank in its high bits.
+DEVICE Descriptor descriptor_of(const void* matrix, u32 chunk_bytes = 16) {
+  return {u32(uniform(shared_address(matrix) % (1 << 18) / 16 + (chunk_bytes / 16 << 16)))};
+}
+
+// Where a tile's rows from `row` on lie in a map by queries. `rows` is the query, and the batch or the sliding axis.
+DEVICE Place place_of_rows(const Params& p, const Tile& tile, int row, int2 rows) {
+  return PACK_HEADS ? Place{tile.head_in_group(p, row), rows.x, tile.kv_head, rows.y} : Place{0, rows.x, tile.pack, rows.y};
+}
+
+// Where this thread block's rows lie in the map of Q. One that has none takes its partner's: see `clipped`.
+DEVICE Place place_of_q(const Params& p, const Tile& tile) {
+  const int row = tile.query(p, 64 * rank_in_pair()) < tile.sequence.queries ? 64 * rank_in_pair() : 0;
+  const int query = tile.query(p, row), start = tile.sequence.q_start + query;
+  const int2 rows = PAGED ? clipped(start, tile.sequence.queries - query, max(64 >> pack_shift(p), 1))
+                          : int2{start, PACKED ? 0 : tile.batch};
+  return place_of_rows(p, tile, row, rows);
+}
+
+DEVICE void meet_partner() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// A buffer is free when the warps of both have released it.
+DEVICE void release_in_both(Slot& slot) {
+  if (!PAIRED) return slot.release();
+  if (lane() >= 2) return;
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(slot.free.at()), "r"(lane()) : "memory");
+}
+
+// Both call this for each box, and the one whose turn it is loads it.
+DEVICE void load_for_both(int turn, void* to, const TensorMap& map, int column, Place at, Barrier& full, bool read_once) {
+  if (!PAIRED) return load_box(to, map, column, at, full, read_once);
+  if (turn % 2 != rank_in_pair()) return;
+  constexpr unsigned short BOTH = 3;
+  if (read_once) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                 " [%0], [%1, { %3, %4, %5, %6, %7 }], [%2], %8, policy; }"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(full.at()),
+                   "r"(column), "r"(at.y), "r"(at.z), "r"(at.u), "r"(at.v), "h"(BOTH) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, { %3, %4, %5, %6, %7 }], [%2], %8;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(full.at()),
+                   "r"(column), "r"(at.y), "r"(at.z), "r"(at.u), "r"(at.v), "h"(BOTH) : "memory");
+  }
+}

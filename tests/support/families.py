@@ -1,0 +1,11 @@
+"""What tests of every family need to know of one."""
+
+
+def usual_flags(family):
+    """Of a problem that the family serves."""
+    dim, v_dim = getattr(family, "head_dims", [(64, 64)])[0]
+    required = family.required_features
+    return {
+        **{"dim": dim, "v_dim": v_dim, "backward": family.operation == "backward"},
+        **{"page": 16 if "paged" in required else None, "latent": "latent" in required},
+    }
