@@ -17,6 +17,10 @@ def _decodes(problem: Problem) -> bool:
     return problem.seq == 1
 
 
+def _is_ragged(problem: Problem) -> bool:
+    return bool(problem.ragged) and not problem.paged and problem.dim <= 128
+
+
 def _has_bias(problem: Problem) -> bool:
     return problem.spec.additive and problem.mask_axes == "hqk" and problem.dim <= 128
 
@@ -44,6 +48,7 @@ _DECODE_TILE: Config = {
 FAVOURITES = (
     Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 1, "stages": 4}),
     Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 2, "stages": 2}),
+    Favourite(_is_ragged, {"block_m": 64, "block_n": 64, "blocks_per_sm": 2}),  # for short sequences, or few
     # A large bias is bound by the latency of its loads, and a tiny one by its tiles' set-up.
     Favourite(_has_bias, {"block_m": 192, "block_n": 64, "stages": 2, "q_stages": 1, "bias_stages": 3}),
     Favourite(_has_bias, {"block_m": 128, "block_n": 64, "stages": 3, "q_stages": 1, "bias_stages": 4}),
