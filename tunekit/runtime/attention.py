@@ -15,7 +15,7 @@ from tunekit.kernels.tensors import INPUTS
 from tunekit.runtime.dispatch import explanation_of, serve, serve_anew
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.inputs.settings import Settings, as_key
+from tunekit.runtime.inputs.settings import Settings, as_key, whole_number
 from tunekit.runtime.into import serve_into
 from tunekit.runtime.paged import rows_of, serve_paged
 from tunekit.runtime.routes import known_plain
@@ -162,8 +162,15 @@ def attention_paged(
     given = (
         q, k_cache, v_cache, None, alibi_slopes, cu_seqlens_q, kv_lengths, None, k_scale, v_scale, sinks, page_table
     )  # fmt: skip
-    options = is_causal, scale, softcap, return_lse, batch_invariant, max_seqlen_q, shared_prefix, window_size, table
-    return serve_paged(given, options, out)
+    window_size = None if window_size is None else as_key(window_size)
+    longest = None if max_seqlen_q is None else as_key((max_seqlen_q, 0))
+    if type(shared_prefix) is not int:  # 2.0 would find the route of 2, and so escape its check
+        shared_prefix = whole_number("shared_prefix", shared_prefix)
+    settings = (
+        0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table,
+        None, batch_invariant, shared_prefix,
+    )  # fmt: skip
+    return serve_paged(given, settings, out)
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:

@@ -5,62 +5,43 @@ a kernel can use the caller's memory as it is, the call gets a route of its own 
 """
 
 import operator
+from collections.abc import Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
-from tunekit.runtime.dispatch import route_of
+from tunekit.runtime.dispatch import Fields, route_of
 from tunekit.runtime.inputs.operands import Operands
-from tunekit.runtime.inputs.settings import Result, Settings, as_key, whole_number
+from tunekit.runtime.inputs.settings import Result, Settings, as_key
 from tunekit.runtime.into import check_out, into_last, kernels_can_write, plan_of
 from tunekit.runtime.launch.plan import Layout
 from tunekit.runtime.policy import current_policy, keep_route
 from tunekit.runtime.routes import Run, Tensors, known
-from tunekit.table.files import TableSource
 
 
-class PagedOptions(NamedTuple):
-    """The arguments that are no tensors. `attention_paged` spells out this order in a plain tuple."""
-
-    is_causal: bool = False
-    scale: float | None = None
-    softcap: float | None = None
-    return_lse: bool = False
-    batch_invariant: bool | None = None
-    max_seqlen_q: int | None = None
-    shared_prefix: int = 0
-    window_size: tuple[int, int] | None = None
-    table: TableSource | None = None
-
-
-def serve_paged(given: Tensors, options: tuple[Any, ...], out: Tensor | None) -> Any:
-    """`given` are the fields of `Operands`, with the queries as the caller has them."""
+def serve_paged(given: Tensors, fields: Fields, out: Tensor | None) -> Any:
+    """The queries are as the caller has them, and without offsets there is no `max_seqlens`."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced
 
-        operands, settings = _packed(given, PagedOptions(*options), out)
-        return _as_asked(traced(operands, settings), given[0], out)
-    _, _, _, _, _, longest, shared_prefix, window, _ = options
-    # 2.0 would find what was kept for 2, and so escape its check.
-    signature = options, type(longest), type(shared_prefix), None if window is None else as_key(window)
+        return _as_asked(traced(*_packed(given, fields, out)), given[0], out)
     tensors = given if out is None else (*given, out)
-    if route := known(tensors, signature):
+    if route := known(tensors, fields):
         _, tally, run = route
         tally.calls += 1
         return run(*tensors)
 
-    policy, (operands, settings) = current_policy(), _packed(given, PagedOptions(*options), out)
-    route, accepted = route_of(operands, settings)
-    _, tally, run = route
+    policy, (operands, settings) = current_policy(), _packed(given, fields, out)
+    (_, tally, run), accepted = route_of(operands, settings)
     tally.calls += 1
     is_unchanged = all(map(operator.is_, accepted, operands))
     if not (is_unchanged and (direct := _without_views(run, given[0], operands.q, out))):
         return _as_asked(run(*accepted), given[0], out)
-    if _can_be_kept(PagedOptions(*options)):
-        keep_route(policy, tensors, signature, tally, direct)
+    if all(isinstance(each, Hashable) and not isinstance(each, Tensor) for each in fields):  # none can change in place
+        keep_route(policy, tensors, fields, tally, direct)
     return direct(*tensors)
 
 
@@ -80,31 +61,14 @@ def rows_of(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any)
     return q.flatten(0, 1), (q.shape[1], 0)
 
 
-def _packed(given: Tensors, options: PagedOptions, out: Tensor | None) -> tuple[Operands, Settings]:
+def _packed(given: Tensors, fields: Fields, out: Tensor | None) -> tuple[Operands, Settings]:
     operands: Any = Operands(*given)
-    rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, options.max_seqlen_q)
+    settings = Settings(*fields)
+    longest = None if settings.max_seqlens is None else settings.max_seqlens[0]
+    rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, longest)
     if out is not None:
         check_out(out, operands.q, operands.v)
-    settings = Settings(
-        is_causal=options.is_causal,
-        scale=options.scale,
-        enable_gqa=True,
-        window_size=as_key(options.window_size),
-        softcap=options.softcap,
-        align="bottom_right",
-        return_lse=options.return_lse,
-        max_seqlens=as_key(max_seqlens),
-        table=options.table,
-        batch_invariant=options.batch_invariant,
-        shared_prefix=whole_number("shared_prefix", options.shared_prefix),
-    )
-    return operands._replace(q=rows), settings
-
-
-def _can_be_kept(options: PagedOptions) -> bool:
-    """Not with a list, nor with a tensor that stands for a number and may be changed in place."""
-    *numbers, window, _ = options
-    return not isinstance(as_key(window), list) and all(isinstance(each, int | float | None) for each in numbers)
+    return operands._replace(q=rows), settings._replace(max_seqlens=as_key(max_seqlens))
 
 
 def _as_asked(result: Result, q: Tensor, out: Tensor | None) -> Result:

@@ -9,8 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.flash_attn.arguments import options_of
-from tunekit.runtime.inputs.settings import as_key
-from tunekit.runtime.paged import PagedOptions, serve_paged
+from tunekit.runtime.dispatch import Fields
+from tunekit.runtime.inputs.settings import Settings, as_key
+from tunekit.runtime.paged import serve_paged
 
 _P = ParamSpec("_P")
 _HALF = torch.empty(0, dtype=torch.float16, device="cpu")  # stands for queries that are not in 8 bits
@@ -68,10 +69,12 @@ def _plain_decode(
 @lru_cache(maxsize=1024, typed=True)
 def _options(
     scale: Any, causal: Any, window: Any, softcap: Any, num_splits: Any, return_lse: Any, max_seqlen_q: Any
-) -> PagedOptions | None:
+) -> Fields | None:
     """None where a tensor stands for a number."""
     if any(map(torch.is_tensor, (scale, causal, window, softcap, num_splits, return_lse, max_seqlen_q))):
         return None
     options = options_of(_HALF, scale, causal, window, softcap, None, {"num_splits": num_splits})
-    options |= {"return_lse": bool(return_lse), "max_seqlen_q": max_seqlen_q}
-    return PagedOptions(**{name: options[name] for name in PagedOptions._fields if name in options})
+    settings = Settings(**{name: options[name] for name in Settings._fields if name in options})
+    longest = None if max_seqlen_q is None else as_key((max_seqlen_q, 0))
+    paged = settings._replace(enable_gqa=True, align="bottom_right", return_lse=return_lse, max_seqlens=longest)
+    return paged[: Settings._fields.index("shared_prefix") + 1]  # as many as `attention_paged` passes on

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     table: Any = None  # a `TableSource`
     deterministic: bool | None = None
     batch_invariant: bool | None = None  # a bool once normalised
+    shared_prefix: int = 0
     score_mod: str | None = None  # a digest
     numbers: tuple[float, ...] = ()  # as in `Call`
     kernels_only: bool = False  # the fallback cannot compute it: it is a call of flex_attention
@@ -43,7 +44,6 @@ class Settings(NamedTuple):
     mask_mod: str | None = None  # a digest
     mask_rows: int | None = None  # the size of a `BlockMask`'s blocks
     mask_keys: int | None = None
-    shared_prefix: int = 0
 
     @classmethod
     def of(cls, problem: Problem) -> "Settings":
