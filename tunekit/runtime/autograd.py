@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tunekit.kernels.tensors import GRADIENTS
 from tunekit.runtime.backward import backward_op, learned_tensors, serve_backward
-from tunekit.runtime.eligibility import DIFFERENTIABLE, why_only_pytorch_can
+from tunekit.runtime.eligibility import DIFFERENTIABLE
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Result, Settings
 from tunekit.runtime.launch.plan import Plan
@@ -54,13 +54,13 @@ def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> dict[str,
     saved = Operands(*ctx.saved_tensors)
     assert saved.saved_out is not None
     saved = saved._replace(d_out=torch.zeros_like(saved.saved_out) if d_out is None else d_out, d_lse=d_lse)
-    operands = saved._replace(sinks=None)  # the LSE includes them
+    operands = saved if saved.sinks is None else saved._replace(sinks=None)  # the LSE includes them
     learned = saved.mask is not None and saved.mask.requires_grad
     settings = ctx.settings._replace(mask_gradient=True) if learned else ctx.settings
-    if torch.is_grad_enabled() or why_only_pytorch_can(operands):  # a second derivative, a tracer, vmap or a mode
+    if torch.is_grad_enabled():  # a second derivative
         results = backward_op(*flattened(operands, settings))
     else:
-        results = serve_backward(operands, settings)
+        results = serve_backward(operands, settings, or_by_operator=True)
     found = dict(zip(GRADIENTS, results, strict=False))
     if learned:
         found["mask"] = results[-1]

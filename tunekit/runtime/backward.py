@@ -10,6 +10,7 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.functions.learned import learned_slots
 from tunekit.kernels.tensors import CAPTURED, GRADIENTS
 from tunekit.runtime import routes
+from tunekit.runtime.eligibility import why_only_pytorch_can
 from tunekit.runtime.explanation import tally_of
 from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel, with_strides
 from tunekit.runtime.inputs.normalise import normalised
@@ -17,17 +18,25 @@ from tunekit.runtime.inputs.operands import Operands, describe, strides_like
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.planning import plan_for
 from tunekit.runtime.policy import chooser_for, current_policy, keep_route
-from tunekit.runtime.schema import schema, unflattened
+from tunekit.runtime.schema import flattened, schema, unflattened
 
 
-def serve_backward(operands: Operands, settings: Settings) -> tuple[Tensor, ...]:
-    """On the forward call's normalised operands with the backward pass's own. Gives the kernel's results in order."""
+def serve_backward(operands: Operands, settings: Settings, *, or_by_operator: bool = False) -> tuple[Tensor, ...]:
+    """On the forward call's normalised operands with the backward pass's own. Gives the kernel's results in order.
+
+    `or_by_operator` is for callers above the dispatcher, whose tensors may be a tracer's, vmap's or a mode's.
+    """
     if settings.deterministic is None:
         settings = settings._replace(deterministic=torch.are_deterministic_algorithms_enabled())
-    operands = at_aligned_addresses(operands)
-    _, tally, run = routes.known(operands, settings) or _new_route(operands, settings)
+    route = routes.known(operands, settings)  # whose guard rules all those out
+    if route is None and or_by_operator and why_only_pytorch_can(operands):
+        return backward_op(*flattened(operands, settings))  # type: ignore[no-any-return]
+    aligned = at_aligned_addresses(operands)
+    if route is None or aligned is not operands:
+        route = routes.known(aligned, settings) or _new_route(aligned, settings)
+    _, tally, run = route
     tally.calls += 1
-    return run(*operands)  # type: ignore[no-any-return]
+    return run(*aligned)  # type: ignore[no-any-return]
 
 
 def _new_route(operands: Operands, settings: Settings) -> routes.Route:
@@ -38,7 +47,7 @@ def _new_route(operands: Operands, settings: Settings) -> routes.Route:
         raise TunekitError(
             f"a kernel served this call's forward pass, and none serves its backward: {explanation.reason}"
         )
-    run = plan if laid_out is operands else partial(_through_copies, plan)
+    run = plan.__call__ if laid_out is operands else partial(_through_copies, plan)
     return keep_route(policy, operands, settings, tally_of(explanation, settings.interface), run)
 
 
