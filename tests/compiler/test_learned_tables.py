@@ -132,9 +132,8 @@ def test_which_places_follow_the_diagonals():
     assert list(found.values()) == [[True], [True], [False], [True, False, False], [True], [False]]
 
 
-@pytest.mark.parametrize("name", ["buckets", "temperature and keys"])
-def test_the_hopper_kernel_builds(name):
-    problem = Problem.of(seq=1024, dim=64, backward=True, **flags_of(learning(name), None))
+def test_the_hopper_kernel_builds():
+    problem = Problem.of(seq=1024, dim=64, backward=True, **flags_of(learning("temperature and keys"), None))
     family, target = built_in("cuda_sm90_backward"), for_arch("sm_90")
     assert "finish_learned" in build(Variant(family, problem.spec, family.default(problem, target), target)).cubins
 

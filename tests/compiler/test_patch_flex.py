@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import tunekit
+from tests.support.programs import PROGRAMS, Batch, built
 from tests.support.serving import servers, serving
 from tunekit.select.choice import Chooser
 from tunekit.select.prediction import Pick
@@ -26,6 +27,14 @@ def by_distance(score, batch, head, query, key):
 
 def in_a_layer(q, k, v, score_mod):
     return flex_attention(q, k, v, score_mod) * 2
+
+
+def uncompiled(*qkv, training, **options):
+    return flex_attention(*qkv, **options)
+
+
+def uncompiled_mask(_compile, **options):
+    return create_block_mask(**options)
 
 
 def served():
@@ -77,6 +86,20 @@ def test_a_compiled_call_is_the_originals_where_nothing_may_be_built(server, mon
     with tunekit.patch():
         ours = attend(*qkv, by_distance)
     assert torch.equal(ours, attend(*qkv, by_distance))
+
+
+def test_the_masks_of_transformers(server, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.flex_attention.compile_friendly_flex_attention", uncompiled)
+    monkeypatch.setattr("transformers.masking_utils.create_block_mask", uncompiled_mask)
+    model = built(PROGRAMS["gemma3"]).to(server.device, torch.float16).eval()
+    model.set_attn_implementation("flex_attention")
+    outputs = []
+    for patch in (contextlib.nullcontext, tunekit.patch):
+        batch = Batch(2, 24, "right", server.device, torch.float16)
+        with torch.no_grad(), patch():
+            outputs.append(PROGRAMS["gemma3"].call(model, batch)[batch.real])
+    torch.testing.assert_close(*outputs, atol=2e-2, rtol=1e-2)
+    assert served() == 2
 
 
 def test_errors_are_the_originals(server):

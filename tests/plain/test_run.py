@@ -83,7 +83,8 @@ def test_a_module_runs_with_its_own_flags(tmp_path, capfd):
     assert out == "package ['--tune', '-m', 'x']\n" and "kernels served 0 of 4" in err
 
 
-THREE_INTERFACES = """
+OTHER_INTERFACES = """
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from flash_attn import flash_attn_func
 from tests.support import flash
@@ -93,16 +94,21 @@ offsets, rows = torch.tensor([0, 1], dtype=torch.int32), x[0, :1, :2]
 varlen_attn(rows, rows, rows, offsets, offsets, 1, 1)
 for _ in range(2):
     flash_attn_func(rows[None], rows[None], rows[None])
+with torch.no_grad():
+    torch.nn.MultiheadAttention(4, 2, batch_first=True).eval()(*[torch.ones(1, 1, 4)] * 3)
+flex_attention(x, x, x)
 """
 
 
 def test_the_calls_of_each_interface_are_counted(tmp_path, capfd):
     write_flash_attn(tmp_path / "site")
-    (tmp_path / "s.py").write_text(ATTENDING + THREE_INTERFACES)
+    (tmp_path / "s.py").write_text(ATTENDING + OTHER_INTERFACES)
     assert main(["run", "s.py"]) == 0
-    assert capfd.readouterr().err.splitlines()[-5:-1] == [
-        "tunekit: kernels served 0 of 7 attention calls (0%)",
+    assert capfd.readouterr().err.splitlines()[-8:-2] == [
+        "tunekit: kernels served 0 of 9 attention calls (0%)",
         "tunekit:   flash-attn: 0 of 2",
+        "tunekit:   flex_attention: 0 of 1",
+        "tunekit:   torch.nn's fast path: 0 of 1",
         "tunekit:   varlen_attn: 0 of 1",
         "tunekit:   SDPA and tunekit's own functions: 0 of 4",
     ]

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from tunekit.kernels.functions.program import KINDS
 from tunekit.runtime.flex.trace import (
     COMPARISONS,
@@ -91,6 +93,18 @@ def _new_full(t: Trace, like: Symbol, size: Any, number: Any, dtype: Any = None,
     return _full(t, like, number, dtype)
 
 
+def _to(
+    t: Trace, x: Symbol, *targets: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False
+) -> Symbol:
+    """A target is a dtype, a device, or a tensor with both. A value is on the call's device, and stays there."""
+    for target in targets:
+        if isinstance(target, (Symbol, torch.Tensor)):
+            dtype = target.dtype
+        elif isinstance(target, torch.dtype):
+            dtype = target
+    return x if dtype is None else t.cast(x, kind_of_dtype(dtype))
+
+
 def _softplus(t: Trace, x: Any) -> Symbol:
     return _where(t, t.apply("gt", x, 20), x, t.apply("log", t.apply("add", t.apply("exp", x, least="float"), 1)))
 
@@ -137,7 +151,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
-    "to": lambda t, x, dtype: t.cast(x, kind_of_dtype(dtype)),
+    "to": _to,
+    **{name: partial(Trace.cast, kind="float") for name in ("half", "bfloat16")},
     "type_as": lambda t, x, other: t.cast(x, kind_of(other)),
     "full_like": _full,
     "zeros_like": lambda t, x, dtype=None: _full(t, x, 0, dtype),
