@@ -35,10 +35,10 @@ class Task(NamedTuple):
     loss: Callable[[Any, Batch], Tensor]
 
 
-def sentences(size: int, length: int) -> tuple[Tensor, Tensor]:
-    """Random walks over the words, and which tokens are no padding. Lengths fall evenly to a quarter of the whole."""
-    steps = torch.randint(4, (size, length), device=DEVICE)
-    words = (steps.cumsum(1) + torch.randint(WORDS, (size, 1), device=DEVICE)) % WORDS + 2
+def sentences(distances: Tensor) -> tuple[Tensor, Tensor]:
+    """Words at these distances from a random one, and which are no padding. Lengths fall to a quarter of the whole."""
+    size, length = distances.shape
+    words = (distances + torch.randint(WORDS, (size, 1), device=DEVICE)) % WORDS + 2
     lengths = torch.linspace(length, length // 4, size, device=DEVICE).long()
     return words, torch.arange(length, device=DEVICE) < lengths[:, None]
 
@@ -50,7 +50,8 @@ def t5() -> Any:
 
 
 def texts_and_openings(size: int) -> Batch:
-    words, is_real = sentences(size, 512)
+    """Each text is a random walk over the words."""
+    words, is_real = sentences(torch.randint(4, (size, 512), device=DEVICE).cumsum(1))
     return {"input_ids": words, "attention_mask": is_real.long(), "labels": words[:, :114].contiguous()}
 
 
@@ -84,7 +85,9 @@ class Encoder(nn.Module):
 
 
 def padded_texts(size: int) -> Batch:
-    words, is_real = sentences(size, 512)
+    """Each text keeps to 32 neighbouring words, which only attention can tell."""
+    words, is_real = sentences(torch.randint(32, (size, 512), device=DEVICE))
+    words = words.where(is_real, 0)
     return {"words": words, "is_real": is_real}
 
 
