@@ -139,7 +139,8 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings
     if _needs_hidden_keys(Operands(q, k, v, mask), settings):
         k, v, mask = cudnn_faults.with_hidden_keys(k, v, mask)
     q, k, v = readable(q), readable(k), readable(v)
-    if k.shape[1] == 1 and q.shape[1] != 1:  # more back ends take a stride of 0 than take groups
+    # More back ends take a stride of 0 than take groups.
+    if k.shape[1] == 1 and q.shape[1] != 1 and not _is_flash_decode(q, v, mask):
         k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
     if mask is not None:
         mask = readable(mask)
@@ -148,6 +149,11 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings
     causal = settings.is_causal and mask is None
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210 (a symbolic comparison is no bool)
     return _training_sdpa(q, k, v, mask, settings.dropout_p, causal, scale=scale, enable_gqa=grouped)
+
+
+def _is_flash_decode(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """FlashAttention then reads K and V once for a whole group, but only if it is given the group as one."""
+    return q.is_cuda and mask is None and q.dtype in HALF and q.shape[2] == 1 and q.shape[3] == v.shape[3] <= 256
 
 
 def _training_sdpa(*args: Any, **kwargs: Any) -> Tensor:
