@@ -23,11 +23,29 @@ def first_pick(arch, **flags):
     return next(Chooser(Table()).picks(problem, False, for_arch(arch)))
 
 
-@pytest.mark.parametrize("flags", [{"mask": "bool"}, {"mask": "additive", "mask_axes": "hqk"}, {"dim": 512}])
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
-def test_masks_and_wide_heads_get_a_default_where_sdpa_lacks_cudnn(arch, flags):
-    assert bool(first_pick(arch, **flags).variant) == (arch != "sm_100")
-    assert first_pick(arch, causal=True).variant is None
+BIAS = {"mask": "additive", "mask_axes": "hqk"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "by_default"),
+    [
+        ({"causal": True}, False),
+        ({"mask": "bool"}, True),
+        ({"mask": "bool", "backward": True}, True),
+        ({"mask": "bool", "backward": True, "seq": 100}, False),
+        (BIAS, True),
+        (BIAS | {"backward": True, "seq": 2000}, False),
+        (BIAS | {"backward": True, "kv_heads": 4}, True),
+        ({"dim": 192, "v_dim": 128}, True),
+        ({"dim": 512}, False),
+        ({"dim": 512, "kv_heads": 2}, True),
+        ({"dim": 512, "backward": True}, True),
+    ],
+)
+def test_a_default_serves_where_sdpa_has_only_a_slow_back_end(flags, by_default):
+    for arch in ("sm_80", "sm_86", "sm_89", "sm_120"):
+        assert bool(first_pick(arch, **flags).variant) == by_default, arch
+    assert first_pick("sm_100", **flags).variant is None
 
 
 def test_a_posed_card_has_the_others_shared_memory_and_a_name_and_binaries_of_its_own(monkeypatch):

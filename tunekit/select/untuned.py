@@ -1,9 +1,14 @@
-"""Where a family's default config beats SDPA on a card that nobody has tuned."""
+"""Where a family's default config beats SDPA by half or more, on a card that nobody has tuned.
+
+The bounds come from a Hopper card that posed as sm_80 and sm_86: see docs/benchmarks.md.
+"""
 
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
 
 _WIDEST_FLASH_HEAD = 256
+_WIDEST_QUICK_BACKWARD = 128  # beyond this head dim, the efficient back end's backward pass is slow at any length
+_LEAST_TRAINING_KEYS, _LEAST_TRAINING_KEYS_ADDITIVE = 256, 1024
 
 
 def sdpa_lacks_cudnn(target: Target) -> bool:
@@ -16,8 +21,18 @@ def flash_attention_takes(problem: Problem) -> bool:
 
 
 def default_beats_sdpa(problem: Problem, target: Target) -> bool:
-    p = problem
+    """A backward problem stands for both passes."""
+    p, width = problem, max(problem.dim, problem.v_dim)
     if not sdpa_lacks_cudnn(target) or flash_attention_takes(p):
         return False
-    has_bias = p.spec.additive and min(p.mask_shape[1:3]) > 1
-    return not (p.backward and has_bias and max(p.dim, p.v_dim) <= 128)
+    if p.heads != p.kv_heads and p.kv_heads > 1:  # the efficient back end takes no groups, so SDPA keeps all scores
+        return True
+    if not p.backward:
+        return width <= _WIDEST_FLASH_HEAD or p.heads != p.kv_heads
+    if width > _WIDEST_QUICK_BACKWARD:
+        return True
+    if not p.spec.additive:
+        return p.kv_seq >= _LEAST_TRAINING_KEYS
+    _, heads, queries, _ = p.mask_shape
+    hides_no_block = heads > 1 and queries > 1  # such a bias is not searched for any
+    return p.kv_seq >= _LEAST_TRAINING_KEYS_ADDITIVE and not hides_no_block
