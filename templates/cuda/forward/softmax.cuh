@@ -17,6 +17,7 @@ struct Softmax {
   DEVICE void start(float (&s)[N], const float (&unit)[2], u32 (&weights)[N / 2]) {
     float shrink[2];
     move_top(s, unit, shrink);
+    if (INVARIANT && RESCALE == Rescale::optimistic) return add(s, unit, weights);  // sums as a further block's
     exponentiate(s, unit);
     pack_weights(s, weights);
   }
@@ -55,7 +56,9 @@ struct Softmax {
   }
 
  private:
-  static constexpr int ALWAYS = 0x80000000;
+  static constexpr int ALWAYS = 0x80000000, NEVER = 0x7fffffff;
+  static constexpr float HUGE_OFFSET = 4096.f;
+  static constexpr float BOUND = 8192.f;  // optimistic: of a thread's weights in one block. It leaves fp16 a margin
   float offset[2] = {0, 0};         // (MAGIC + top) * unit
   int limit[2] = {ALWAYS, ALWAYS};  // lazy: the bits of the score at which `top` has to move
   bool offset_is_stale = true;      // optimistic: `offset` does not serve the next block
@@ -81,6 +84,7 @@ struct Softmax {
     weigh(s, unit, guess, added);
     const bool moves = __any_sync(ALL_LANES, must_move | offset_is_stale | too_large(guess, added));
     if (moves) {
+      if (INVARIANT) UNROLL for (int r = 0; r < 2; ++r) limit[r] = must_move_alone(r, added, unit) ? ALWAYS : NEVER;
       move_top(s, unit, shrink);
       weigh(s, unit, guess, added);
     }
@@ -90,6 +94,12 @@ struct Softmax {
     const u32 zero = LATE ? gridDim.z - 1 : 0;
     UNROLL for (int i = 0; i < N / 2; ++i) weights[i] = guess[i] | zero;
     if (moves) shrink_output(o, shrink, await);
+  }
+
+  // Optimistic: whether row r would do the block again if it were the warp's only one.
+  DEVICE bool must_move_alone(int r, const float (&added)[2], const float (&unit)[2]) const {
+    const bool is_stale = !(fabsf(top[r] * unit[r]) <= HUGE_OFFSET);  // also where `top` is -INF
+    return (row_max(added[r]) > BOUND) | is_stale;
   }
 
   template <int COLUMNS, class Await>
@@ -144,7 +154,7 @@ struct Softmax {
       if (INVARIANT && __float_as_int(next) < limit[r]) next = top[r];  // it must not move for another row's sake
       float finite = next == -INF ? 0.f : next;
       offset[r] = finite * unit[r];
-      huge[r] = fabsf(offset[r]) > 4096.f;
+      huge[r] = fabsf(offset[r]) > HUGE_OFFSET;
       if (USES_MAGIC) {  // with MAGIC in it, `offset` is rounded by up to 1/4, and `top` must follow it
         huge[r] |= (MAGIC * unit[r] > 0x1p22f) & (next != -INF);
         offset[r] += MAGIC * unit[r];
@@ -187,10 +197,9 @@ struct Softmax {
     }
   }
 
-  // Also true for NaN. The bound leaves fp16 a margin.
+  // Also true for NaN.
   template <int N>
   static DEVICE bool too_large(const u32 (&weights)[N], const float (&added)[2]) {
-    constexpr float BOUND = 8192.f;
     if (SUMS) return !(added[0] + added[1] <= BOUND);
     u32 most = pack(BOUND, BOUND);
     UNROLL for (int i = 0; i < N; i += 2) most = __vimax3_u16x2(most, weights[i], weights[i + 1]);

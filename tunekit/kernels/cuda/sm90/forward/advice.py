@@ -71,8 +71,15 @@ def invariant_block(spec: Spec) -> int:
     """The keys of a block in all batch-invariant calls of these heads: as in their fastest prefill."""
     if max(spec.dim, spec.v_dim) > 256:
         return 32
+    if spec.kv_dtype:  # its widened copy takes room
+        return 128 if max(spec.dim, spec.v_dim) <= 128 else 64
     has_two_warpgroups_with_room = spec.v_dim <= 128 < spec.dim <= 192
     return 128 if has_two_warpgroups_with_room else 64
+
+
+def invariant_rescale(spec: Spec) -> str:
+    """Likewise. An optimistic softmax needs registers that a wide output, a softcap or widening does not leave."""
+    return "lazy" if spec.v_dim > 128 or spec.softcap or spec.kv_dtype else "optimistic"
 
 
 def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:

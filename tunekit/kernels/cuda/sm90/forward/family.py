@@ -77,7 +77,8 @@ class CudaSm90(Family):
     def pinned(self, spec: Spec) -> Config:
         if not spec.batch_invariant:
             return {}
-        return {"block_n": advice.invariant_block(spec), "rescale": "lazy", "sum_in_matmul": False}
+        rescale = advice.invariant_rescale(spec)
+        return {"block_n": advice.invariant_block(spec), "rescale": rescale, "sum_in_matmul": False}
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         yield from block_mask.violations(spec, int(config["block_n"]))
