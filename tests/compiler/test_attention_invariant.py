@@ -1,5 +1,7 @@
 """How a call asks for batch invariance, and that it raises where no kernel can keep the promise."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -120,3 +122,22 @@ def test_a_training_row_warms_up_an_invariant_forward_pass_and_a_plain_backward_
     assert explanation.backend == "tunekit"
     (shape,) = read_shapes(tmp_path / "shapes.csv")
     assert [(each.backward, each.batch_invariant) for each in passes(shape.problem)] == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+def test_the_knobs_that_are_fixed_leave_a_config_for_any_heads(arch):
+    target = for_arch(arch)
+    heads = [(16, 16), (128, 128), (192, 128), (64, 256), (256, 256), (512, 512)]
+    batches = [{}, {"softcap": 9.0, "window_left": 9}, {"page": 1}, {"page": 16, "kv_dtype": "e4m3"}]
+    for (dim, v_dim), seq, flags in itertools.product(heads, (1, 5000), batches):
+        problem = Problem.of(seq=seq, kv_seq=5000, dim=dim, v_dim=v_dim, batch_invariant=True, **flags)
+        family = invariant_family(problem.spec, target)
+        assert family.why_not(problem.spec, family.default(problem, target), target) is None, problem
+
+
+def test_a_shared_prefix_changes_no_kernel(kernel_server):
+    q, k, v = kernel_server.tensors((40, 1, 2, 16), (4, 512, 1, 16), (4, 512, 1, 16))
+    table = torch.arange(4, dtype=torch.int32, device=q.device).repeat(40, 1)
+    arguments = q, k, v, table, torch.full_like(table[:, 0], 2000)
+    plain, hinted = (tunekit.explain(*arguments, shared_prefix=keys, batch_invariant=True) for keys in (0, 1536))
+    assert plain == hinted

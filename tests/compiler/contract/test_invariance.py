@@ -51,7 +51,8 @@ class Model:
         def draw(*shape):
             return torch.randn(shape, generator=generator, device=device)
 
-        self.q = (2 * draw(self.tokens, HEADS, dim)).to(half)
+        sharpness = 1 + 4 * draw(self.tokens, HEADS, 1).square()  # a few rows move their maximum often, most seldom
+        self.q = (sharpness * draw(self.tokens, HEADS, dim)).to(half)
         self.k = draw(self.tokens, kv_heads, dim).to(torch.float8_e4m3fn if cache else half)
         self.v = self.k[..., :v_dim] if latent else draw(self.tokens, kv_heads, self.v_dim).to(self.k.dtype)
         self.options = {"is_causal": causal, "softcap": features.get("softcap"), "batch_invariant": True}

@@ -132,8 +132,10 @@ _OF_BLOCK_MASKS = [
     _Recipe("no full lists", (1, 2, 1, 1500, 1600), (1, 1, 1, 135, 9), "no_full_lists", mask=("qk", 0.1)),
 ]
 _EMPTY_SEQUENCES = _Recipe("empty sequences", (0, 2, 1, 0, 0), (0, 1, 1, 0, 0), "spare_rows lse_gradient")
-# It has enough keys to be split, and enough rows to fill a card.
-_SAME_BITS = _Recipe("same bits", (5, 8, 2, 300, 4700), (2, 2, 1, 9, 140), window=(2500, 20), page=48)
+# It has enough keys to be split, enough rows to fill a card, and scores that make some rows move their maximum.
+_SAME_BITS = _Recipe(
+    "same bits", (5, 8, 2, 300, 4700), (2, 2, 1, 9, 140), "larger_scale", "peaked", window=(2500, 20), page=48
+)
 _SHARED_PREFIX = (
     _Recipe("a prefix that some share", (37, 8, 2, 3, 900), None, "spare_rows", "peaked", window=(1000, 0)),
     _Recipe("a prefix that all share", (150, 4, 4, 1, 1700), None, window=(2000, 0), page=48, unequal=False),
