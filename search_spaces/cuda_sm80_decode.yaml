@@ -7,4 +7,3 @@ knobs:
   block_n: [16, 32]
   stages: [1, 2, 3, 4]
   l2_hints: [false, true]
-  fetch: [128]

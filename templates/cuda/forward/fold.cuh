@@ -20,17 +20,20 @@ class Fold {
   DEVICE float of(float so_far, float part) const { return __fmaf_rn(weight, part, __fmul_rn(shrink, so_far)); }
 };
 
-// Four columns of a row's partial result, which lies in memory as `partial_row` says.
+// Some columns of a row's partial result, which lies in memory as `partial_row` says.
+template <int COLUMNS = 4>
 struct RowPiece {
   RowState state = {-INF, 0, 0, 0};
-  float4 o = {0, 0, 0, 0};
+  alignas(16) float o[COLUMNS] = {};
 
   static DEVICE RowPiece load(const float* row, int column) {
-    return {*reinterpret_cast<const RowState*>(row + V_TILE), *reinterpret_cast<const float4*>(row + column)};
+    RowPiece piece = {*reinterpret_cast<const RowState*>(row + V_TILE)};
+    UNROLL for (int i = 0; i < COLUMNS; i += 4) copy_four(piece.o + i, row + column + i);
+    return piece;
   }
 
   DEVICE void store(float* row, int column) const {
-    *reinterpret_cast<float4*>(row + column) = o;
+    UNROLL for (int i = 0; i < COLUMNS; i += 4) copy_four(row + column + i, o + i);
     if (column == 0) *reinterpret_cast<RowState*>(row + V_TILE) = state;
   }
 
@@ -41,20 +44,49 @@ struct RowPiece {
       RowPiece parts[AT_ONCE];
       UNROLL for (int i = 0; i < AT_ONCE; ++i)
         if (i == 0 || first + i < count) parts[i] = load(row_of_part(first + i), column);
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        if (i > 0 && i % 2 == 0 && first + i >= count) break;
-        const float4 x = parts[i].o;
-        const Fold fold(state, {parts[i].state.top, parts[i].state.sum, parts[0].state.unit, parts[0].state.sink});
-        state = fold.state;
-        o = {fold.of(o.x, x.x), fold.of(o.y, x.y), fold.of(o.z, x.z), fold.of(o.w, x.w)};
-      }
+      state.unit = parts[0].state.unit;
+      state.sink = parts[0].state.sink;
+      if constexpr (INVARIANT) fold_in_turn(parts);
+      else fold_together(parts);
     }
   }
 
   DEVICE void store_output(const Params& p, const Tile& tile, int row, int column) const {
     const bool padding = tile.is_padding(p, row);
-    *reinterpret_cast<uint2*>(output_row(p, tile, row) + column) = make_uint2(
-        output_pair(o.x, o.y, state.inverse_sum(), padding), output_pair(o.z, o.w, state.inverse_sum(), padding));
+    auto pair = [&](int i) { return output_pair(o[i], o[i + 1], state.inverse_sum(), padding); };
+    UNROLL for (int i = 0; i < COLUMNS; i += 4)
+      *reinterpret_cast<uint2*>(output_row(p, tile, row) + column + i) = make_uint2(pair(i), pair(i + 2));
     if (column == 0) store_lse(p, tile, row, state);
+  }
+
+ private:
+  static DEVICE void copy_four(float* to, const float* from) {
+    *reinterpret_cast<float4*>(to) = *reinterpret_cast<const float4*>(from);
+  }
+
+  template <int N>
+  DEVICE void fold_in_turn(const RowPiece (&parts)[N]) {
+    UNROLL for (const RowPiece& part : parts) {
+      const Fold fold(state, {part.state.top, part.state.sum, state.unit, state.sink});
+      state = fold.state;
+      UNROLL for (int i = 0; i < COLUMNS; ++i) o[i] = fold.of(o[i], part.o[i]);
+    }
+  }
+
+  // In half the instructions, with other roundings.
+  template <int N>
+  DEVICE void fold_together(const RowPiece (&parts)[N]) {
+    float top = state.top;
+    UNROLL for (const RowPiece& part : parts) top = fmaxf(top, part.state.top);
+    auto weight_of = [&](const RowState& part) { return fast_exp2((part.top - (top == -INF ? 0.f : top)) * state.unit); };
+    const float shrink = weight_of(state);
+    state.top = top;
+    state.sum *= shrink;
+    UNROLL for (float& element : o) element *= shrink;
+    UNROLL for (const RowPiece& part : parts) {
+      const float weight = weight_of(part.state);
+      state.sum += weight * part.state.sum;
+      UNROLL for (int i = 0; i < COLUMNS; ++i) o[i] += weight * part.o[i];
+    }
   }
 };

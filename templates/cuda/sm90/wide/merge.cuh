@@ -7,7 +7,7 @@ DEVICE void merge_panel(const Params& p, const SplitTile& split, int row, int pa
   if (!split.tile.has_output(p, row)) return;
   const int column = 128 * panel + 4 * lane();
   auto row_of_share = [&](int share) { return partial_row(p, split.tile.partial + share * split.stride, row); };
-  RowPiece piece;
+  RowPiece<> piece;
   piece.fold_in<AT_ONCE>(split.shares, column, row_of_share);
   piece.store_output(p, split.tile, row, column);
 }

@@ -36,7 +36,6 @@ class CudaSm80Decode(Family):
         Knob("block_n", (16, 32), "keys of a block"),
         Knob("stages", range(1, 9), "blocks of K and V in a warp's ring"),
         Knob("l2_hints", SWITCH, "the cache is evicted from L2 first"),
-        Knob("fetch", (0, 64, 128, 256), "temporary"),
     )
 
     def unsupported(self, spec: Spec, target: Target) -> Iterator[str]:
@@ -64,9 +63,9 @@ class CudaSm80Decode(Family):
     def default(self, problem: Problem, target: Target) -> Config:
         spec = problem.spec
         block_n = 32 if (spec.dim + spec.v_dim) * spec.k_bytes <= 2 * _ROW else 16
-        rings = ((8, 3), (8, 2), (4, 3), (4, 2), (2, 2))
+        rings = ((8, 2), (8, 1), (4, 2), (4, 1))
         configs = (
-            self.checked({"warps": warps, "block_n": block_n, "stages": stages, "l2_hints": True, "fetch": 128})
+            self.checked({"warps": warps, "block_n": block_n, "stages": stages, "l2_hints": True})
             for warps, stages in rings
         )
         return next(config for config in configs if not self.why_not(spec, config, target))
@@ -88,7 +87,6 @@ class CudaSm80Decode(Family):
         return {
             **parts.constants(self, spec, {**_FIXED, **config}, spec.v_dim, _shared_bytes(spec, config)),
             **{name: config[name] for name in ("warps", "stages", "l2_hints")},
-            "fetch": f".L2::{config['fetch']}B" if config["fetch"] else "",
             "params": declarations(self, spec, Work._fields + DecodeWork._fields),
         }
 

@@ -12,7 +12,7 @@ BLOCK_M = 16
 _LINE_BYTES = 128  # of L2
 # An SM reads about so many bytes of the cache in the time that it takes...
 _START_BYTES = 48 * 1024  # ...to start and store a piece
-_CUT_BYTES = 128 * 1024  # ...to hand a result over
+_CUT_BYTES = 256 * 1024  # ...to hand a result over
 _FOLD_BYTES = 8  # ...to fold one element of it
 
 
