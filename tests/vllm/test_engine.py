@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -41,7 +42,10 @@ def logprobs(engine, prompts, sampling):
 def started(arguments, backend, **more):
     small = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02, "max_num_seqs": 8}
     small |= {"dtype": "bfloat16", "max_num_batched_tokens": MOST_BATCHED, "compilation_config": dict(FULL_GRAPHS)}
-    return LLM(**arguments | small | more, attention_backend=backend)
+    small |= {"kernel_config": {"enable_jit_warmup": False}}
+    # vLLM would take longer to compile its kernels for top-k and top-p than these tests do to run.
+    with mock.patch.object(SamplingParams, "for_sampler_warmup", lambda: SamplingParams(temperature=0)):
+        return LLM(**arguments | small | more, attention_backend=backend)
 
 
 @pytest.fixture
