@@ -31,8 +31,12 @@ def saved(model, folder, *, weights=True):
         architecture(config).bfloat16().save_pretrained(folder)
     else:
         config.save_pretrained(folder)
+    needs_tokenizer = model == "bert"  # in vLLM's entry point for embeddings, even for prompts of token ids
+    if needs_tokenizer:
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, VOCABULARY))]
+        transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(folder)
     # vLLM would start a process to inspect a class that it has not imported.
     in_vllm = "BertEmbeddingModel" if model == "bert" else name
     ModelRegistry.register_model(name, resolve_obj_by_qualname(f"vllm.model_executor.models.{module}.{in_vllm}"))
     register()
-    return {"model": str(folder), "skip_tokenizer_init": True, "max_model_len": MOST_TOKENS}
+    return {"model": str(folder), "skip_tokenizer_init": not needs_tokenizer, "max_model_len": MOST_TOKENS}

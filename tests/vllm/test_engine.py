@@ -1,5 +1,6 @@
 """The engine itself, on a GPU, against vLLM's own backends."""
 
+import copy
 import gc
 import multiprocessing
 import random
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.gpu
 LENGTHS = (1500, 5, 700, 64, 1, 333, 17)
 MOST_BATCHED = 512
 FULL_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [2, 8, MOST_BATCHED]}
+E4M3 = {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}}
 
 
 def requests():
@@ -41,11 +43,11 @@ def logprobs(engine, prompts, sampling):
 
 def started(arguments, backend, **more):
     small = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02, "max_num_seqs": 8}
-    small |= {"dtype": "bfloat16", "max_num_batched_tokens": MOST_BATCHED, "compilation_config": dict(FULL_GRAPHS)}
+    small |= {"dtype": "bfloat16", "max_num_batched_tokens": MOST_BATCHED, "compilation_config": FULL_GRAPHS}
     small |= {"kernel_config": {"enable_jit_warmup": False}}
     # vLLM would take longer to compile its kernels for top-k and top-p than these tests do to run.
     with mock.patch.object(SamplingParams, "for_sampler_warmup", lambda: SamplingParams(temperature=0)):
-        return LLM(**arguments | small | more, attention_backend=backend)
+        return LLM(**copy.deepcopy(arguments | small | more), attention_backend=backend)
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def results_of(monkeypatch):
     ("model", "peer", "more", "tolerance"),
     [
         pytest.param("llama", None, {}, 0.03, id="llama"),
-        pytest.param("llama", None, {"kv_cache_dtype": "fp8"}, 0.15, id="e4m3"),  # the default rounds Q to 8 bits too
+        pytest.param("llama", None, E4M3, 0.15, id="e4m3"),  # FlashAttention rounds Q to 8 bits too
         pytest.param("gemma", None, {}, 0.03, id="window-softcap"),
         pytest.param("bloom", "TRITON_ATTN", {}, 0.03, id="alibi"),
         pytest.param("deepseek", None, {}, 0.03, id="latent"),
@@ -96,8 +98,10 @@ def test_a_compiled_model_with_the_shipped_table_finds_every_binary_built(result
     arguments = saved("llama", tmp_path)
     eager = results_of(arguments, "TUNEKIT", lambda engine: logprobs(engine, *requests()), enforce_eager=True)
     tunekit.use_table()
-    piecewise = {"compilation_config": {"cudagraph_capture_sizes": [2, 8, 64]}}
-    compiled = results_of(arguments, "TUNEKIT", lambda engine: logprobs(engine, *requests()), **piecewise)
+    # As by default: compiled, with graphs of pieces for mixed steps, and a cache of which only a part is mapped.
+    usual = {"compilation_config": {"cudagraph_capture_sizes": [2, 8, 64]}}
+    usual |= {"kv_cache_memory_bytes": None, "enable_extensible_kv_cache": True, "gpu_memory_utilization": 0.05}
+    compiled = results_of(arguments, "TUNEKIT", lambda engine: logprobs(engine, *requests()), **usual)
     assert (compiled - eager).abs().mean() < 0.03
 
 
