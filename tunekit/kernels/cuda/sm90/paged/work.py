@@ -81,7 +81,7 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
     if spec.batch_invariant:
         chunks = work.items * ceil_div(call.kv_seq, CHUNK_KEYS)
         split_waves = _waves_of_chunks(spec, work, chunks, blocks) if splits else 0
-        has_queue = (chunks if splits else work.items) > blocks
+        has_queue = (chunks if splits and work.row_tiles > 1 else work.items) > blocks
     cost_shift = max(0, longest_line.bit_length() - 30)
     may_stay_whole = config["split_keys"] == 1 and work.row_tiles == 1
     merge_cost = MERGE_KEYS // block_n >> cost_shift if may_stay_whole else -UNBOUNDED
