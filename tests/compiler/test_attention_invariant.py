@@ -1,10 +1,12 @@
 """How a call asks for batch invariance, and that it raises where no kernel can keep the promise."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tunekit
 from tunekit.flash_attn import flash_attn_with_kvcache
@@ -89,6 +91,17 @@ def test_a_compiled_graph_has_the_bits_of_an_eager_call_and_trains(kernel_server
     out = compiled(q, k, v)
     out.sum().backward()
     assert torch.equal(out, expected) and q.grad.isfinite().all()
+    kernel_server.assert_served()
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE], ids=str)
+def test_selective_checkpointing_keeps_the_bits_and_the_gradients(kernel_server, policy):
+    q, k, v = kernel_server.qkv(1, 1, 70, 16)
+    attend = partial(tunekit.attention, batch_invariant=True, deterministic=True)
+    contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
+    outs = attend(q.requires_grad_(), k, v), checkpoint(attend, q, k, v, use_reentrant=False, context_fn=contexts)
+    assert torch.equal(*outs)
+    assert torch.equal(*(torch.autograd.grad(out.sum(), q)[0] for out in outs))
     kernel_server.assert_served()
 
 

@@ -19,7 +19,7 @@ from tunekit.runtime.eligibility import (
 )
 from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, nested
-from tunekit.runtime.inputs.invariance import refuse_if_invariant
+from tunekit.runtime.inputs.invariance import is_invariant, refuse_if_invariant
 from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask
@@ -27,8 +27,10 @@ from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.planning import plan_for, plan_for_training
 from tunekit.runtime.policy import OBSERVERS, Policy, chooser_for, current_policy, keep_route
 from tunekit.runtime.routes import Route, Run, Tensors, known
+from tunekit.runtime.torch_private import in_dispatch_mode
 
 Fields = tuple[Any, ...]  # those of `Settings`; last ones at their defaults may be left out
+_COUNTED_BY_THE_OPERATOR = Tally("", by_kernel=True)
 
 
 def serve(tensors: Tensors, settings: Fields) -> Any:
@@ -69,6 +71,13 @@ def in_pytorch(settings: Settings, *tensors: Any) -> Result:
     return restored(fallback(operands, settings), axes)
 
 
+def _as_operator(settings: Settings, *tensors: Any) -> Result:
+    """Which a dispatch mode can see, as selective checkpointing must, and which still ends in a kernel."""
+    from tunekit.runtime.compiled import traced
+
+    return traced(Operands(*tensors), settings)
+
+
 def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
     policy, settings = current_policy(), Settings(*fields)
     if not OBSERVERS and (again := new_lengths.planned(tensors, settings, policy)):
@@ -77,6 +86,8 @@ def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
 
     given, settings = accepted(Operands(*tensors), settings)
     if reason := why_only_pytorch_can(given):
+        if in_dispatch_mode() and is_invariant(settings.batch_invariant):
+            return (routes.never, _COUNTED_BY_THE_OPERATOR, partial(_as_operator, settings)), given
         refuse_if_invariant(reason, settings.batch_invariant)
         return (routes.never, tally_of(by_pytorch(reason)), partial(in_pytorch, settings)), given
     given = at_aligned_addresses(given)
