@@ -78,6 +78,7 @@ class Weigher {
       keys.await();
       UNROLL for (int step = 0; step < 8; ++step)
         load_matrices(q + 32 * panel + 4 * step, shared_address(keys.buffer()) + step / 4 * CHUNK + fragment_offset(step % 4));
+      publish_shared();  // or the next load may overtake these reads
       __syncwarp();
       release_in_both(keys.slot());
       keys.advance();
