@@ -16,8 +16,7 @@ from tunekit.runtime.dispatch import explanation_of, serve, serve_anew
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key, whole_number
-from tunekit.runtime.into import serve_into
-from tunekit.runtime.paged import rows_of, serve_paged
+from tunekit.runtime.packed import rows_of, serve_packed
 from tunekit.runtime.routes import known_plain
 from tunekit.table.files import TableSource
 
@@ -120,7 +119,7 @@ def attention_varlen(
         dropout_p, is_causal, scale, enable_gqa, window_size, softcap, align, return_lse, longest, table,
         deterministic, batch_invariant,
     )  # fmt: skip
-    return traced_or_served(given, settings) if out is None else serve_into(out, given, settings)
+    return traced_or_served(given, settings) if out is None else serve_packed(given, settings, out)
 
 
 def attention_paged(
@@ -170,7 +169,7 @@ def attention_paged(
         0.0, is_causal, scale, True, window_size, softcap, "bottom_right", return_lse, longest, table,
         None, batch_invariant, shared_prefix,
     )  # fmt: skip
-    return serve_paged(given, settings, out)
+    return serve_packed(given, settings, out)
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:

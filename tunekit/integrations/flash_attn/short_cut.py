@@ -11,7 +11,7 @@ from tunekit.errors import TunekitError
 from tunekit.integrations.flash_attn.arguments import options_of
 from tunekit.runtime.dispatch import Fields
 from tunekit.runtime.inputs.settings import Settings, as_key
-from tunekit.runtime.paged import serve_paged
+from tunekit.runtime.packed import serve_packed
 
 _P = ParamSpec("_P")
 _HALF = torch.empty(0, dtype=torch.float16, device="cpu")  # stands for queries that are not in 8 bits
@@ -63,7 +63,7 @@ def _plain_decode(
     window = None if window_size is None else as_key(window_size)
     options = _options(softmax_scale, causal, window, softcap, num_splits, return_softmax_lse, max_seqlen_q)
     given = q, k_cache, v_cache, None, None, cu_seqlens_q, cache_seqlens, None, None, None, None, table
-    return options and serve_paged(given, options, out)
+    return options and serve_packed(given, options, out)
 
 
 @lru_cache(maxsize=1024, typed=True)

@@ -1,4 +1,4 @@
-"""A call of `attention_paged`, whose queries may have a batch axis, and whose output may have a place already.
+"""A packed or paged call, whose output may have a place already, and whose queries may have a batch axis if paged.
 
 Kernels take packed queries. Making the views to and fro would take a third of a repeated call's host time, so where
 a kernel can use the caller's memory as it is, the call gets a route of its own that makes none.
@@ -13,36 +13,44 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.call import ALIGNMENT
 from tunekit.runtime.dispatch import Fields, route_of
+from tunekit.runtime.inputs.layout import is_ordinary
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Result, Settings, as_key
-from tunekit.runtime.into import check_out, into_last, kernels_can_write, plan_of
-from tunekit.runtime.launch.plan import Layout
+from tunekit.runtime.launch.plan import Layout, Plan
 from tunekit.runtime.policy import current_policy, keep_route
 from tunekit.runtime.routes import Run, Tensors, known
 
+_PAGE_TABLE = Operands._fields.index("page_table")
 
-def serve_paged(given: Tensors, fields: Fields, out: Tensor | None) -> Any:
-    """The queries are as the caller has them, and without offsets there is no `max_seqlens`."""
+
+def serve_packed(given: Tensors, fields: Fields, out: Tensor | None) -> Any:
+    """`given` ends with the page table, if there is one. Q and `max_seqlens` are as the caller has them."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced
 
-        return _as_asked(traced(*_packed(given, fields, out)), given[0], out)
+        return _as_asked(traced(*_packed(given, fields)), given[0], out)
     tensors = given if out is None else (*given, out)
     if route := known(tensors, fields):
         _, tally, run = route
         tally.calls += 1
         return run(*tensors)
 
-    policy, (operands, settings) = current_policy(), _packed(given, fields, out)
+    policy, (operands, settings) = current_policy(), _packed(given, fields)
     (_, tally, run), accepted = route_of(operands, settings)
     tally.calls += 1
-    is_unchanged = all(map(operator.is_, accepted, operands))
-    if not (is_unchanged and (direct := _without_views(run, given[0], operands.q, out))):
-        return _as_asked(run(*accepted), given[0], out)
-    if all(isinstance(each, Hashable) and not isinstance(each, Tensor) for each in fields):  # none can change in place
+    q = given[0]
+    is_unchanged = tally.by_kernel and all(map(operator.is_, accepted, operands))
+    is_unchanged = is_unchanged and operands.q.data_ptr() == q.data_ptr()
+    may_keep = is_unchanged and all(isinstance(each, Hashable) and not isinstance(each, Tensor) for each in fields)
+    # A plan with other shapes binds its arguments anew, which pays only if it is kept.
+    direct = _without_views(run, q, out) if may_keep or q.ndim == 3 else None
+    if direct is None:
+        return _as_asked(run(*accepted), q, out)
+    if may_keep:
         keep_route(policy, tensors, fields, tally, direct)
-    return direct(*tensors)
+    return direct(*accepted, *tensors[len(given) :])
 
 
 def rows_of(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any) -> tuple[Tensor, tuple[int, int]]:
@@ -61,13 +69,13 @@ def rows_of(q: Tensor, page_table: Tensor, offsets: Tensor | None, longest: Any)
     return q.flatten(0, 1), (q.shape[1], 0)
 
 
-def _packed(given: Tensors, fields: Fields, out: Tensor | None) -> tuple[Operands, Settings]:
+def _packed(given: Tensors, fields: Fields) -> tuple[Operands, Settings]:
     operands: Any = Operands(*given)
     settings = Settings(*fields)
+    if len(given) <= _PAGE_TABLE:
+        return operands, settings
     longest = None if settings.max_seqlens is None else settings.max_seqlens[0]
     rows, max_seqlens = rows_of(operands.q, operands.page_table, operands.q_lengths, longest)
-    if out is not None:
-        check_out(out, operands.q, operands.v)
     return operands._replace(q=rows), settings._replace(max_seqlens=as_key(max_seqlens))
 
 
@@ -78,20 +86,38 @@ def _as_asked(result: Result, q: Tensor, out: Tensor | None) -> Result:
         output = output.unflatten(0, q.shape[:2])
         lse = None if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1)
     if out is not None:
+        if not _fits(out, output, output.device):
+            raise TunekitError(f"out must be a {output.dtype} tensor of shape {tuple(output.shape)} on {output.device}")
         output = out.copy_(output)
     return output if lse is None else (output, lse)
 
 
-def _without_views(run: Run, q: Tensor, rows: Tensor, out: Tensor | None) -> Run | None:
-    """What gives the same as `_as_asked`, for the caller's own tensors. None unless `run` is no more than a kernel."""
-    plan = plan_of(run)
-    if plan is None or rows.data_ptr() != q.data_ptr():
+def _fits(out: Tensor, output: Tensor | Layout, device: object) -> bool:
+    return isinstance(out, Tensor) and (out.shape, out.dtype, out.device) == (output.shape, output.dtype, device)
+
+
+def _without_views(run: Run, q: Tensor, out: Tensor | None) -> Run | None:
+    """What gives the same as `_as_asked`, and makes no view or copy. None unless `run` is no more than a kernel."""
+    plan = getattr(run, "__self__", None)  # a route holds a plan's bound method, which is quicker to call
+    if not isinstance(plan, Plan):
         return None
     if q.ndim == 4:
         plan = plan.viewed_as(tuple(_with_batch_axis(result, *q.shape[:2]) for result in plan.results))
     if out is None:
         return plan.__call__
-    return partial(into_last, plan) if kernels_can_write(out) else None
+    kernels_can_write = _fits(out, plan.results[0], q.device) and is_ordinary(out) and out.is_contiguous()
+    return partial(_into_last, plan) if kernels_can_write else None
+
+
+def _into_last(plan: Plan, *tensors: Any) -> Result:
+    """The last tensor is `out`."""
+    out, operands = tensors[-1], tensors[:-1]
+    aligned = plan.results[0].empty(plan.device) if out.data_ptr() % ALIGNMENT else out
+    results = [aligned] if len(plan.results) == 1 else [aligned, plan.results[1].empty(plan.device)]
+    plan.into(results, operands)
+    if aligned is not out:
+        out.copy_(aligned)
+    return out if len(results) == 1 else (out, results[1])  # type: ignore[no-any-return]
 
 
 def _with_batch_axis(result: Layout, batch: int, length: int) -> Layout:
