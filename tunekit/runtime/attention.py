@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.kernels.tensors import INPUTS
-from tunekit.runtime.dispatch import explanation_of, serve, serve_anew
+from tunekit.runtime.dispatch import explanation_of, serve
 from tunekit.runtime.explanation import Explanation
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings, as_key, whole_number
@@ -78,7 +78,7 @@ def attention(
         _, tally, run = route
         tally.calls += 1
         return run(query, key, value)
-    return serve_anew((query, key, value), settings)
+    return serve((query, key, value), settings)
 
 
 def attention_varlen(

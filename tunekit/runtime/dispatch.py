@@ -37,16 +37,10 @@ def serve(tensors: Tensors, settings: Fields) -> Any:
     """Any eager call."""
     route = known(tensors, settings)
     if route is None:
-        return serve_anew(tensors, settings)
+        route, tensors = _first_route(tensors, settings)
     _, tally, run = route
     tally.calls += 1
     return run(*tensors)
-
-
-def serve_anew(tensors: Tensors, settings: Fields) -> Any:
-    (_, tally, run), operands = _first_route(tensors, settings)
-    tally.calls += 1
-    return run(*operands)
 
 
 def route_of(given: Tensors, settings: Fields) -> tuple[Route, Tensors]:

@@ -69,8 +69,6 @@ def remember(tensors: Tensors, signature: object, route: Route) -> None:
 
 def for_guard(tensors: Tensors) -> tuple[Sequence[Tensor], tuple[int, ...] | None]:
     """Those that are present, and their places, which are None for Q, K and V alone."""
-    if len(tensors) == 3 and not (tensors[0].is_nested or tensors[1].is_nested or tensors[2].is_nested):
-        return tensors, None
     present, places = [], []
     for place, tensor in enumerate(tensors):
         if tensor is not None:
