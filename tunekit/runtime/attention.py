@@ -192,7 +192,7 @@ def split_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Oper
     paged = not packed and ("page_table" in kwargs or (len(args) > 3 and _is_page_table(args[3], args[4:], kwargs)))
     bound = _SIGNATURES[attention_varlen if packed else attention_paged if paged else attention].bind(*args, **kwargs)
     bound.apply_defaults()
-    named = Settings._field_defaults | {_FIELDS.get(name, name): value for name, value in bound.arguments.items()}
+    named = Settings._field_defaults | {FIELD_NAMES.get(name, name): value for name, value in bound.arguments.items()}
     if packed:
         named["max_seqlens"] = (named["max_seqlen_q"], named["max_seqlen_k"])
     if paged:
@@ -209,8 +209,8 @@ def _is_page_table(fourth: object, later: tuple[Any, ...], kwargs: dict[str, Any
 
 
 _SIGNATURES = {function: inspect.signature(function) for function in (attention, attention_varlen, attention_paged)}
-_FIELDS = {declared.argument: name for name, declared in INPUTS.items() if declared.argument}
-_FIELDS |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths", "k_cache": "k", "v_cache": "v"}
+FIELD_NAMES = {declared.argument: name for name, declared in INPUTS.items() if declared.argument}
+FIELD_NAMES |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths", "k_cache": "k", "v_cache": "v"}
 
 
 def traced_or_served(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.problem import Problem
+from tunekit.runtime.attention import FIELD_NAMES
 from tunekit.runtime.inputs.layout import for_kernel
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, describe, with_latent_v
 from tunekit.runtime.inputs.settings import HALF, Settings
+from tunekit.runtime.packed import rows_of
 from tunekit.tuning.check.inputs import with_saved_results
 
-_ALIASES = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "k_cache": "k", "v_cache": "v"}
-_ALIASES |= {"cu_seqlens_q": "q_lengths", "cu_seqlens_k": "kv_lengths"}
 _DERIVED = ("saved_out", "saved_lse", "mask_plan")
-_NAMES = (*_ALIASES, *(name for name in Operands._fields if name not in _DERIVED), "scale")
+_NAMES = (*FIELD_NAMES, *(name for name in Operands._fields if name not in _DERIVED), "scale")
 _NOT_IN_TENSORS = {"causal", "align", "window_left", "window_right", "softcap", "layout", "dropout"}
 _NOT_IN_TENSORS |= {"deterministic", "mask_gradient", "batch_invariant"}
 
@@ -60,8 +60,8 @@ def _load(path: Path) -> dict[str, Tensor]:
     for name, tensor in stored.items():
         if name not in _NAMES:
             raise TunekitError(f"{path}: {unknown('tensor', name, _NAMES)}")
-        if tensors.setdefault(_ALIASES.get(name, name), tensor) is not tensor:
-            raise TunekitError(f"{path} holds {_ALIASES.get(name, name)} under two names")
+        if tensors.setdefault(FIELD_NAMES.get(name, name), tensor) is not tensor:
+            raise TunekitError(f"{path} holds {FIELD_NAMES.get(name, name)} under two names")
     for name in "qkv":
         if name not in tensors or not tensors[name].numel():
             raise TunekitError(f"{path} must hold a tensor {name} that is not empty")
@@ -108,10 +108,9 @@ def _with_longest(given: Operands, tensors: Mapping[str, Tensor]) -> tuple[Opera
         return given, None
     if given.mask is not None:
         raise TunekitError("a packed batch takes no mask")
-    if given.q.dim() == 4:
-        if len(given.q) != len(tensors["page_table"]) or given.q_lengths is not None:
-            raise TunekitError("q with four axes needs a row of page_table for each request, and no cu_seqlens_q")
-        return given._replace(q=given.q.flatten(0, 1)), (given.q.shape[1], 0)
+    if given.q.dim() == 4 and given.q_lengths is None:
+        rows, longest = rows_of(given.q, tensors["page_table"], None, None)
+        return given._replace(q=rows), longest
     if given.q.dim() != 3 or given.q_lengths is None:
         raise TunekitError("q must be (batch, length, heads, dim), or (total, heads, dim) with cu_seqlens_q")
     keys = 0 if given.page_table is not None else _longest(tensors["kv_lengths"], len(given.k))
