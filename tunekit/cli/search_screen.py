@@ -78,7 +78,7 @@ def _show_winners(results: Sequence[_Result]) -> None:
     print()
 
     header = ["winner", "us", "vs SDPA"]
-    figures = [[family_name(each.winner.family), _time(each.winner), _ratio(each.speedup)] for each in results]
+    figures = [[family_name(each.winner.family), _time(each.winner), ratio(each.speedup)] for each in results]
     room = _WIDTH - 2 - sum(max(map(len, column)) + 2 for column in zip(header, *figures, strict=True))
     rows = []
     for result, own, words in zip(results, figures, described, strict=True):
@@ -155,7 +155,7 @@ def _show_final(result: _Result) -> None:
         if each is not winner and each.family == winner.family:
             config = f"the winner with {format_config(changes(winner.config, each.config))}"
         notes = ["winner"] * (each is winner) + ["tie"] * each.tied + [role_name(role) for role in each.roles]
-        speedups = [_ratio(_speedup(each, other)) for other in (final.baseline, default)]
+        speedups = [ratio(_speedup(each, other)) for other in (final.baseline, default)]
         figures = [_time(each), _tflops(final, each), *speedups, f"{each.spread or 0:.1%}"]
         rows.append([family_name(each.family), *figures, ", ".join(notes), config])
     print_columns(["", "us", "TFLOP/s", "vs SDPA", "vs default", "spread", "", "config"], rows)
@@ -214,14 +214,8 @@ def _arguments(problem: Problem) -> list[str]:
 
 
 def _show_call(function: str, arguments: Sequence[str]) -> None:
-    lines = [f"  {function}({arguments[0]}"]
-    for argument in arguments[1:]:
-        if len(lines[-1]) + len(argument) + 3 > _WIDTH:
-            lines[-1] += ","
-            lines.append(f"      {argument}")
-        else:
-            lines[-1] += f", {argument}"
-    print("\n".join(lines) + ")")
+    lines = _wrapped(f"{function}({_unbroken(arguments)})", _WIDTH - 6)
+    print("  " + "\n      ".join(lines))
 
 
 def _show_field(label: str, text: str) -> None:
@@ -247,10 +241,6 @@ def _trials(results: Sequence[_Result]) -> str:
 
 def _speedup(ours: Contestant, other: Contestant | None) -> float | None:
     return other.time_us / ours.time_us if other and other.time_us and ours.time_us else None
-
-
-def _ratio(speedup: float | None) -> str:
-    return ratio(speedup) if speedup else "-"
 
 
 def _time(contestant: Contestant) -> str:

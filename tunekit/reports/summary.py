@@ -29,5 +29,4 @@ def _row(results: ProblemResults) -> tuple[str, ...]:
     last = (f"{len(results.trials):,}", results.title)
     if (entry := results.entry) is None:
         return ("none", "-", "-", "-", *last)
-    speedup = ratio(entry.speedup) if entry.speedup else "-"
-    return (family_name(entry.family), f"{entry.time_us:,.1f}", number(entry.tflops), speedup, *last)
+    return (family_name(entry.family), f"{entry.time_us:,.1f}", number(entry.tflops), ratio(entry.speedup), *last)

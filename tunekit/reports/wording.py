@@ -83,5 +83,7 @@ def number(value: float) -> str:
     return f"{value:,.1f}" if value >= 10 else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
-def ratio(value: float) -> str:
+def ratio(value: float | None) -> str:
+    if not value:
+        return "-"
     return f"{value:.2f}x" if value >= 0.1 else f"{value:.3f}x"
