@@ -8,6 +8,7 @@ from tests.support.planted import BREAKING, WRONG, plant, planted
 from tests.support.processes import children
 from tunekit import TunekitError
 from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.build.process import ChildError, ChildTimeoutError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import for_arch
 from tunekit.kernels.user_family import resolve_family
@@ -15,7 +16,6 @@ from tunekit.problem import Problem
 from tunekit.tuning.measure.effort import BRIEF
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.outcomes import Candidate
-from tunekit.tuning.workers.process import ChildError, ChildTimeoutError
 from tunekit.tuning.workers.worker import Worker
 
 DEVICES = ["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.processes import running
 from tunekit import TunekitError
-from tunekit.tuning.workers.process import Child, ChildError, ChildTimeoutError
+from tunekit.kernels.build.process import Child, ChildError, ChildTimeoutError
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_child_outlives_the_thread_that_made_it_and_is_out_of_reach_of_ctrl_c(
 
 def test_a_child_stuck_in_c_code_dies_with_its_killed_parent():
     script = """
-from tunekit.tuning.workers.process import Child
+from tunekit.kernels.build.process import Child
 child = Child("worker")
 pid = child.call("os:getpid", timeout_s=60)
 child.post("re:match", "(a+)+b", "a" * 64)

@@ -65,32 +65,40 @@ def test_a_posed_card_has_the_others_shared_memory_and_a_name_and_binaries_of_it
 
 @pytest.fixture
 def program(monkeypatch, tmp_path):
-    """Makes the checking program of some lines. The result counts its runs."""
+    """Makes a checker whose `fault_of` is this line. The result counts its runs."""
 
-    def make(lines):
+    def make(line):
         runs = tmp_path / "runs"
         runs.touch()
-        (tmp_path / "checker.py").write_text(f"open({str(runs)!r}, 'a').write('x')\n{lines}\n")
+        set_up = f"def set_up(*_): open({str(runs)!r}, 'a').write('x')"
+        (tmp_path / "checker.py").write_text(f"{set_up}\ndef fault_of(*_): {line}\n")
         return lambda: len(runs.read_text())
 
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("TUNEKIT_FIRST_CHECK")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(first_check, "_PROGRAM", "checker")
+    monkeypatch.setattr(first_check, "_CHECKER", "checker")
     yield make
     first_check._passed.clear()
 
 
 def test_a_fault_is_kept_for_those_very_bytes(program):
-    runs, pick = program("""print('"off by 3"')"""), first_pick("sm_80", window_left=9)
+    runs, pick = program("return 'off by 3'"), first_pick("sm_80", window_left=9)
     for binary, count in ((BINARY, 1), (BINARY, 1), (Binary({"attention": b"other"}, BINARY.compiler), 2)):
         with pytest.raises(BuildError, match=r"failed its check .* off by 3"):
             require_sound(pick, binary)
         assert runs() == count
 
 
+def test_a_binary_that_hangs_is_refused(program, monkeypatch):
+    monkeypatch.setattr(first_check, "_HANG_SECONDS", 0.2)
+    program("__import__('time').sleep(60)")
+    with pytest.raises(BuildError, match=r"failed its check .* it hangs"):
+        require_sound(first_pick("sm_80", window_left=9), BINARY)
+
+
 def test_a_binary_that_passed_is_not_checked_again_by_a_later_process(program):
-    runs, pick = program("""print('""')"""), first_pick("sm_80", window_left=9)
+    runs, pick = program("return ''"), first_pick("sm_80", window_left=9)
     for _ in range(2):
         require_sound(pick, BINARY)
         first_check._passed.clear()
@@ -100,13 +108,13 @@ def test_a_binary_that_passed_is_not_checked_again_by_a_later_process(program):
 def test_a_check_that_cannot_run_refuses_the_binary_and_keeps_no_verdict(program):
     runs, pick = program("raise SystemExit('the card is busy')"), first_pick("sm_80", window_left=9)
     for count in (1, 2):
-        with pytest.raises(BuildError, match=r"could not check it \(the card is busy\)"):
+        with pytest.raises(BuildError, match=r"could not check it \(.*the card is busy\)"):
             require_sound(pick, BINARY)
         assert runs() == count
 
 
 def test_hoppers_binaries_and_those_that_a_search_has_checked_serve_at_once(program):
-    runs, pick = program("""print('""')"""), first_pick("sm_80", window_left=9)
+    runs, pick = program("return ''"), first_pick("sm_80", window_left=9)
     measured = {"family": "cuda_sm80", "config": {}, "time_us": 1.0, "compiler": BINARY.compiler}
     require_sound(first_pick("sm_90", window_left=9), BINARY)
     require_sound(pick._replace(choice=Choice(**measured, source_hash=pick.variant.source_hash)), BINARY)

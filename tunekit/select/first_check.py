@@ -1,6 +1,6 @@
 """On an architecture that the shipped table was not measured on, a binary is checked before it first serves.
 
-The check is the search's own, and runs as a program of its own. So a kernel that crashes or hangs cannot harm the
+The check is the search's own, and runs in a process of its own. So a kernel that crashes or hangs cannot harm the
 caller's CUDA context, and the caller may be capturing a graph or tracing one.
 """
 
@@ -9,9 +9,6 @@ import fcntl
 import hashlib
 import json
 import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,13 +16,15 @@ from tunekit.bounded import Bounded
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import cache_path
+from tunekit.kernels.build.process import Child, ChildError, ChildTimeoutError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import BUILT_IN
 from tunekit.paths import write_atomically
 from tunekit.select.prediction import Pick
 from tunekit.table.gpus import HOPPER
 
-_PROGRAM = "tunekit.tuning.workers.first_check"
+_CHECKER = "tunekit.tuning.workers.first_check"
+_HANG_SECONDS = 120  # for all cases, each of which takes milliseconds
 _MAX_PASSED = 1024
 
 _passed: Bounded[str, None] = Bounded(_MAX_PASSED)  # by source hash, for where the cache cannot be written
@@ -83,20 +82,11 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
 def _run_check(variant: Variant, binary: Binary) -> str:
     request = (variant.family.name, variant.spec, dict(variant.config), variant.target, binary)
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", _PROGRAM],
-            input=pickle.dumps(request),
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
-            check=False,
-        )
-    except OSError as error:
-        raise _unchecked(str(error)) from None
-    if done.returncode:
-        last_lines = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        raise _unchecked(next(iter(last_lines), f"exit status {done.returncode}"))
-    return str(json.loads(done.stdout.splitlines()[-1]))
-
-
-def _unchecked(cause: str) -> BuildError:
-    return BuildError(f"a second process could not check it ({cause}). TUNEKIT_FIRST_CHECK=0 serves it unchecked")
+        with contextlib.closing(Child("checker")) as child:
+            child.call(f"{_CHECKER}:set_up", variant.spec, variant.target, timeout_s=None)
+            return str(child.call(f"{_CHECKER}:fault_of", *request, timeout_s=_HANG_SECONDS))
+    except ChildTimeoutError:
+        return "it hangs"
+    except (BuildError, ChildError, OSError, TunekitError) as error:
+        advice = "TUNEKIT_FIRST_CHECK=0 serves it unchecked"
+        raise BuildError(f"a second process could not check it ({error}). {advice}") from None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.build.process import first_line
 from tunekit.problem import Problem
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen, explain
 from tunekit.runtime.autograd import with_dropout_seed
@@ -30,7 +31,6 @@ from tunekit.tuning.measure.peers import PEERS, sdpa_flags
 from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Row, Score
-from tunekit.tuning.workers.process import first_line
 
 _HOST_ROUNDS, _NEW_LENGTHS = 15, 15
 _SIZES = ("batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import BuildError
+from tunekit.kernels.build.process import ChildError, first_line
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
@@ -22,7 +23,6 @@ from tunekit.tuning.workers.card import workers_for
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.outcomes import Row, Score
 from tunekit.tuning.workers.pool import in_thread
-from tunekit.tuning.workers.process import ChildError, first_line
 from tunekit.tuning.workers.remote import Remote
 
 _IN_THE_WORKER = "tunekit.tuning.measure.survey_worker"

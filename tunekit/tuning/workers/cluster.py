@@ -14,11 +14,11 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.build.process import first_line
 from tunekit.kernels.target import Target
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event
 from tunekit.tuning.workers.pool import LocalRunner, Runner, WorkerLostError, in_thread
-from tunekit.tuning.workers.process import first_line
 from tunekit.tuning.workers.worker import Worker
 from tunekit.version import __version__
 

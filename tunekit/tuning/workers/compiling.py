@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from tunekit.bounded import Bounded
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import build, cached
+from tunekit.kernels.build.process import Child, ChildError
 from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.target import Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Spec
-from tunekit.tuning.workers.process import Child, ChildError
 
 _REMEMBERED = 2048  # builds, the failed ones above all: the disk cache does not hold those
 _NICENESS = 10  # the worker goes first: it has torch to import and a card to keep busy

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError, RejectedError
+from tunekit.kernels.build.process import ChildError, first_line
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.workers.outcomes import Built, Finding, Outcome
-from tunekit.tuning.workers.process import ChildError, first_line
 
 
 class Entrant(NamedTuple):

@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import Any
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.build.process import Child, ChildError
 from tunekit.kernels.target import INTERPRETER, Target, target_at
 from tunekit.table.gpus import device_count
 from tunekit.tuning.check.cases import Case
-from tunekit.tuning.workers.process import Child, ChildError
 
 _DEVICE_MODULE = "tunekit.tuning.workers.device"
 _SETUP_S = 3600  # for work in which no variant runs

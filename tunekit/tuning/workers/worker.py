@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.compilers import compiler_version
+from tunekit.kernels.build.process import ChildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
@@ -19,7 +20,6 @@ from tunekit.tuning.workers.card import SharedCard
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.entrant import Entrant, Order
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
-from tunekit.tuning.workers.process import ChildError
 from tunekit.tuning.workers.remote import Remote
 
 _TIMEOUT_S = 30

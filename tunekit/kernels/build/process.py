@@ -66,7 +66,7 @@ class Child:
     def alive(self) -> bool:
         return self._keeper.is_alive()
 
-    def call(self, function: str, *arguments: Any, timeout_s: float) -> Any:
+    def call(self, function: str, *arguments: Any, timeout_s: float | None) -> Any:
         self.post(function, *arguments)
         return self.answer(timeout_s)
 
@@ -74,7 +74,7 @@ class Child:
         with contextlib.suppress(ConnectionError):  # `answer` tells how it died
             self._connection.send((function, arguments))
 
-    def answer(self, timeout_s: float) -> Any:
+    def answer(self, timeout_s: float | None) -> Any:
         """Raises the function's `TunekitError` or `BuildError`, and `ChildError` for all else that goes wrong."""
         try:
             if not self._connection.poll(timeout_s):
