@@ -54,7 +54,7 @@ def test_the_first_prefill_orders_what_later_requests_choose_and_changes_no_choi
 
 def test_the_builder_fills_the_cache_and_is_not_started_for_what_is_there():
     variant = Chooser(load_table("shipped")).likely_variants(PREFILL, False, CARD)[0]
-    assert background.build_in_background([variant]).wait(timeout=120) == 0
+    background.build_in_background([variant]).join(timeout=120)
     assert cached(variant).cubins
     assert background.build_in_background([variant]) is None
 
@@ -68,14 +68,15 @@ def test_the_builder_is_not_started_where_the_cache_cannot_be_written(tmp_path):
 def test_the_caller_may_fork_and_exit_while_builds_remain_and_the_builder_ends_with_it(tmp_path):
     code = f"""
 import os
+from tests.support.processes import children
 from tunekit.kernels.build.background import build_in_background
 from tunekit.select.choice import Chooser, Problem, Target
 from tunekit.table import load_table
 variants = Chooser(load_table("shipped")).likely_variants({PREFILL!r}, False, {CARD!r})
-builder = build_in_background(variants)
-if os.fork():
-    assert os.wait()[1] == 0
-    print(builder.pid, len(variants))
+build_in_background(variants)
+if forked := os.fork():
+    assert os.waitpid(forked, 0)[1] == 0
+    print(*children(), len(variants))
 """
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True)

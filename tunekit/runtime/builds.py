@@ -23,12 +23,12 @@ class Builds:
         self.are_all_served = device.type in KERNEL_DEVICES and len(kernels) == len(picks)
         variants = {variant.source_hash: variant for variant in self._reachable(kernels)}
         self.variants = list(variants.values()) if device.type == "cuda" else []
-        self._process = build_in_background(self.variants) if self._chooser.compile else None
+        self._builder = build_in_background(self.variants) if self._chooser.compile else None
 
     def finish(self) -> None:
         """Waits for them, and builds what the background process has not."""
-        if self._process is not None:
-            self._process.wait()
+        if self._builder is not None:
+            self._builder.join()
         for variant in self.variants:
             self._chooser.binary(variant)
 

@@ -7,16 +7,15 @@ Nobody waits for that process: a call whose binary is not there yet compiles it 
 import contextlib
 import fcntl
 import os
-import pickle
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.cache import build, cache_path
+from tunekit.kernels.build.process import Child, ChildError
 from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.registry import BUILT_IN, built_in
 from tunekit.kernels.target import Target
@@ -25,7 +24,6 @@ from tunekit.problem import Spec
 
 _MOST_CORES = 8
 _NICENESS = 10
-_POLL_SECONDS = 0.1
 
 Order = tuple[str, Spec, Config, Target]
 
@@ -41,31 +39,36 @@ def cores() -> int:
     return min(int(stated), available)
 
 
-def build_in_background(variants: Iterable[Variant]) -> "subprocess.Popen[bytes] | None":
+def build_in_background(variants: Iterable[Variant]) -> threading.Thread | None:
     """Start on those that are not cached, in order. None if there is nothing to do, or the cache cannot be written."""
     orders: list[Order] = [
         (variant.family.name, variant.spec, dict(variant.config), variant.target)
         for variant in variants
         if variant.family.name in BUILT_IN and not os.path.exists(cache_path(variant))
     ]
-    if not orders or not sys.executable:
+    if not (orders and cores() and sys.executable):
         return None
     try:
         cache_dir().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=cache_dir()) as file:
-            pickle.dump((os.getpid(), cores(), orders), file)
-            file.seek(0)
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=file,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": ""},
-            )
+        tempfile.TemporaryFile(dir=cache_dir()).close()
+        child = Child("builder", _NICENESS)
     except OSError:
         return None
-    threading.Thread(target=process.wait, daemon=True).start()
-    return process
+    builder = threading.Thread(target=_wait_for_builds, args=(child, orders), daemon=True)
+    builder.start()
+    return builder
+
+
+def _wait_for_builds(child: Child, orders: Sequence[Order]) -> None:
+    with contextlib.suppress(ChildError), contextlib.closing(child):
+        child.call(f"{__name__}:_build_all", cores(), orders, timeout_s=None)
+
+
+def _build_all(count: int, orders: Sequence[Order]) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with ThreadPoolExecutor(count) as threads:
+        for core in range(count):
+            threads.submit(_build_on_core, core, orders[core::count])
 
 
 def _build_on_core(core: int, orders: Sequence[Order]) -> None:
@@ -75,18 +78,3 @@ def _build_on_core(core: int, orders: Sequence[Order]) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with contextlib.suppress(Exception):  # the call that needs this binary will meet the error and report it
                 build(Variant(built_in(name), spec, config, target))
-
-
-def _main() -> None:
-    parent, count, orders = pickle.load(sys.stdin.buffer)
-    os.nice(_NICENESS)
-    threads = [threading.Thread(target=_build_on_core, args=(core, orders[core::count])) for core in range(count)]
-    for thread in threads:
-        thread.start()
-    while os.getppid() == parent and any(thread.is_alive() for thread in threads):
-        time.sleep(_POLL_SECONDS)
-    os._exit(0)  # a compiler cannot be interrupted
-
-
-if __name__ == "__main__":
-    _main()
