@@ -8,6 +8,7 @@ import torch
 import tunekit
 from tests.support.checks import assert_right
 from tests.support.serving import assert_attention
+from tunekit.problem import Problem
 from tunekit.tuning.check.inputs import make_inputs
 
 
@@ -118,7 +119,7 @@ def test_a_shared_prefix_changes_no_result(server):
 
 @pytest.mark.gpu
 def test_a_graph_with_a_shared_prefix_follows_new_lengths():
-    problem = tunekit.Problem.of(requests="48x1/4400", page=16, shared_prefix=4096, heads=32, kv_heads=8, dim=128)
+    problem = Problem.of(requests="48x1/4400", page=16, shared_prefix=4096, heads=32, kv_heads=8, dim=128)
     operands, settings = make_inputs(problem, "cuda", "peaked")
     arguments = operands.q[:, None], operands.k, operands.v, operands.page_table, operands.kv_lengths
     tunekit.attention_paged(*arguments, shared_prefix=4096)
