@@ -20,19 +20,19 @@ from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Result, Settings, as_key
 from tunekit.runtime.launch.plan import Layout, Plan
 from tunekit.runtime.policy import current_policy, keep_route
-from tunekit.runtime.routes import Run, Tensors, known
+from tunekit.runtime.routes import Run, Tensors, known, known_paged
 
 _PAGE_TABLE = Operands._fields.index("page_table")
 
 
 def serve_packed(given: Tensors, fields: Fields, out: Tensor | None) -> Any:
-    """`given` ends with the page table, if there is one. Q and `max_seqlens` are as the caller has them."""
+    """`given` ends with the page table, or else there is an `out`. Q and `max_seqlens` are as the caller has them."""
     if is_dynamo_compiling():
         from tunekit.runtime.compiled import traced
 
         return _as_asked(traced(*_packed(given, fields)), given[0], out)
     tensors = given if out is None else (*given, out)
-    if route := known(tensors, fields):
+    if route := (known_paged if out is None else known)(tensors, fields):
         _, tally, run = route
         tally.calls += 1
         return run(*tensors)

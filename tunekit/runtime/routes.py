@@ -28,6 +28,7 @@ Route = tuple[Guard, Tally, Run]  # a plain tuple unpacks faster than a named on
 ROUTES: Bounded[Hashable, tuple[Route, ...]] = Bounded(MAX_KEYS)
 LOCK = threading.RLock()  # held by whoever calls `remember`, or drops the routes. Readers need none
 _PAGE_TABLE = Operands._fields.index("page_table")
+_PAGED_PLACES = (0, 1, 2, Operands._fields.index("kv_lengths"), _PAGE_TABLE)
 _LOW_BITS = ALIGNMENT - 1
 _requires_grad = attrgetter("requires_grad")
 
@@ -58,6 +59,23 @@ def known_plain(q: Any, k: Any, v: Any, signature: object) -> Route | None:
         return None
     for route in candidates:
         if route[0](q, k, v):
+            return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & _LOW_BITS or in_forward_ad() else route
+    return None
+
+
+def known_paged(tensors: Tensors, signature: object) -> Route | None:
+    """`known`, spelt out for a plain decode step."""
+    q, k, v, _, slopes, offsets, lengths, _, k_scale, v_scale, sinks, table = tensors
+    if not slopes is offsets is k_scale is v_scale is sinks is None:
+        return known(tensors, signature)
+    try:
+        if q.is_nested or k.is_nested or v.is_nested or lengths.is_nested or table.is_nested:
+            return None
+        candidates = ROUTES.get((q.numel(), k.numel(), signature, _PAGED_PLACES, raw_variable()), ())
+    except (AttributeError, TypeError):
+        return None
+    for route in candidates:
+        if route[0](q, k, v, lengths, table):
             return None if (q.data_ptr() | k.data_ptr() | v.data_ptr()) & _LOW_BITS or in_forward_ad() else route
     return None
 

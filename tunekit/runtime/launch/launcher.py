@@ -71,6 +71,7 @@ class DevicePlan(Plan):
             checked.add(self._arguments.layout)
         self._allocations = [result.allocation for result in self.results]
         self._gives_only_an_output = len(self.results) == 1 and not self.workspace_bytes
+        self._workspace = ((self.workspace_bytes,), (1,), torch.uint8) if self.workspace_bytes else None
         self._launch_kernel = driver_function("cuLaunchKernelEx", may_wait=True)
 
     def viewed_as(self, results: tuple[Layout, ...]) -> Plan:
@@ -82,15 +83,17 @@ class DevicePlan(Plan):
         if current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self(q, k, v, *others)
-        if others or not self._gives_only_an_output:
-            results = [empty_on_current_gpu(*allocation) for allocation in self._allocations]
-            self._launch(results, (q, k, v, *others), None)
-            if self.results[-1].padding:  # only a mask's gradient has any
-                results[-1] = self.results[-1].without_padding(results[-1])
-            return results[0] if len(results) == 1 else tuple(results)
-        # The commonest call, spelt out: at these sizes each Python function call shows.
+        # `_launch`, spelt out for calls with one result: at these sizes each Python function call shows.
         out = empty_on_current_gpu(*self._allocations[0])
-        key = (self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr())
+        if self._gives_only_an_output and not others:
+            key = (self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr())
+        elif len(self.results) == 1:
+            tensors = out, self._workspace and empty_on_current_gpu(*self._workspace), q, k, v, *others
+            key = (self, current_stream(self._index), *[0 if x is None else x.data_ptr() for x in tensors])
+        else:
+            results = [out] + [empty_on_current_gpu(*allocation) for allocation in self._allocations[1:]]
+            self._launch(results, (q, k, v, *others), None)
+            return *results[:-1], self.results[-1].without_padding(results[-1])  # only a mask's gradient has any
         for arguments, _ in _bound.get(key) or self._bind(key):
             if self._launch_kernel(*arguments):
                 call_again(self._launch_kernel, arguments, self._index, f"launching {self.variant}")
@@ -105,8 +108,8 @@ class DevicePlan(Plan):
             return self._launch(results, operands, workspace)
 
     def _launch(self, results: Sequence[Tensor], operands: Sequence[Tensor | None], workspace: Tensor | None) -> None:
-        if workspace is None and self.workspace_bytes:
-            workspace = empty_on_current_gpu((self.workspace_bytes,), (1,), torch.uint8)
+        if workspace is None and self._workspace:
+            workspace = empty_on_current_gpu(*self._workspace)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*results, workspace, *operands)]
         key = (self, current_stream(self._index), *addresses)
         for arguments, _ in _bound.get(key) or self._bind(key):
