@@ -48,7 +48,7 @@ def bench_random(count: int, seed: int, serving: Serving, csv: Path | None, wors
 
 
 def is_slow(record: Record) -> bool:
-    return record.get("ratio", 1) < _LEAST_RATIO and record["time_us"] - record["peer_us"] >= _NEGLIGIBLE_US
+    return bool(record.get("ratio", 1) < _LEAST_RATIO and record["time_us"] - record["peer_us"] >= _NEGLIGIBLE_US)
 
 
 def _print_spread(records: Sequence[Record]) -> None:

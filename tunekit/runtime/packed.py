@@ -117,7 +117,7 @@ def _into_last(plan: Plan, *tensors: Any) -> Result:
     plan.into(results, operands)
     if aligned is not out:
         out.copy_(aligned)
-    return out if len(results) == 1 else (out, results[1])  # type: ignore[no-any-return]
+    return out if len(results) == 1 else (out, results[1])
 
 
 def _with_batch_axis(result: Layout, batch: int, length: int) -> Layout:

@@ -36,7 +36,7 @@ _requires_grad = attrgetter("requires_grad")
 def known(tensors: Tensors, signature: object) -> Route | None:
     """`signature` holds what the guards do not check, such as the fields of `Settings`."""
     if len(tensors) == 3:
-        return known_plain(*tensors, signature)
+        return known_plain(tensors[0], tensors[1], tensors[2], signature)
     q, k, v = tensors[0], tensors[1], tensors[2]
     try:
         present, places = for_guard(tensors)

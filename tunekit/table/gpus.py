@@ -71,7 +71,7 @@ def local_card() -> Card:
 def device_count() -> int:
     """0 where there is no driver."""
     try:
-        return _read("cuDeviceGetCount", ctypes.c_int())
+        return int(_read("cuDeviceGetCount", ctypes.c_int()))
     except OSError:
         return 0
 
@@ -82,7 +82,7 @@ def card_at(index: int) -> Card:
 
 
 def attribute(index: int, number: int) -> int:
-    return _read("cuDeviceGetAttribute", ctypes.c_int(), number, index)
+    return int(_read("cuDeviceGetAttribute", ctypes.c_int(), number, index))
 
 
 def memory_to_share(index: int) -> int:

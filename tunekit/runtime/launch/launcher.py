@@ -85,6 +85,7 @@ class DevicePlan(Plan):
                 return self(q, k, v, *others)
         # `_launch`, spelt out for calls with one result: at these sizes each Python function call shows.
         out = empty_on_current_gpu(*self._allocations[0])
+        key: tuple[Any, ...]
         if self._gives_only_an_output and not others:
             key = (self, current_stream(self._index), out.data_ptr(), 0, q.data_ptr(), k.data_ptr(), v.data_ptr())
         elif len(self.results) == 1:
