@@ -12,6 +12,9 @@ A plan covers each batch entry and query head along which the mask varies. A spa
            bit c: the cell has a score whose mask is not FAINT or below
            bit 8 + c: each of its rows has an ordinary score, whose mask is above ORDINARY
 
+Masks hide keys with FAINT, the lowest fp16 number, or less. ORDINARY is -16,384. Beside an ordinary key, a faint one
+has a weight of exactly 0 in fp32, as long as the row's scores lie within 49,000 of each other.
+
 Keys and rows beyond the last set no flag and no bit.
 """
 
@@ -21,9 +24,6 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.problem import Spec
 
 CELL, SPAN = 16, 128
-# Masks hide keys with the lowest fp16 number or less. Beside an ordinary key, such a key has a weight of exactly 0 in
-# fp32, as long as the row's scores lie within 49,000 of each other.
-FAINT, ORDINARY = -65504.0, -16384.0
 _ALIGNMENT = 256
 
 

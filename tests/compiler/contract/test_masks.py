@@ -80,13 +80,12 @@ def test_wholly_hidden_blocks_are_never_multiplied(kernel, dtype, split_keys):
 
 
 @gpu_only
-@pytest.mark.parametrize("planned", [False, True])
 @pytest.mark.needs("plan_bias")  # the other families multiply such blocks
-def test_the_lowest_finite_number_hides_blocks_from_rows_that_see_another_key(kernel, planned):
+def test_the_lowest_finite_number_hides_blocks_from_rows_that_see_another_key(kernel):
     operands, settings = kernel.inputs(seq=200, kv_seq=800, dtype="bf16")
     visible = torch.ones(1, 1, 200, 800, dtype=torch.bool).tril()
     mask = as_mask(kernel, visible, torch.bfloat16, torch.finfo(torch.bfloat16).min)
-    operands = operands._replace(mask=mask, mask_plan=plan_in_torch(mask) if planned else None)
+    operands = operands._replace(mask=mask)
     clean, _ = kernel.check(operands, settings)
     operands.v[:, :, 512:] = math.nan
     assert torch.equal(kernel.run(operands, settings)[0], clean)
@@ -125,15 +124,13 @@ def test_a_graph_plans_the_mask_again_at_each_replay(kernel, rows):
         assert_right(results, operands, settings)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16])
 @pytest.mark.parametrize("shape", [(2, 1, 1, 300), (1, 2, 50, 300)])
 @pytest.mark.needs("family")
-def test_a_plan_that_is_handed_in_gives_the_same_bits(kernel, shape, dtype):
+def test_a_plan_that_is_handed_in_gives_the_same_bits(kernel, shape):
     operands, settings = kernel.inputs(batch=2, heads=2, seq=50, kv_seq=300)
-    operands = operands._replace(mask=as_mask(kernel, squares(shape, 128), dtype))
-    knobs = {"plan_bias": "always"} if kernel.family.language == "cuda" else {}  # or a bias of each head has no plan
-    out, _ = kernel.check(operands._replace(mask_plan=plan_in_torch(operands.mask)), settings, **knobs)
-    assert torch.equal(out, kernel.run(operands, settings, **knobs)[0])
+    operands = operands._replace(mask=as_mask(kernel, squares(shape, 128), torch.bool))
+    out, _ = kernel.check(operands._replace(mask_plan=plan_in_torch(operands.mask)), settings)
+    assert torch.equal(out, kernel.run(operands, settings)[0])
 
 
 @gpu_only

@@ -162,8 +162,8 @@ def broadcast(operands: Operands, settings: Settings) -> Inputs:
 
 
 def planned_mask(operands: Operands, settings: Settings) -> Inputs:
-    """The mask's plan is made beforehand, as for all the layers of a model."""
-    if operands.mask is None:
+    """A boolean mask's plan is made beforehand, as for all the layers of a model."""
+    if operands.mask is None or operands.mask.dtype != torch.bool:
         return operands, settings
     stored = operands.mask if operands.mask.stride(0) else operands.mask[:1]
     plan = plan_in_torch(stored.expand(-1, -1, -1, operands.k.shape[2]))

@@ -26,7 +26,7 @@ _MOST_SPANS_WITH_LIST, _CELL_COST = 128, 4
 
 def is_listed(variant: Variant, call: Call) -> bool:
     """Whether tiles follow lists of blocks. To search a bias of each head and query would take as long as to use it."""
-    if not variant.spec.additive or call.mask_planned:
+    if not variant.spec.additive:
         return True
     _, by_head, by_row, _ = call.mask_strides
     choice = variant.config["plan_bias"]
