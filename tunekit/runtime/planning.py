@@ -1,7 +1,5 @@
 """From a described call to the plan that serves it."""
 
-from functools import lru_cache
-
 import torch
 
 from tunekit.kernels.build.binary import BuildError
@@ -17,7 +15,6 @@ from tunekit.select.first_check import require_sound
 from tunekit.select.forms import twins
 
 TOO_WIDE = f"a head dim is above {MAX_DIM}"
-_name = lru_cache(maxsize=1024)(str)  # spelling out a config would add a fifteenth to the host time of a new length
 
 
 def plan_for(
@@ -40,7 +37,7 @@ def plan_for(
             continue
         stale = chooser.is_stale(pick, binary)
         reason = f"{pick.reason}, which is stale: run `tunekit refresh`" if stale else pick.reason
-        kernel = f"{_name(variant)} (stale)" if stale else _name(variant)
+        kernel = f"{variant} (stale)" if stale else str(variant)
         return Explanation("tunekit", reason, variant.family.name, dict(variant.config), match, stale, kernel), plan
 
 

@@ -56,7 +56,6 @@ class Chooser:
         self._tuned_sizes = {_sizes(entry.problem) for entry in table if not _has_room(entry.problem)}
         self._answers: Bounded[tuple[object, ...], Answer] = Bounded(MAX_ANSWERS)
         self._binaries: Bounded[Variant, Binary | None] = Bounded(MAX_BINARIES)
-        self._stale: Bounded[tuple[object, ...], bool] = Bounded(MAX_CONFIGS)
         self._broken: Bounded[str, None] = Bounded(MAX_CONFIGS)  # by source hash
         self._seen: Bounded[object, None] = Bounded(MAX_BINARIES)  # warnings, cards and kinds of call
         self._outdated = [] if compile else self._bundled.outdated()
@@ -136,14 +135,10 @@ class Chooser:
         variant, entry, choice = pick.variant, pick.entry, pick.choice
         if variant is None or entry is None or choice is None:
             return False
-        key = (choice.source_hash, choice.compiler, variant)
-        if (stale := self._stale.get(key)) is None:
-            measured = self._ranking.variants.as_stored(choice, entry.problem.spec, variant.target)
-            source_hash = measured.source_hash if isinstance(measured, Variant) else ""
-            compiler = binary.compiler if binary else compiler_version(variant.family.language)
-            stale = choice.source_hash not in (None, source_hash) or choice.compiler not in (None, compiler)
-            self._stale.keep(key, stale)
-        return stale
+        measured = self._ranking.variants.as_stored(choice, entry.problem.spec, variant.target)
+        source_hash = measured.source_hash if isinstance(measured, Variant) else ""
+        compiler = binary.compiler if binary else compiler_version(variant.family.language)
+        return choice.source_hash not in (None, source_hash) or choice.compiler not in (None, compiler)
 
     def give_up(self, variant: Variant, error: Exception) -> None:
         self._broken.keep(variant.source_hash, None)

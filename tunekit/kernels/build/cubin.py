@@ -1,7 +1,6 @@
 """Reads a cubin's sections and parameter lists. A launcher passes only what a kernel expects."""
 
 import struct
-from functools import lru_cache
 
 from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.launch import Launch, size_of
@@ -24,7 +23,6 @@ def check_layout(binary: Binary, launch: Launch) -> None:
             )
 
 
-@lru_cache(maxsize=256)
 def parameter_sizes(cubin: bytes, kernel: str) -> list[int]:
     """The size in bytes of each of the kernel's parameters, in order."""
     info, at, sizes = sections_of(cubin).get(f".nv.info.{kernel}"), 0, {}
