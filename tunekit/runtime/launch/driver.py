@@ -4,15 +4,13 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from cuda.bindings import driver as cuda
 
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.target import INTERPRETER, Target, target_at
-
-if TYPE_CHECKING:
-    import torch
 
 
 class DriverError(RuntimeError):
@@ -35,21 +33,15 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
     status = result[0].name.removeprefix("CUDA_ERROR_")
     message = f"{action} failed: {result[0].name}"
     if status == "OUT_OF_MEMORY":
-        import torch
-
         raise torch.OutOfMemoryError(message)  # which is what callers catch to retry with less
     raise (_UnloadableError if status in _BINARYS_FAULTS else DriverError)(message)
 
 
-def index_of(device: "torch.device") -> int:
-    if device.index is not None:
-        return device.index
-    import torch
-
-    return torch.cuda.current_device()
+def index_of(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
-def target_of(device: "torch.device") -> Target:
+def target_of(device: torch.device) -> Target:
     return INTERPRETER if device.type == "cpu" else target_at(index_of(device))
 
 
