@@ -42,6 +42,11 @@ def may_read_on_host(device: torch.device | str) -> bool:
     return kind != "meta" and not (kind == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
+def is_exporting() -> bool:
+    """To be asked outside a trace: within one, torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def why_pytorch(operands: Operands, settings: Settings) -> str | None:
     """For normalised operands."""
     q, k, v = operands[:3]

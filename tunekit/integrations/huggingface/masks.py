@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from tunekit.runtime import torch_private
-from tunekit.runtime.eligibility import may_read_on_host
+from tunekit.runtime.eligibility import is_exporting, may_read_on_host
 from tunekit.runtime.inputs.mask_plan import plan_in_torch
 
 # Those of `attention`, with "mask_plan" beside a full mask; or `attention_varlen`'s pairs "offsets" and "longest".
 Keywords = dict[str, Any]
 aten = torch.ops.aten
 torch.compiler.allow_in_graph(torch_private.write_count)
+_is_exporting = torch.compiler.assume_constant_result(is_exporting)
 
 
 class LazyMask(Tensor):
@@ -116,12 +117,6 @@ def full_mask(visible: Tensor) -> Keywords:
         return {"attn_mask": visible}
     visible = visible.contiguous()  # a plan covers the axes whose strides are not 0
     return {"attn_mask": visible, "mask_plan": plan_in_torch(visible)}
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """Asked outside the trace: within it, torch 2.11 says yes under torch.compile too."""
-    return torch.compiler.is_exporting()
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

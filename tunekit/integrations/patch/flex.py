@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from tunekit.integrations.patch.cards import OTHER_CARD, is_known_to_gain
+from tunekit.runtime.eligibility import is_exporting
 from tunekit.runtime.flex.entry import by_kernel_or, count_for_torch
 from tunekit.runtime.flex.fallback import FlexCall
 from tunekit.runtime.torch_private import flex_function
 
 _is_known_to_gain = torch.compiler.assume_constant_result(is_known_to_gain)
+_is_exporting = torch.compiler.assume_constant_result(is_exporting)
 
 
 def attend(*given: Any) -> Any:
@@ -31,12 +33,6 @@ def _why_kept(q: Any, k: Any, v: Any) -> str | None:
     if flex_function.is_being_debugged():
         return "its debugging switch on"
     return None if _is_known_to_gain(q.device) else OTHER_CARD
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """Where torch 2.11 traces this question, the answer is always yes."""
-    return torch.compiler.is_exporting()
 
 
 def _by_the_original(arguments: FlexCall) -> Any:
