@@ -5,12 +5,9 @@ caller's CUDA context, and the caller may be capturing a graph or tracing one.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
 from tunekit.bounded import Bounded
 from tunekit.errors import TunekitError
@@ -57,26 +54,19 @@ def _passed_a_search(pick: Pick, variant: Variant, binary: Binary) -> bool:
 
 def _verdict(variant: Variant, binary: Binary) -> str:
     """The fault, or "" for none. It is kept beside the binary, and holds for those very bytes."""
+    from filelock import FileLock  # a process that checks nothing is spared its 12 ms
+
     path, digest = cache_path(variant).with_suffix(".verdict"), hashlib.sha256(binary.to_bytes()).hexdigest()
-    with _one_at_a_time(path.parent):
+    with contextlib.ExitStack() as stack:
+        # Among all who share the cache, so the ranks of a job check a binary once and open one further CUDA context.
+        with contextlib.suppress(OSError):
+            stack.enter_context(FileLock(path.with_name(".check.lock")))
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             return str(json.loads(path.read_bytes())[digest])
         fault = _run_check(variant, binary)
         with contextlib.suppress(OSError):
             write_atomically(path, json.dumps({digest: fault}).encode(), durable=False)
     return fault
-
-
-@contextlib.contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
-    """Among all who share the cache, so the ranks of a job check a binary once and open one further CUDA context."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(folder / ".check.lock", "w"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
-        yield
 
 
 def _run_check(variant: Variant, binary: Binary) -> str:
