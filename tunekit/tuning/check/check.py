@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -236,3 +236,16 @@ def unequal_bits(one: Tensor, other: Tensor) -> Tensor:
 
 def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+
+
+def start_finding(names: Iterable[str], flags: Iterable[Tensor], complaint: str) -> Callable[[], str | None]:
+    """Of the first flagged element of any result. Only the function that it returns waits for the device."""
+    firsts = [(name, flagged.shape, *flagged.flatten().max(0)) for name, flagged in zip(names, flags, strict=False)]
+
+    def find() -> str | None:
+        for name, shape, found, position in firsts:
+            if found:
+                return f"{name}{list(unravel(int(position), shape))} {complaint}"
+        return None
+
+    return find

@@ -1,7 +1,7 @@
 """Runs variants on one set of inputs, with every tensor at the edge of a mapping, and finds what is wrong."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -12,7 +12,7 @@ from tunekit.runtime.inputs.operands import Operands, describe, is_latent, with_
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.plan import Plan
 from tunekit.tuning.check.cases import Case
-from tunekit.tuning.check.check import Place, Verdict, distance, expect, unequal_bits, unravel
+from tunekit.tuning.check.check import Place, Verdict, distance, expect, start_finding, unequal_bits, unravel
 from tunekit.tuning.check.isolated import POISON, Isolated, Side, copy_into
 from tunekit.tuning.check.late_writer import written_late
 from tunekit.tuning.workers.outcomes import Candidate, Finding
@@ -88,7 +88,7 @@ class Harness:
         results = [result.clone() for result in outputs.results] if thorough else outputs.results
         verdict, faults = self.expected.start_judging(*results), []
         if self.expected.is_sample:  # drawn inputs have finite results, so this finds poison in the rows left out
-            faults.append(_start_finding(plan, map(_blank, results), "was not written, or is not finite"))
+            faults.append(start_finding(plan.tensor_names, map(_blank, results), "was not written, or is not finite"))
         if thorough:
             faults += self._run_again(plan, outputs, results)
         other = self._first if thorough and self._first and self._first[0] != candidate else None
@@ -124,7 +124,9 @@ class Harness:
             cause = "it does not wait for the kernel before it" if late else "in a second run on the same buffers"
             faults.append(lambda: (fault := verdict().fault) and f"{cause}: {fault}")
         if plan.repeats_exactly:
-            faults.append(_start_finding(plan, map(unequal_bits, first, outputs.results), "differs between two runs"))
+            faults.append(
+                start_finding(plan.tensor_names, map(unequal_bits, first, outputs.results), "differs between two runs")
+            )
         return faults
 
     def _compare(
@@ -152,19 +154,6 @@ class Harness:
     @cached_property
     def _least_allowed(self) -> dict[str, float]:
         return {wanted.name: float(wanted.allowed.min()) for wanted in self.expected.wanted}
-
-
-def _start_finding(plan: Plan, flags: Iterable[Tensor], complaint: str) -> _FindFault:
-    """Of the first flagged element of any result."""
-    firsts = [flagged.flatten().max(0) for flagged in flags]
-
-    def find() -> str | None:
-        for layout, (found, position) in zip(plan.results, firsts, strict=True):
-            if found:
-                return f"{layout.name}{list(unravel(int(position), layout.shape))} {complaint}"
-        return None
-
-    return find
 
 
 def _blank(result: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from tunekit.problem import Problem
 from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.launch.plan import Plan
-from tunekit.tuning.check.check import unequal_bits, unravel
+from tunekit.tuning.check.check import start_finding, unequal_bits
 
 Planner = Callable[[Call], Plan]  # of one variant
 
@@ -22,12 +22,15 @@ def find_variance(
     """The first difference in bits. The problem aligns bottom right, and its last sequence is its longest."""
     settings = settings._replace(return_lse=True)
     in_batch = _run(variant, operands, settings)
-    if place := _first_difference(in_batch, _run(default, operands, settings)):
-        return f"{place} has other bits than with the family's default config"
+    unequal = map(unequal_bits, in_batch, _run(default, operands, settings))
+    if fault := start_finding(RESULTS["forward"], unequal, "has other bits than with the family's default config")():
+        return fault
     for queries in _chunks(problem):
         alone = _run(variant, *_last_sequence_alone(problem, operands, settings, queries))
-        if place := _first_difference(alone, _of_last_sequence(problem, in_batch, queries)):
-            return f"{place} of queries {queries.start} to {queries.stop - 1} has other bits alone than in a batch"
+        unequal = map(unequal_bits, alone, _of_last_sequence(problem, in_batch, queries))
+        complaint = f"of queries {queries.start} to {queries.stop - 1} has other bits alone than in a batch"
+        if fault := start_finding(RESULTS["forward"], unequal, complaint)():
+            return fault
     return None
 
 
@@ -72,11 +75,3 @@ def _of_last_sequence(problem: Problem, results: Sequence[Tensor], queries: slic
     if problem.ragged == "packed":
         return out[-problem.seq :][queries], lse[:, -problem.seq :][:, queries]
     return out[-1:, :, queries], lse[-1:, :, queries]
-
-
-def _first_difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str | None:
-    for name, one, other in zip(RESULTS["forward"], ours, theirs, strict=True):
-        differs, position = unequal_bits(one, other).flatten().max(0)
-        if differs:
-            return f"{name}{list(unravel(int(position), one.shape))}"
-    return None
