@@ -11,7 +11,7 @@ def pytest_collection_modifyitems(items):
         return
     import torch
 
-    from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
+    from tunekit.tuning.measure.peers import hold_sdpa_to_the_pose
 
     hold_sdpa_to_the_pose()
     for item in needing:

@@ -35,18 +35,14 @@ class ArgumentBytes:
                     slot = tensor_names.index(argument.tensor)
                     self._maps.append((end, slot, argument.offset, bits, map_arguments(argument)))
                 else:
-                    size = self._add_struct(end, _as_struct(argument), tensor_names)
+                    fields = _as_struct(argument)
+                    size = struct.calcsize(form := fields.format)
+                    self._structs.append((end, form, _slots(tuple(fields.pointers), tensor_names), fields.values))
                 places.append(end)
                 layout.append(size)
                 end += size + -size % _ALIGNMENT
         self._bytes = end + _ALIGNMENT
         self.layout = tuple(layout)  # each kernel's name, followed by the sizes of its arguments
-
-    def _add_struct(self, place: int, argument: Struct, tensor_names: tuple[str, ...]) -> int:
-        """Returns its size."""
-        form = argument.format
-        self._structs.append((place, form, _slots(tuple(argument.pointers), tensor_names), argument.values))
-        return struct.calcsize(form)
 
     def bind(self, addresses: tuple[int, ...], device: int) -> tuple[object, list[bytes]]:
         """The memory, which must outlive the launches, and for each step the addresses of its parameters there."""

@@ -27,8 +27,7 @@ from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.check.reference import Functions
 from tunekit.tuning.measure.effort import BENCH, Effort, estimate_us
 from tunekit.tuning.measure.implementation import Implementation
-from tunekit.tuning.measure.peers import PEERS, sdpa_flags
-from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
+from tunekit.tuning.measure.peers import PEERS, hold_sdpa_to_the_pose, sdpa_flags
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Row, Score
 

@@ -19,12 +19,14 @@ from tunekit.kernels.tensors import BLOCK_LISTS
 from tunekit.problem import SDPA_FEATURES, Problem
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.torch_private import sdpa
 from tunekit.runtime.unpacking import gather
+from tunekit.select.untuned import flash_attention_takes, sdpa_lacks_cudnn
+from tunekit.table.gpus import posed_arch
 from tunekit.tuning.check.captured import function_of, mask_mod_of, with_captured
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peer_masks import Visibility, hides_later_keys
-from tunekit.tuning.measure.posing import needs_repeated_heads
 
 _BY_A_MASK = SDPA_FEATURES | {"window", "alibi", "padded"}
 _FLAGS = {"packed": "ragged", "padded": "ragged", "paged": "page", "window": "window_left"}
@@ -32,6 +34,19 @@ _FLAGS = {"packed": "ragged", "padded": "ragged", "paged": "page", "window": "wi
 
 class CannotRunError(Exception):
     """The peer has no way to express the problem."""
+
+
+def hold_sdpa_to_the_pose() -> None:
+    """For the whole process. On the posed cards, SDPA never reaches cuDNN."""
+    if posed_arch():
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def needs_repeated_heads(problem: Problem, has_mask: bool, device: torch.device) -> bool:
+    """Whether SDPA would keep all scores in memory for grouped heads, so that models repeat K and V for it."""
+    if problem.heads == problem.kv_heads or not sdpa_lacks_cudnn(target_of(device)):
+        return False
+    return has_mask or not flash_attention_takes(problem)
 
 
 def sdpa_flags(problem: Problem) -> dict[str, Any] | None:

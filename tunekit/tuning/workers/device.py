@@ -24,8 +24,7 @@ from tunekit.tuning.check.harness import Harness
 from tunekit.tuning.check.inputs import make_inputs, require_room, too_large
 from tunekit.tuning.check.invariance import find_variance
 from tunekit.tuning.measure.effort import Effort
-from tunekit.tuning.measure.peers import baseline
-from tunekit.tuning.measure.posing import hold_sdpa_to_the_pose
+from tunekit.tuning.measure.peers import baseline, hold_sdpa_to_the_pose
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
 from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
 
