@@ -1,6 +1,7 @@
 """Plain text for a terminal, which would obey any control characters from users' files."""
 
 import re
+import sys
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, TextIO
@@ -12,6 +13,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 def printable(text: object) -> str:
     """One line, with each control character spelt out, as in `\\x1b`."""
     return _spell_out(" ".join(str(text).splitlines()))
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def print_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tunekit.errors import TunekitError, unknown
 from tunekit.shapes import ShapesFileError
-from tunekit.terminal import PlainStream, printable
+from tunekit.terminal import PlainStream, say
 from tunekit.version import __version__
 
 COMMANDS = {
@@ -40,8 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             contextlib.redirect_stdout(PlainStream(sys.stdout)),
             contextlib.redirect_stderr(PlainStream(sys.stderr)),
         ):
-            warn_once = functools.cache(functools.partial(_say, "warning"))  # a command may read a file twice
-            warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+            warn_once = functools.cache(say)  # a command may read a file twice
+            warnings.showwarning = lambda message, *_, **__: warn_once(f"warning: {message}")
             status = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
         return status
@@ -52,11 +52,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except ShapesFileError as error:
         for fault in str(error).splitlines():
-            _say("error", fault)
+            say(f"error: {fault}")
     except TunekitError as error:
-        _say("error", error)
+        say(f"error: {error}")
     except OSError as error:
-        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
     return 2
 
 
@@ -99,7 +99,3 @@ def _place_in_users_family(error: Exception) -> str | None:
         if frame.f_globals.get("__name__", "").startswith("tunekit_family_")
     ]
     return places[-1] if places and not isinstance(error, TunekitError) else None
-
-
-def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(message)}", file=sys.stderr)

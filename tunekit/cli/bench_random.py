@@ -9,11 +9,11 @@ from csv import writer
 from pathlib import Path
 from typing import Any
 
-from tunekit.cli.search_progress import say
 from tunekit.kernels.target import INTERPRETER
 from tunekit.problem import FIELDS
 from tunekit.select.forms import passes
 from tunekit.shapes import Shape, write_shapes
+from tunekit.terminal import say
 from tunekit.tuning.measure.draws import KINDS, ON_A_CPU, ON_A_GPU, draw_shapes
 from tunekit.tuning.measure.survey import Serving, Survey
 

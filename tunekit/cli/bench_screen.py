@@ -15,6 +15,7 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import FIELDS
 from tunekit.shapes import Shape
 from tunekit.spreadsheet import write_csv
+from tunekit.terminal import say
 from tunekit.tuning.measure.bench import HostTimes
 from tunekit.tuning.measure.peers import usual_peer
 from tunekit.tuning.workers.outcomes import Row
@@ -39,7 +40,7 @@ class Scoreboard:
         self._setting = {"gpu": gpu, "torch": str(torch.__version__), "cudnn": cudnn}
         self._save()
         if target == INTERPRETER:
-            print("There is no GPU: these are the CPU's times, which tell nothing about one.", file=sys.stderr)
+            say("There is no GPU: these are the CPU's times, which tell nothing about one.")
         print(f"{gpu}, torch {torch.__version__}, cuDNN {cudnn}")
         print(_line(self._width, "shape", "us", "TFLOP/s", "MB", "peer", "us", "MB", "ratio", "target", "served by"))
 

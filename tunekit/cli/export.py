@@ -1,6 +1,5 @@
 """`tunekit export`."""
 
-import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from tunekit.reports.wording import count
 from tunekit.select.bundle import write_bundle
 from tunekit.table import SHIPPED_NAME, Table, dumps, load_table
 from tunekit.table.gpus import model
+from tunekit.terminal import say
 from tunekit.tuning.store.derive import derive_table
 from tunekit.user_files import write_output
 
@@ -69,7 +69,7 @@ def export(
 
             write_frame(entries.to_frame(), out)
         written = _described(entries)
-    print(f"wrote {written} to {out}", file=sys.stderr)
+    say(f"wrote {written} to {out}")
 
 
 def _source(results: list[Path] | None, table: str | None, optional: bool) -> Table:
@@ -109,7 +109,7 @@ def _bundle(source: Table, flags: ProblemFlags, archs: list[str], out: Path) -> 
     adds = bool(flags.file or archs)
     problems = [shape.problem for shape in flags.shapes()] if adds else []
     entries = source if adds else _narrowed(source, flags)
-    binaries = write_bundle(entries, out, problems, archs, lambda line: print(line, file=sys.stderr))
+    binaries = write_bundle(entries, out, problems, archs, say)
     return f"{_described(entries)} and {count(binaries, 'binary', 'binaries')}"
 
 

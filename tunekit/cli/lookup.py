@@ -1,7 +1,6 @@
 """`tunekit lookup`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from tunekit.table import TABLE_FILE, Entry, Table, serving_table
 from tunekit.table.distance import features
 from tunekit.table.format import entry_to_json
 from tunekit.table.gpus import Card, local_card
+from tunekit.terminal import say
 
 
 @problem_flags
@@ -43,10 +43,10 @@ def lookup(
             print(_described(shape, entry))
         if entry is None:
             missed = True
-            print(_miss(shape, card, loaded, same_arch), file=sys.stderr)
+            say(_miss(shape, card, loaded, same_arch))
     if missed:
         if not table and (own := Path("results", TABLE_FILE)).is_file() and own.absolute() not in loaded.sources:
-            print(f"To look in your own results, add --table {own}", file=sys.stderr)
+            say(f"To look in your own results, add --table {own}")
         raise typer.Exit(1)
 
 

@@ -1,6 +1,5 @@
 """`tunekit report`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +13,7 @@ from tunekit.reports.frames import trials_frame, write_frame
 from tunekit.reports.summary import print_summary
 from tunekit.reports.wording import count
 from tunekit.table.gpus import model
+from tunekit.terminal import say
 from tunekit.tuning.store.derive import derive_table
 from tunekit.tuning.store.log import read_logs
 from tunekit.user_files import write_output
@@ -52,12 +52,12 @@ def report(
     if csv:
         frame = trials_frame(history.trials)
         write_frame(frame, csv)
-        print(f"wrote {len(frame):,} trials to {csv}", file=sys.stderr)
+        say(f"wrote {len(frame):,} trials to {csv}")
     if html:
         from tunekit.reports.html import page  # Matplotlib is slow to import
 
         write_output(html, page(by_gpu(history, entries), peaks).encode(errors="replace"))
-        print(f"wrote {html}", file=sys.stderr)
+        say(f"wrote {html}")
     if not csv and not html:
         for number, of_gpu in enumerate(by_gpu(history, entries)):
             if number:

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from tunekit.kernels.target import INTERPRETER
 from tunekit.reports.wording import count, family_name
-from tunekit.terminal import printable
+from tunekit.terminal import say
 from tunekit.tuning.search.search import Observer, Task
 
 _SLOW_TO_INTERPRET = 2048 * 2048  # (query, key) pairs
@@ -84,7 +84,3 @@ class Progress(Observer):
     def interrupted(self) -> None:
         # From a signal handler, which may have interrupted a write to sys.stderr.
         os.write(2, b"\nFinishing with the best so far. Ctrl-C again quits at once; the trials are kept.\n")
-
-
-def say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunekit.api import run_search
-from tunekit.cli.search_progress import Progress, say
+from tunekit.cli.search_progress import Progress
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Variant, format_config
 from tunekit.kernels.registry import built_in
@@ -17,7 +17,7 @@ from tunekit.shapes import Shape
 from tunekit.table import TABLE_FILE, TORCH, load_table
 from tunekit.table.files import standard_folder
 from tunekit.table.gpus import device_count
-from tunekit.terminal import print_columns
+from tunekit.terminal import print_columns, say
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Task
 from tunekit.tuning.search.settings import SearchSettings

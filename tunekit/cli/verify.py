@@ -14,6 +14,7 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.spreadsheet import write_csv
 from tunekit.table import load_table
 from tunekit.table.gpus import model
+from tunekit.terminal import say
 from tunekit.tuning.check.verify import Subject, command_for, examine, from_entry, from_spaces, has_failed
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.space import parse_pins
@@ -99,7 +100,7 @@ def _report(worker: Worker, subjects: list[Subject], csv: Path | None, verbose: 
     for subject in subjects:
         worker.precompile(subject.problem, subject.candidates)
     total = sum(len(each.candidates) for each in subjects)
-    print(f"checking {total} variant{'' if total == 1 else 's'} on {target.gpu}", file=sys.stderr)
+    say(f"checking {total} variant{'' if total == 1 else 's'} on {target.gpu}")
     try:
         for subject in subjects:
             print(f"{subject.name}: {subject.problem}".removeprefix(": "))
