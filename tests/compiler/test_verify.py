@@ -123,6 +123,7 @@ def test_a_file_may_pose_a_backward_or_a_paged_call(tmp_path):
     save_file(tensors((3, 4, 2, 16)) | pages | {"q": torch.ones(2, 1, 4, 16).half()}, tmp_path / "paged")
     problem = describe_file(tmp_path / "paged", {})
     assert problem == Problem.of(requests="2x1/8", heads=4, kv_heads=2, dim=16, page=4)
+    assert describe_file(tmp_path / "paged", {"shared_prefix": 4}).shared_prefix == 4
 
 
 @pytest.mark.parametrize(

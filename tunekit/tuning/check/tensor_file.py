@@ -22,7 +22,7 @@ from tunekit.tuning.check.inputs import with_saved_results
 _DERIVED = ("saved_out", "saved_lse", "mask_plan")
 _NAMES = (*FIELD_NAMES, *(name for name in Operands._fields if name not in _DERIVED), "scale")
 _NOT_IN_TENSORS = {"causal", "align", "window_left", "window_right", "softcap", "layout", "dropout"}
-_NOT_IN_TENSORS |= {"deterministic", "mask_gradient", "batch_invariant"}
+_NOT_IN_TENSORS |= {"deterministic", "mask_gradient", "batch_invariant", "shared_prefix"}
 
 
 def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
@@ -35,6 +35,7 @@ def describe_file(path: Path, flags: Mapping[str, Any]) -> Problem:
     if "mask" in tensors and tensors["mask"].is_floating_point() and flags.get("mask_gradient"):
         implied["mask"] = "additive"
     implied["latent"] = flags.get("latent")
+    implied["kv_seq"] = flags.get("shared_prefix")
     features = Problem.of(seq=1, dim=2, v_dim=1, **implied, **{name: flags.get(name) for name in _NOT_IN_TENSORS})
     problem = describe(*_inputs(path, tensors, features)).problem
     for name, value in flags.items():
