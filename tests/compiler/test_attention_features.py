@@ -130,8 +130,9 @@ def test_a_packed_call_writes_into_out(server, step):
     arguments = q, k, v, offsets, offsets, 23, 23
     wanted = tunekit.attention_varlen(*arguments, return_lse=True)
     out = q.new_full((30, 2 * step, 32), torch.nan)[:, ::step]
-    result, lse = tunekit.attention_varlen(*arguments, return_lse=True, out=out)
-    assert result is out and torch.equal(out, wanted[0]) and torch.equal(lse, wanted[1])
+    for _ in range(2):
+        result, lse = tunekit.attention_varlen(*arguments, return_lse=True, out=out.fill_(torch.nan))
+        assert result is out and torch.equal(out, wanted[0]) and torch.equal(lse, wanted[1])
     server.assert_served()
     with pytest.raises(tunekit.TunekitError, match=r"out must be .* \(30, 2, 32\)"):
         tunekit.attention_varlen(*arguments, out=out[1:])

@@ -314,6 +314,16 @@ def test_the_longest_length_may_be_a_tensor_in_one_graph(server, form):
         close(compiled(q, offsets), attend(q, offsets))
 
 
+def test_a_repeated_decode_from_pages_is_right_and_still_refuses_bad_lengths(server):
+    q, k_cache, v_cache = server.tensors((2, 1, HEADS, DIM), *[(2, 8, KV_HEADS, DIM)] * 2)
+    table = ints(server, 1, 0)[:, None]
+    for keys in (3, 8):
+        out = flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens=ints(server, keys, 5), block_table=table)
+        close(out[0], formula(q[0], k_cache[1, :keys], v_cache[1, :keys])[0])
+    with pytest.raises(tunekit.TunekitError, match="cache_seqlens must be int32"):
+        flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens=ints(server, 3), block_table=table)
+
+
 def test_a_decode_step_compiles_into_one_graph(server):
     q, k, v, *caches = server.tensors((2, 1, HEADS, DIM), *[(2, 1, KV_HEADS, DIM)] * 2, *[(2, 8, KV_HEADS, DIM)] * 2)
     copies, lengths = [x.clone() for x in caches], ints(server, 3, 5)
