@@ -113,6 +113,9 @@ SERIES = (
     Series("backward", RAREST, 6, PREFILLS, TRAINS | IS_CAUSAL),
 )
 BENCHMARK = "benchmark row"  # the kind of those
+# A serving engine's steps, each plain and batch-invariant. Its page table has room for the model's longest context.
+ENGINE = {"heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bf16", "causal": True, "page": 64, "kv_seq": 32_768}
+ENGINE_STEPS = ("1x1/512", "8x1/4096", "64x1/2048", "8x2048/2048", "1x16384/16384")
 
 # Scores times head dim. A larger problem teaches nothing new, or an SDPA that keeps all scores runs out of memory.
 _MOST_WORK, _MOST_UNFUSED_WORK = 2**37, 2**35
@@ -129,6 +132,7 @@ _STAGE_ROWS, _STAGE_SERIES = 24, 8
 def standard_shapes() -> tuple[Shape, ...]:
     """Each has its kind in the column `kind`. All series get some problems before any gets its last ones."""
     placed = [((False, number // _STAGE_ROWS, -1), row) for number, row in enumerate(_benchmark_rows())]
+    placed += [((False, 0, -1), step) for step in _engine_steps()]
     specs = [(series, dims) for series in SERIES for dims in series.dims]
     for place, (series, dims) in enumerate(specs):
         for number, shape in enumerate(_drawn(series, dims)):
@@ -177,6 +181,13 @@ def _sizes(dice: Dice, region: Region, group: int, width: int, most_work: int) -
         "seq": seq,
         "kv_seq": kv_seq,
     }
+
+
+def _engine_steps() -> Iterator[Shape]:
+    for requests, invariant in itertools.product(ENGINE_STEPS, (False, True)):
+        kind = "engine step, batch-invariant" if invariant else "engine step"
+        problem = Problem.of(**ENGINE, requests=requests, batch_invariant=invariant)
+        yield Shape(problem, f"{kind}, {requests}", extra={"kind": kind})
 
 
 def _benchmark_rows() -> Iterator[Shape]:
