@@ -181,7 +181,7 @@ def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
 
 def test_a_family_with_no_entries_races_on_the_problems_that_suit_it():
     shapes = [shape for shape in standard_shapes() if shape.problem.paged and shape.problem.dim == 128]
-    shapes = [shape for shape in shapes if not shape.problem.shared_prefix]  # which this family lacks
+    shapes = [shape for shape in shapes if shape.problem.spec.features <= built_in("cuda_sm80_decode").features]
     entries = [entry for entry in shipped() if all(each.family != "cuda_sm80_decode" for each in entry.leaders)]
     for shape, chosen in zip(shapes, entrants(shapes, entries, for_arch("sm_90")), strict=True):
         races = any(each.family == "cuda_sm80_decode" for each in chosen)

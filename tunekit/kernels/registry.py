@@ -45,6 +45,12 @@ def specialised(name: str, spec: Spec) -> str:
 
 def supporting(spec: Spec, target: Target) -> list[Family]:
     """The built-in families that serve this spec on this card, fastest first."""
+    if spec.batch_invariant:
+        return [family] if (family := invariant_family(spec, target)) else []
+    return _able(spec, target)
+
+
+def _able(spec: Spec, target: Target) -> list[Family]:
     return [family for family in map(built_in, BUILT_IN) if family.why_unsupported(spec, target) is None]
 
 
@@ -57,5 +63,5 @@ def invariant_family(spec: Spec, target: Target) -> Family | None:
     simplest = spec._replace(causal=False, window=False)
     if not (spec.latent or spec.kv_dtype):  # these exist only in pages
         simplest = simplest._replace(ragged=None, paged=False)
-    languages = [family.language for family in supporting(simplest, target)][:1]
-    return next((family for family in supporting(spec, target) if family.language in languages), None)
+    languages = [family.language for family in _able(simplest, target)][:1]
+    return next((family for family in _able(spec, target) if family.language in languages), None)

@@ -11,8 +11,8 @@ import torch
 import tunekit
 from tests.support.checks import assert_right
 from tests.support.contract import named
+from tunekit.kernels import registry
 from tunekit.kernels.call import ceil_div
-from tunekit.kernels.registry import built_in
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.policy import KERNEL_DEVICES
@@ -29,7 +29,8 @@ def device(request, monkeypatch):
     if request.param == "interpreter":
         KERNEL_DEVICES.add("cpu")
     if request.param == "triton":
-        monkeypatch.setattr(choice, "invariant_family", lambda *_: built_in("triton"))
+        for module in (choice, registry):
+            monkeypatch.setattr(module, "invariant_family", lambda *_: registry.built_in("triton"))
     tunekit.use_table()
     yield "cpu" if request.param == "interpreter" else "cuda"
     KERNEL_DEVICES.discard("cpu")
