@@ -146,6 +146,17 @@ def test_a_recorded_backward_pass_learns(server, tmp_path):
     assert learned_loads(backward.score_mod)
 
 
+@pytest.mark.gpu
+def test_the_check_finds_the_hopper_kernel_right():
+    name, flags = "cuda_sm90_backward", flags_of(learning("buckets"), None)
+    problem = Problem.of(batch=2, heads=2, seq=1000, dim=64, backward=True, **flags)
+    with Worker(0) as worker:
+        if worker.target.arch != "sm_90":
+            pytest.skip("needs a Hopper GPU")
+        (outcome,) = worker.check(problem, [Candidate(name, built_in(name).default(problem, worker.target))])
+    assert outcome.status == "ok", outcome.reason
+
+
 def test_the_check_finds_each_fault_in_what_is_learned(tmp_path):
     name, slopes = "triton_backward", torch.full((4,), 0.02, requires_grad=True)
     flags = flags_of(lambda s, b, h, i, j: s - slopes[h % 4] * (i - j).abs(), None)
