@@ -100,7 +100,7 @@ def fast_path(offsets: Tensor) -> Row:
 def flex_rows() -> Iterator[Row]:
     """torch's own function is compiled, or it would hold every score."""
     document = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS)).to(DEVICE)
-    mask = torch.compile(create_block_mask)(
+    mask = create_block_mask(
         lambda b, h, i, j: (j <= i) & (document[i] == document[j]), None, None, TOKENS, TOKENS, DEVICE
     )
     theirs, ours = (compiled(attend, block_mask=mask) for attend in (flex_attention, tunekit.flex_attention))
