@@ -1,9 +1,11 @@
 """Triton's kernels are assembled by a ptxas whose cubins are right, and load wherever torch does."""
 
+import re
 import subprocess
 from types import SimpleNamespace
 
 import pytest
+from triton import knobs
 
 from tunekit.kernels.build import compilers
 from tunekit.kernels.build.binary import BuildError
@@ -76,3 +78,15 @@ def test_cuda_12_gets_cubins_of_its_own(monkeypatch, use_cuda, arch):
     assert build(variant).cubins
     (ptxas,) = {command[0] for command in commands if "-o" in command}
     assert "release 12.9" in subprocess.check_output([ptxas, "--version"], text=True)
+
+
+@pytest.mark.parametrize("family", ["cuda_sm80_decode", "cuda_sm90_paged"])
+def test_a_hinted_copy_names_an_aligned_pair_of_uniform_registers(family, tmp_path):
+    """ptxas 13.0 can name an odd one, which the card refuses as an illegal instruction."""
+    problem, target = Problem.of(batch=4, seq=1, kv_seq=512, dim=128, page=1), for_arch("sm_90")
+    binary = build(Variant(built_in(family), problem.spec, built_in(family).default(problem, target), target))
+    (tmp_path / "kernel.cubin").write_bytes(binary.cubins["attention"])
+    listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"], text=True)
+    registers = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", listing)
+    assert registers
+    assert all(int(number) % 2 == 0 for number in registers)
