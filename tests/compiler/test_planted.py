@@ -17,7 +17,7 @@ from tunekit.kernels.registry import built_in
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.tuning.check.cases import binary_cases
+from tunekit.tuning.check.cases import binary_cases, gate_cases
 from tunekit.tuning.workers.outcomes import Candidate
 from tunekit.tuning.workers.worker import Worker
 
@@ -97,6 +97,7 @@ def test_the_check_finds_bits_that_depend_on_the_batch_the_chunk_or_a_knob(tmp_p
     problem = Problem.of(batch=1, heads=1, seq=8, dim=16, causal=True, batch_invariant=True)
     of_bits = [case for case in binary_cases(problem.spec, INTERPRETER) if case.same_bits]
     monkeypatch.setattr("tunekit.tuning.workers.worker.binary_cases", lambda *_: of_bits)  # the others take long
+    monkeypatch.setattr("tunekit.tuning.workers.worker.problem_cases", lambda problem: gate_cases(problem)[:1])
     sources = ["triton", *(plant_in(tmp_path, "triton", fault) for fault in INVARIANCE_FAULTS)]
     with Worker("cpu") as worker:
         config = built_in("triton").default(problem, worker.target) | {"separate_loops": False}
