@@ -145,6 +145,7 @@ def test_padding_that_is_hidden_by_a_finite_score(server, hidden):
 
 SCORE_MODS = {
     "negative floor division": lambda s, b, h, i, j: s + (j - i) // 7 / 8 + (j - i) % 5 - (i - j) % -3,
+    "long division": lambda s, b, h, i, j: s + (j - i).long() * 1_000_003 * 1_000_033 // -77 % 5 / 2,
     "truncation": lambda s, b, h, i, j: s + torch.div(j - i, 9, rounding_mode="trunc") / 4 + torch.fmod(j - i, 3),
     "softcap": lambda s, b, h, i, j: 3 * torch.tanh(s / 3),
     "alibi": lambda s, b, h, i, j: s - torch.exp2(-(h + 1) * 2.0) * (i - j).abs(),

@@ -5,8 +5,6 @@ template <class T> DEVICE T where(bool condition, T x, T y) { return condition ?
 template <class T> DEVICE T maximum(T x, T y) { return max(x, y); }
 template <class T> DEVICE T minimum(T x, T y) { return min(x, y); }
 template <class T> DEVICE T abs(T x) { return x < 0 ? -x : x; }
-template <class T> DEVICE T trunc_divide(T x, T y) { return x / y; }
-template <class T> DEVICE T floor_divide(T x, T y) { return x / y - (x % y != 0 && (x ^ y) < 0); }
 DEVICE float abs(float x) { return fabsf(x); }
 DEVICE float sign(float x) { return (x > 0) - (x < 0); }
 DEVICE float share(float lead) { return lead > 0 ? 1.f : lead == 0 ? 0.5f : 0.f; }  // of a maximum's gradient
@@ -20,6 +18,33 @@ DEVICE float tanh(float x) { return fast_tanh(x); }
 DEVICE float erf(float x) { return erff(x); }
 DEVICE float fast_divide(float x, float y) { return x * __fdividef(1.f, y); }
 DEVICE float sigmoid(float x) { return fast_divide(1.f, 1.f + exp(-x)); }
+
+// For x up to 2^31. A divisor is seldom new for each score, and what depends on it alone leaves the loop.
+DEVICE u32 quotient(u32 x, u32 y) {
+  const u32 low = __umulhi(x, ~0u / y);  // short by at most 1
+  return low + (x - low * y >= y);
+}
+DEVICE u64 quotient(u64 x, u64 y) {
+  if ((x | y) >> 31 == 0) return quotient(u32(x), u32(y));
+  u64 result = 0;
+  _Pragma("unroll 1") for (int bit = 63; bit >= 0; --bit) {
+    if (x >> bit < y) continue;
+    x -= y << bit;
+    result |= 1ull << bit;
+  }
+  return result;
+}
+DEVICE u32 negated_if(bool condition, int x) { return condition ? 0 - u32(x) : x; }
+DEVICE u64 negated_if(bool condition, i64 x) { return condition ? 0 - u64(x) : x; }
+
+template <class T> DEVICE T trunc_divide(T x, T y) {
+  return negated_if((x ^ y) < 0, T(quotient(negated_if(x < 0, x), negated_if(y < 0, y))));
+}
+// For a positive y, a negative x gives ~(~x / y). For a negative y, floor(x / y) = ~floor((x - 1) / -y).
+template <class T> DEVICE T floor_divide(T x, T y) {
+  const T shift = y < 0, flip = x < shift ? -1 : 0;
+  return quotient((negated_if(false, x) - shift) ^ flip, negated_if(y < 0, y)) ^ flip ^ -shift;
+}
 
 // One step of Newton's method makes whole results exact, as a following `floor` needs them to be.
 DEVICE float refined(float guess, float residue, float derivative) {
