@@ -35,19 +35,19 @@ struct Walk {
     if (MASK) skip_hidden(p, tile);
   }
 
-  // Goes on to the next step that the mask leaves. Where all heads have the same mask, it looks at four blocks at once.
+  // Goes on to the next step that the mask leaves. Unless the folded heads' masks differ, it takes four blocks at once.
   DEVICE void skip_hidden(const Params& p, const Tile& tile) {
+    if (p.visit_heads > 1 && p.fold > 1) {
+      while (!done() && !visits_row(p, tile.batch, head, tile.index)[block]) next_head(p, tile);
+      return;
+    }
+    const uint4* fours = reinterpret_cast<const uint4*>(visits_row(p, tile.batch, head, tile.index));
     while (!done()) {
-      const u32* visits = visits_row(p, tile.batch, head, tile.index);
-      if (visits[block]) return;
-      if (p.visit_heads > 1) {
-        next_head(p, tile);
-        continue;
-      }
-      for (--block; block % 4 == 3 && !done(); block -= 4) {
-        const uint4 four = *reinterpret_cast<const uint4*>(visits + block - 3);
-        if (four.x | four.y | four.z | four.w) break;
-      }
+      const uint4 four = fours[block >> 2];
+      const u32 visited = (four.x != 0) | (four.y != 0) << 1 | (four.z != 0) << 2 | (four.w != 0) << 3;
+      const u32 ahead = visited & (2 << (block & 3)) - 1;
+      block = (block & ~3) + 31 - __clz(ahead);  // with none, the last of the next four
+      if (ahead) return;
     }
   }
 
