@@ -6,10 +6,9 @@ struct MaskReader {
 
   DEVICE void hide(float (&s)[BLOCK_M / 2]) const {
     const Line lines[2] = {Line::of(p, head, key), Line::of(p, head, key + 8)};
-    const int top = query - lane_column();
     MaskBits<BLOCK_M> bits;
-    bits.fetch(p, batch, lines, top);
-    bits.hide(s, top);
+    bits.fetch(p, batch, lines, query - lane_column());
+    bits.hide(s);
   }
 };
 

@@ -1,8 +1,7 @@
 // ---- Lists of blocks ------------------------------------------------------------------------------------------------
 // From the plan, `list_blocks` makes for each tile the list of the blocks that have a visible score. A tile's `blocks`
 // are then positions in its list. Tiles that the mask and the lengths do not tell apart share a list.
-constexpr int BAND_ROWS = 16 * ((BLOCK_M + 255) / 256);  // a block has flags for each such band of the tile's rows
-constexpr int BANDS = BLOCK_M <= 64 ? 4 : BLOCK_M <= 128 ? 8 : 16;
+constexpr int BAND_ROWS = {{ band_rows }}, BANDS = {{ bands }};  // a block has flags for each band of the tile's rows
 constexpr int MOST_LIST_THREADS = 1024;
 
 struct __align__(8) ListedBlock {
@@ -12,7 +11,8 @@ struct __align__(8) ListedBlock {
   static DEVICE ListedBlock unplanned(int index) { return {index, 0xffff, 0xffff}; }
   DEVICE bool masks(int row) const { return masked >> u32(row) / BAND_ROWS & 1; }
   DEVICE bool shows_any(int row, int rows) const {
-    return visible >> u32(row) / BAND_ROWS & (1 << ceil_div(rows, BAND_ROWS)) - 1;
+    const u32 first = u32(row) / BAND_ROWS, last = u32(row + rows - 1) / BAND_ROWS;
+    return visible >> first & (2 << last - first) - 1;
   }
 };
 

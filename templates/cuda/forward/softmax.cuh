@@ -25,11 +25,11 @@ struct Softmax {
   // The same for a further block. The previous block's matmul may use `weights` and `o` until `await` returns. ptxas
   // lifts a wait to the top of its basic block, so only with LATE, which puts a branch before the wait, do the
   // exponentials run under that matmul.
-  template <bool LATE = false, int N, int COLUMNS, class Await>
+  template <bool LATE = false, int N, int COLUMNS, class Await, class Mask = NoLateMask>
   DEVICE void update(float (&s)[N], const float (&unit)[2], u32 (&weights)[N / 2], float (&o)[COLUMNS], u32 block,
-                     Await await) {
+                     Await await, Mask mask = {}) {
     const bool must_move = !SUMS && block % 128 == 127;
-    if constexpr (RESCALE == Rescale::optimistic) update_weights_first<LATE>(s, unit, weights, o, must_move, await);
+    if constexpr (RESCALE == Rescale::optimistic) update_weights_first<LATE>(s, unit, weights, o, must_move, await, mask);
     else update_top_first<LATE>(s, unit, weights, o, must_move, await);
   }
 
@@ -76,15 +76,17 @@ struct Softmax {
     if (!LATE && moves) shrink_output(o, shrink, await);
   }
 
-  template <bool LATE, int N, int COLUMNS, class Await>
+  template <bool LATE, int N, int COLUMNS, class Await, class Mask>
   DEVICE void update_weights_first(float (&s)[N], const float (&unit)[2], u32 (&weights)[N / 2], float (&o)[COLUMNS],
-                                   bool must_move, Await await) {
+                                   bool must_move, Await await, Mask mask) {
     u32 guess[N / 2];
     float added[2], shrink[2];
-    weigh(s, unit, guess, added);
+    if (mask.is_pending) weigh_by_runs(s, unit, guess, added, mask);
+    else weigh(s, unit, guess, added);
     const bool moves = __any_sync(ALL_LANES, must_move | offset_is_stale | too_large(guess, added));
     if (moves) {
       if (INVARIANT) UNROLL for (int r = 0; r < 2; ++r) limit[r] = must_move_alone(r, added, unit) ? ALWAYS : NEVER;
+      if (mask.is_pending) mask.apply(s, 0, N);
       move_top(s, unit, shrink);
       weigh(s, unit, guess, added);
     }
@@ -194,6 +196,24 @@ struct Softmax {
       const float high = weight(s[i + 1], unit, i + 1);
       added[row_of(i)] = i < 4 ? low + high : added[row_of(i)] + low + high;
       weights[i / 2] = pack(low, high);
+    }
+  }
+
+  // The same for scores that `mask` has yet to hide.
+  template <int N, class Mask>
+  DEVICE void weigh_by_runs(float (&s)[N], const float (&unit)[2], u32 (&weights)[N / 2], float (&added)[2], Mask mask) const {
+    added[0] = added[1] = 0;
+    UNROLL for (int i = 0; i < N / 2; ++i) weights[i] = 0;
+    UNROLL for (int first = 0; first < N; first += RUN_SCORES) {
+      if (!mask.shows(first)) continue;
+      asm volatile("");  // a real branch: predicated exponentials would still take their turns
+      mask.apply(s, first, first + RUN_SCORES);
+      UNROLL for (int i = first; i < first + RUN_SCORES; i += 2) {
+        const float low = weight(s[i], unit, i);
+        const float high = weight(s[i + 1], unit, i + 1);
+        added[row_of(i)] += low + high;
+        weights[i / 2] = pack(low, high);
+      }
     }
   }
 

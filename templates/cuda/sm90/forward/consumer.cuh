@@ -79,6 +79,7 @@ class Attention {
     mma_wait<0>();
     if (Q_IN_REGISTERS || blocks.is_final()) release_q();
     take_scores(s, product, block, blocks);
+    if (const auto mask = scorer.late_mask(block); mask.is_pending) mask.apply(s, 0, BLOCK_N / 2);
     softmax.start(s, scorer.scale.unit, weights);  // P(j) = exp(S(j) - top)
     scorer.finish_weights(weights, block);
   }
@@ -102,7 +103,8 @@ class Attention {
     release_single_q(blocks);
     take_scores(s, product, block, blocks);
     has_arrived = matmuls.has_k_and_v();
-    softmax.update(s, scorer.scale.unit, weights, o, blocks.position, [] {});  // P(j) = exp(S(j) - top)
+    const auto mask = scorer.late_mask(block);
+    softmax.update(s, scorer.scale.unit, weights, o, blocks.position, [] {}, mask);  // P(j) = exp(S(j) - top)
     scorer.finish_weights(weights, block);
   }
 
@@ -121,8 +123,9 @@ class Attention {
     mma_wait<1>();
     release_single_q(blocks);
     take_scores(s, product, block, blocks);
+    const auto mask = scorer.late_mask(block);
     softmax.update<OVERLAP == Overlap::softmax>(s, scorer.scale.unit, weights, o, blocks.position,
-                                                [&] { await_output(); });  // P(j) = exp(S(j) - top)
+                                                [&] { await_output(); }, mask);  // P(j) = exp(S(j) - top)
     matmuls.release_v();
     scorer.finish_weights(weights, block);
   }

@@ -9,7 +9,8 @@ from tunekit.kernels.functions.program import program_of
 from tunekit.kernels.mask_plan import SPAN
 from tunekit.problem import Spec
 
-STORE_THREADS = 512
+STORE_THREADS = 64
+_STORE_BLOCKS = 4096  # enough to fill a card
 _UNIT = 256  # bytes
 _SQUARE_BYTES = SPAN * SPAN // 8
 _SPANS_FOR_EACH_READER = 4  # so the bits take at most a quarter of what an output of 128 columns does
@@ -44,6 +45,10 @@ class StoredBits(NamedTuple):
         slots_at = ceil_div(blocks.bytes, _UNIT)
         bits_at = slots_at + (ceil_div(4 * rows * spans, _UNIT) if stored else 0)
         return cls(batches, heads, stored, rows, slots_at, bits_at, bits_at + rows * stored * _SQUARE_BYTES // _UNIT)
+
+    @property
+    def store_grid(self) -> tuple[int, int, int]:
+        return self.square_rows, min(self.stored_spans, ceil_div(_STORE_BLOCKS, self.square_rows), 32), 1
 
     @property
     def plan_bytes(self) -> int:

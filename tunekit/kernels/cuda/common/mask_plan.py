@@ -32,14 +32,17 @@ def plan_bytes(spec: Spec, call: Call) -> int:
 def plan_steps(variant: Variant, call: Call, params: Struct) -> list[Step]:
     """Their kernels take the family's `Params`."""
 
-    def step(kernel: str, blocks: int, threads: int = 32 * _PLAN_WARPS) -> Step:
-        return Step(kernel, (blocks, 1, 1), threads, 0, [params], early=variant.target.capability >= 90)
+    def step(kernel: str, grid: tuple[int, int, int], threads: int) -> Step:
+        return Step(kernel, grid, threads, 0, [params], early=variant.target.capability >= 90)
+
+    def by_warps(kernel: str, warps: int) -> Step:
+        return step(kernel, (ceil_div(warps, _PLAN_WARPS), 1, 1), 32 * _PLAN_WARPS)
 
     if not variant.spec.block_mask:
         plan = PlanLayout.of(variant.spec, call)
-        return [step("plan_mask", ceil_div(plan.batches * plan.heads * plan.spans * plan.row_cells, _PLAN_WARPS))]
-    steps = [step("map_blocks", ceil_div(BlockMap.of(variant.spec, call).all_rows, _PLAN_WARPS))]
+        return [by_warps("plan_mask", plan.batches * plan.heads * plan.spans * plan.row_cells)]
+    steps = [by_warps("map_blocks", BlockMap.of(variant.spec, call).all_rows)]
     stored = StoredBits.of(variant.spec, call)
     if stored.stored_spans:
-        steps.append(step("store_bits", stored.square_rows, STORE_THREADS))
+        steps.append(step("store_bits", stored.store_grid, STORE_THREADS))
     return steps

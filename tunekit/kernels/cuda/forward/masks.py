@@ -9,7 +9,7 @@ from tunekit.kernels.cuda.forward.work import Work
 from tunekit.kernels.family import Config, Knob, Variant
 from tunekit.kernels.launch import Pointer, Step, Struct, Workspace
 from tunekit.kernels.mask_plan import CELL, PlanLayout
-from tunekit.problem import Problem
+from tunekit.problem import Problem, Spec
 
 PLAN_BIAS = Knob(
     "plan_bias",
@@ -22,6 +22,12 @@ _LISTED_BYTES = 8  # sizeof(ListedBlock)
 _MOST_LIST_WARPS = 32
 # What a list's thread block plans itself in less time than a launch takes, in spans of one row. One of 16 costs 4.
 _MOST_SPANS_WITH_LIST, _CELL_COST = 128, 4
+
+
+def bands(spec: Spec, block_m: int) -> dict[str, int]:
+    """The rows of a tile that share a listed block's flags, and a power of two that is enough of them."""
+    rows = 64 if spec.block_mask else CELL * ceil_div(block_m, 256)
+    return {"band_rows": rows, "bands": 1 << (ceil_div(block_m, rows) - 1).bit_length()}
 
 
 def is_listed(variant: Variant, call: Call) -> bool:
@@ -66,8 +72,7 @@ def listing(
     lists *= work.row_tiles if by_row or spec.causal or spec.window else 1
     block_lists = workspace.reserve(_LISTED_BYTES * (1 + lists * (1 + blocks)))
 
-    bands = 4 if block_m <= 64 else 8 if block_m <= 128 else 16
-    warps = ceil_div(blocks * bands, 32)
+    warps = ceil_div(blocks * bands(spec, block_m)["bands"], 32)
     plan_with_lists = False
     if not call.mask_planned:
         plain = plain.redirected("mask_plan", workspace.reserve(plan_bytes(spec, call)))

@@ -56,6 +56,8 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
         "params": declarations(family, spec, own_numbers, own_pointers),
         "score_mod": score_constants(spec.score_mod, "cuda"),
         **plan_constants(spec),
+        "masks_late": False,
+        **masks.bands(spec, int(config["block_m"])),
         "chunk_keys": CHUNK_KEYS,
         "merge_warps": MERGE_WARPS,
     }

@@ -135,6 +135,7 @@ class CudaSm90(Family):
             **{name: config[name] for name in _COMPILED},
             **loaded(spec, config),
             "bias_stages": bias_stages(spec, config),
+            "masks_late": _masks_late(spec, config),
             "warps_can_copy": warps_can_copy(spec, config),
             "small_head_bytes": SMALL_HEAD_BYTES,
             "producer_registers": registers.producer,
@@ -154,6 +155,11 @@ class CudaSm90(Family):
 
 def _divide(spec: Spec, call: Call, config: Config, slots: int) -> Work:
     return divide_by_chunks(call, config, slots) if spec.batch_invariant else divide(call, config, slots)
+
+
+def _masks_late(spec: Spec, config: Config) -> bool:
+    """Skipping hidden runs of keys pays where the softmax takes longer than the matmuls. Elsewhere it costs 2%."""
+    return bool(spec.mask_mod) and config["rescale"] == "optimistic" and max(spec.dim, spec.v_dim) <= 64
 
 
 def _wants_a_copy(spec: Spec, call: Call, config: Config) -> bool:
