@@ -121,7 +121,8 @@ def test_the_default_tile_lies_within_one_block(side, group, dim):
         seq=8192, dim=dim, heads=12, kv_heads=12 // group, mask="blocks", mask_rows=side, mask_keys=side
     )
     forward = built_in("cuda_sm90").default(problem, for_arch("sm_90"))
-    assert side * group % forward["block_m"] == side % forward["block_n"] == 0
+    rows = side * group if forward["pack_heads"] else side
+    assert rows % forward["block_m"] == side % forward["block_n"] == 0
 
 
 def test_a_recorded_call_can_be_searched_benched_and_warmed_up(kernel_server, tmp_path, capsys):

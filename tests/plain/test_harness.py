@@ -91,6 +91,7 @@ SPECS = [
     {"ragged": "packed", "backward": True, "deterministic": True, "dropout": 0.1, "dtype": "bf16"},
     {"page": 16, "kv_dtype": "e4m3", "causal": True, "window_left": 1},
     {"backward": True, "mask": "bool"},
+    {"mask": "blocks", "mask_rows": 48},
 ]
 
 

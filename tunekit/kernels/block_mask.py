@@ -39,4 +39,4 @@ def suiting(tile: int, block: int, least: int) -> int:
     Where there is none, a tile that is no longer than the side wastes least.
     """
     dividing, within = block & -block, 1 << block.bit_length() - 1
-    return min(tile, dividing if dividing >= least else max(within, least))
+    return min(1 << tile.bit_length() - 1, dividing if dividing >= least else max(within, least))

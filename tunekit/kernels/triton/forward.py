@@ -157,7 +157,7 @@ class TritonFamily(Family):
         most_keys = 64 if spec.v_dim <= 128 else 32
         if spec.block_mask:
             most_rows = suiting(most_rows, spec.block_mask[0] * (pack & -pack), least=32)
-            most_keys = suiting(most_keys, spec.block_mask[1], least=32)
+            most_keys = suiting(most_keys, spec.block_mask[1], least=16)
         for rows, keys, stages in _DEFAULT_TILES:
             rows = min(rows, most_rows)
             warps = 8 if rows >= (64 if spec.latent else 128) else 4

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from typing import cast
 
+from tunekit.kernels.block_mask import suiting
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.backward.division import FROM_THE_CALL
 from tunekit.kernels.cuda.backward.work import divide
@@ -39,6 +40,15 @@ def preferred() -> Iterator[dict[str, Value]]:
     }
     for layout in _LAYOUTS:
         yield fixed | dict(zip(_LAYOUT_KNOBS, layout, strict=True))
+
+
+def over_lists(configs: Iterator[dict[str, Value]], problem: Problem) -> Iterator[dict[str, Value]]:
+    """Those that suit a `BlockMask`. Its tiles meet unlike queries, and would wait long for their turns at dQ."""
+    assert problem.mask_rows
+    most_rows = suiting(128, problem.mask_rows, least=64)
+    for config in configs:
+        if int(config["block_m"]) <= most_rows:
+            yield config if problem.deterministic else config | {"dq_sum": "unordered"}
 
 
 def adapted(spec: Spec, config: Config, target: Target) -> Iterator[Config]:

@@ -92,6 +92,8 @@ class CudaSm90Backward(Family):
 
     def default(self, problem: Problem, target: Target) -> Config:
         choices = advice.preferred()
+        if problem.block_mask:
+            choices = advice.over_lists(choices, problem)
         if problem.mask == "additive":
             choices = iter(sorted(choices, key=lambda config: not stages_bias(problem.spec, config, target)))
         return self.checked(next(config for config in choices if not self.why_not(problem.spec, config, target)))

@@ -35,7 +35,7 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
     elif large and width <= 128:
         shapes = [{"block_m": 192, "block_n": 64, "ping_pong": True}]
     if spec.block_mask:
-        shapes = [_suiting_the_mask(shape, spec.block_mask, p.heads // p.kv_heads) for shape in shapes]
+        shapes = _over_lists(p, shapes)
     if spec.additive:  # leaves room for the bias
         shapes = [shape for shape in shapes if shape["block_n"] != 128] or [{"block_m": 64, "block_n": 64}]
     fixed: dict[str, Value] = {
@@ -60,11 +60,27 @@ def preferred(problem: Problem, target: Target) -> Iterator[dict[str, Value]]:
                 yield fixed | shape | buffers
 
 
-def _suiting_the_mask(shape: dict[str, Value], blocks: tuple[int, int], group: int) -> dict[str, Value]:
-    """A tile that straddles two rows of the mask's blocks does the work of both."""
-    rows, keys = blocks
-    block_m = suiting(int(shape["block_m"]), rows * (group & -group), least=64)
-    return shape | {"block_m": block_m, "block_n": suiting(int(shape["block_n"]), keys, least=64)}
+def _over_lists(problem: Problem, shapes: list[dict[str, Value]]) -> list[dict[str, Value]]:
+    """For a `BlockMask`. Heads, whose lists may differ, share a tile only where one's rows would not fill it."""
+    p, width = problem, max(problem.dim, problem.v_dim)
+    assert p.mask_rows
+    if width <= 128 and shapes[0]["block_m"] == 128:
+        skips_runs = width <= 64 and p.mask_mod is not None  # see `masks_late`
+        fastest: dict[str, Value] = {"overlap": "none"} if skips_runs else {"sum_in_matmul": True}
+        shapes = [shapes[0] | fastest | {"ping_pong": True, "rescale": "optimistic"}, *shapes]
+    has_short_blocks = p.mask_rows % 128 > 0 and "h" not in (p.mask_axes or "")
+    packs = p.heads > p.kv_heads and (p.seq < 128 or has_short_blocks)
+    return [_within_a_block(p, shape | {"pack_heads": packs}) for shape in shapes]
+
+
+def _within_a_block(problem: Problem, config: Config) -> dict[str, Value]:
+    """With a tile that straddles no two blocks of a `BlockMask`, as far as its size allows."""
+    assert problem.block_mask
+    rows, keys = problem.block_mask
+    pack = problem.heads // problem.kv_heads if config["pack_heads"] else 1
+    block_m = suiting(int(config["block_m"]), rows * (pack & -pack), least=64)
+    changed = {**config, "block_m": block_m, "block_n": suiting(int(config["block_n"]), keys, least=16)}
+    return changed | {"ping_pong": False} if block_m == 64 else changed
 
 
 def invariant_block(spec: Spec) -> int:
@@ -120,9 +136,13 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
     if rows <= 64 and p.heads > p.kv_heads and not config["pack_heads"]:
         yield "without pack_heads, each head of a group would read K and V again for a few rows"
     block_n = int(config["block_n"])
+    if p.block_mask:
+        suited = _within_a_block(p, config)
+        if any(suited[name] != config[name] for name in ("block_m", "block_n")):
+            yield "a tile that straddles two of the mask's blocks does the work of both"
     if block_n >= max(2 * p.kv_seq, 48):
         yield "half of a block would hold all the keys"
-    if block_n < min(64, p.kv_seq) and width <= 128:
+    if block_n < min(64, p.kv_seq, p.mask_keys or 64) and width <= 128:
         yield "blocks of under 64 keys pay only for wide heads"
 
     blocks = int(config["blocks_per_sm"])
