@@ -116,6 +116,14 @@ BENCHMARK = "benchmark row"  # the kind of those
 # A serving engine's steps, each plain and batch-invariant. Its page table has room for the model's longest context.
 ENGINE = {"heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bf16", "causal": True, "page": 64, "kv_seq": 32_768}
 ENGINE_STEPS = ("1x1/512", "8x1/4096", "64x1/2048", "8x2048/2048", "1x16384/16384")
+# Those of rarer layers: heads of 512, a latent cache, and the heads that a prompt expands that cache to.
+_EXPANDED = {"heads": 16, "dim": 192, "v_dim": 128, "dtype": "bf16"}
+RARER_ENGINE_STEPS = (
+    (ENGINE | {"heads": 16, "kv_heads": 2, "dim": 512}, ("1x1/512", "64x1/2048", "8x2048/2048", "1x4096/16384")),
+    (ENGINE | {"heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True}, ("1x1/512",)),
+    (_EXPANDED | IS_CAUSAL, ("8x2048/2048", "1x8192/8192")),
+    (_EXPANDED, ("1x4096/16384",)),
+)
 
 # Scores times head dim. A larger problem teaches nothing new, or an SDPA that keeps all scores runs out of memory.
 _MOST_WORK, _MOST_UNFUSED_WORK = 2**37, 2**35
@@ -188,6 +196,10 @@ def _engine_steps() -> Iterator[Shape]:
         kind = "engine step, batch-invariant" if invariant else "engine step"
         problem = Problem.of(**ENGINE, requests=requests, batch_invariant=invariant)
         yield Shape(problem, f"{kind}, {requests}", extra={"kind": kind})
+    for layer, steps in RARER_ENGINE_STEPS:
+        for requests in steps:
+            problem = Problem.of(**layer, requests=requests)
+            yield Shape(problem, f"engine step, d{problem.dim}, {requests}", extra={"kind": "engine step"})
 
 
 def _benchmark_rows() -> Iterator[Shape]:
