@@ -100,7 +100,7 @@ def test_a_compiled_model_with_the_shipped_table_finds_every_binary_built(result
     tunekit.use_table()
     # As by default: compiled, with graphs of pieces for mixed steps, and a cache of which only a part is mapped.
     usual = {"compilation_config": {"cudagraph_capture_sizes": [2, 8, 64]}}
-    usual |= {"kv_cache_memory_bytes": None, "enable_extensible_kv_cache": True, "gpu_memory_utilization": 0.05}
+    usual |= {"kv_cache_memory_bytes": None, "enable_extensible_kv_cache": True, "gpu_memory_utilization": 0.1}
     compiled = results_of(arguments, "TUNEKIT", lambda engine: logprobs(engine, *requests()), **usual)
     assert (compiled - eager).abs().mean() < 0.03
 
