@@ -46,7 +46,7 @@ def make_plan(variant: Variant, call: Call, device: torch.device, binary: Binary
     return InterpreterPlan(variant, call, device)
 
 
-def _load(variant: Variant, index: int, binary: Binary | None) -> _Loaded:
+def load(variant: Variant, index: int, binary: Binary | None) -> _Loaded:
     key = variant.source_hash, index
     if key not in _loaded:
         binary = binary or build(variant)
@@ -62,7 +62,7 @@ class DevicePlan(Plan):
     def __init__(self, variant: Variant, call: Call, device: torch.device, binary: Binary | None) -> None:
         self._index = index_of(device)
         super().__init__(variant, call, device)
-        binary, self._functions, checked = _load(variant, self._index, binary)
+        binary, self._functions, checked = load(variant, self._index, binary)
         launch = variant.family.launch(variant, binary, call)
         self._steps, self.workspace_bytes = launch
         self._arguments = ArgumentBytes(launch.steps, self.tensor_names)
