@@ -55,19 +55,21 @@ class Runner:
         """Each request's output for its tokens start, ..., end - 1. `inputs` has each argument's rows by request."""
         counts = [end - start for start, end in spans]
         tokens = sum(counts) + padding
-        batch = self._batch(spans + [(0, 0)] * (padding > 0), tokens, causal)
+        batch = self.batch(spans + [(0, 0)] * (padding > 0), tokens, causal)
         packed = []
         for rows in inputs:
             pieces = [each[start:end] for each, (start, end) in zip(rows, spans, strict=False)]
             packed.append(torch.cat([*pieces, pieces[0].new_full((padding, *pieces[0].shape[1:]), torch.nan)]))
-        metadata = {LAYER: self.builder.build(0, batch)}
-        with set_forward_context(metadata, self.config, slot_mapping={LAYER: batch.slot_mapping}):
-            output = self.layer(*packed, **keywords)
-        *outputs, spare = output.split([*counts, padding])
+        *outputs, spare = self.run(batch, *packed, **keywords).split([*counts, padding])
         assert not spare.any()
         return outputs
 
-    def _batch(self, spans, tokens, causal):
+    def run(self, batch, *arguments, **keywords):
+        metadata = {LAYER: self.builder.build(0, batch)}
+        with set_forward_context(metadata, self.config, slot_mapping={LAYER: batch.slot_mapping}):
+            return self.layer(*arguments, **keywords)
+
+    def batch(self, spans, tokens, causal):
         offsets = torch.tensor([0, *accumulate(end - start for start, end in spans)], dtype=torch.int32)
         lengths = torch.tensor([end for _, end in spans], dtype=torch.int32)
         table = self.table[: len(spans)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import vllm
-from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, CrossAttention, EncoderOnlyAttention, MLAAttention
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends import registry
 from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -107,6 +107,20 @@ def test_attention_that_is_not_causal_looks_both_ways(kind, window, tmp_path):
         runner, inputs = Runner(config, layer_of(config, kind, per_layer_sliding_window=window), 2 * DIM), qkv()
         outputs = runner.step(inputs, [(0, length) for length in LENGTHS], padding=2, causal=False)
     assert_requests(outputs, inputs, window_size=window and (8, 8))
+
+
+def test_cross_attention_stores_the_encoders_keys_and_finds_them_in_a_later_step(tmp_path):
+    with making_a_model("llama", tmp_path) as config:
+        runner = Runner(config, layer_of(config, CrossAttention), 2 * DIM)
+        (q, _, _), (_, k, v) = qkv((3, 3, 3)), qkv()
+        encoder = runner.batch([(0, length) for length in LENGTHS], sum(LENGTHS), causal=False)
+        of_encoder = {"encoder_seq_lens": encoder.seq_lens, "block_table_tensor": encoder.block_table_tensor}
+        of_encoder["encoder_seq_lens_cpu"] = encoder.seq_lens.cpu().numpy()
+        outputs = []
+        for start, end, new in ((0, 2, (torch.cat(k), torch.cat(v))), (2, 3, (None, None))):
+            batch = runner.batch([(start, end)] * 3, 3 * (end - start), causal=True).replace(**of_encoder)
+            outputs.append(runner.run(batch, torch.cat([rows[start:end] for rows in q]), *new).chunk(3))
+    assert_requests(joined(outputs), (q, k, v))
 
 
 def test_vllms_batch_invariance_gives_the_same_bits_whole_and_in_steps(tmp_path, monkeypatch):
