@@ -82,6 +82,29 @@ def test_the_output_goes_where_it_is_asked_to(server, contiguous):
     assert_served(server)
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_the_output_may_replace_an_input_of_a_repeated_call(kernel_server, name):
+    """The rows take two tiles, and so do the columns."""
+    inputs = dict(zip("qkv", kernel_server.tensors(*[(130, 1, 320)] * 3), strict=True))
+    offsets = torch.tensor([0, 130], dtype=torch.int32, device=kernel_server.device)
+    arguments = *inputs.values(), offsets, offsets, 130, 130
+    expected = tunekit.attention_varlen(*arguments, out=torch.empty_like(inputs[name]))
+    assert torch.equal(tunekit.attention_varlen(*arguments, out=inputs[name].view_as(expected)), expected)
+    assert_served(kernel_server)
+
+
+def test_autograd_knows_that_the_output_has_replaced_what_was_there(server):
+    cache, (q, weight) = Cache(server, [21, 40]), server.tensors((2, 1, 4, 64), (2, 1, 4, 64))
+    saved = torch.ones_like(q)
+    product = weight.requires_grad_() * saved
+    tunekit.attention_paged(q, *cache.arguments, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+    tunekit.attention_paged(q, *cache.arguments, out=2 * weight).sum().backward()
+    assert not weight.grad.any()
+
+
 def test_a_paged_call_compiles_and_is_explained(kernel_server):
     cache, (q,) = Cache(kernel_server, [21, 40]), kernel_server.tensors((2, 3, 4, 64))
     torch.compiler.reset()

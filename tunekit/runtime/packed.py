@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from tunekit.errors import TunekitError
@@ -41,11 +42,13 @@ def serve_packed(given: Tensors, fields: Fields, out: Tensor | None) -> Any:
     (_, tally, run), accepted = route_of(operands, settings)
     tally.calls += 1
     q = given[0]
-    is_unchanged = tally.by_kernel and all(map(operator.is_, accepted, operands))
-    is_unchanged = is_unchanged and operands.q.data_ptr() == q.data_ptr()
+    plan = getattr(run, "__self__", None)  # a route holds a plan's bound method, which is quicker to call
+    if not isinstance(plan, Plan):  # `run` is more than a kernel
+        return _as_asked(run(*accepted), q, out)
+    is_unchanged = all(map(operator.is_, accepted, operands)) and operands.q.data_ptr() == q.data_ptr()
     may_keep = is_unchanged and all(isinstance(each, Hashable) and not isinstance(each, Tensor) for each in fields)
     # A plan with other shapes binds its arguments anew, which pays only if it is kept.
-    direct = _without_views(run, q, out) if may_keep or q.ndim == 3 else None
+    direct = _without_views(plan, given, out) if may_keep or q.ndim == 3 else None
     if direct is None:
         return _as_asked(run(*accepted), q, out)
     if may_keep:
@@ -96,27 +99,42 @@ def _fits(out: Tensor, output: Tensor | Layout, device: object) -> bool:
     return isinstance(out, Tensor) and (out.shape, out.dtype, out.device) == (output.shape, output.dtype, device)
 
 
-def _without_views(run: Run, q: Tensor, out: Tensor | None) -> Run | None:
-    """What gives the same as `_as_asked`, and makes no view or copy. None unless `run` is no more than a kernel."""
-    plan = getattr(run, "__self__", None)  # a route holds a plan's bound method, which is quicker to call
-    if not isinstance(plan, Plan):
-        return None
+def _without_views(plan: Plan, given: Tensors, out: Tensor | None) -> Run | None:
+    """What gives the same as `_as_asked`, and makes no view or copy. None if a kernel cannot write into `out`."""
+    q = given[0]
     if q.ndim == 4:
         plan = plan.viewed_as(tuple(_with_batch_axis(result, *q.shape[:2]) for result in plan.results))
     if out is None:
         return plan.__call__
     kernels_can_write = _fits(out, plan.results[0], q.device) and is_ordinary(out) and out.is_contiguous()
-    return partial(_into_last, plan) if kernels_can_write else None
+    if not kernels_can_write or out.requires_grad:
+        return None
+    return partial(_into_last, plan, [_span(tensor) for tensor in (*given[:3], out)])
 
 
-def _into_last(plan: Plan, *tensors: Any) -> Result:
-    """The last tensor is `out`."""
+def _span(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def _into_last(plan: Plan, spans: list[int], *tensors: Any) -> Result:
+    """The last tensor is `out`. Where it overlaps Q, K or V, one tile's output would replace another's input."""
     out, operands = tensors[-1], tensors[:-1]
-    aligned = plan.results[0].empty(plan.device) if out.data_ptr() % ALIGNMENT else out
-    results = [aligned] if len(plan.results) == 1 else [aligned, plan.results[1].empty(plan.device)]
+    q_span, k_span, v_span, out_span = spans
+    start = out.data_ptr()
+    overlaps = (
+        -q_span < operands[0].data_ptr() - start < out_span
+        or -k_span < operands[1].data_ptr() - start < out_span
+        or -v_span < operands[2].data_ptr() - start < out_span
+    )
+    written = plan.results[0].empty(plan.device) if overlaps or start % ALIGNMENT else out
+    results = [written] if len(plan.results) == 1 else [written, plan.results[1].empty(plan.device)]
     plan.into(results, operands)
-    if aligned is not out:
-        out.copy_(aligned)
+    if written is out:
+        increment_version(out)  # autograd may have saved what was there
+    else:
+        out.copy_(written)
     return out if len(results) == 1 else (out, results[1])
 
 

@@ -56,7 +56,7 @@ def _plain_decode(
     if (block_table is None) == (page_table is None) or type(cache_seqlens) is int:
         return None
     table = page_table if block_table is None else block_table
-    if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
+    if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad or (out is not None and out.requires_grad):
         return None
     if not table.dtype is cache_seqlens.dtype is torch.int32:
         return None
