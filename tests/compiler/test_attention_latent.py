@@ -49,6 +49,13 @@ def test_a_view_is_found_whatever_the_stride_of_its_one_head(kernel_server, tmp_
     assert latent_flags(tmp_path, lambda: tunekit.attention_paged(q, cache, v.clone(), *pages)) == [False]
 
 
+def test_a_view_in_fp32_is_recorded_as_one(server, tmp_path):
+    q, cache, *pages = latent_call(server)
+    q, cache = q.float(), cache.float()
+    with pytest.warns(UserWarning, match="recorded as fp16"):
+        assert latent_flags(tmp_path, lambda: tunekit.attention_paged(q, cache, cache[..., :V_DIM], *pages)) == [True]
+
+
 def test_a_compiled_graph_finds_the_view(kernel_server, tmp_path):
     q, cache, *pages = latent_call(kernel_server)
 

@@ -22,7 +22,7 @@ from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_n
 from tunekit.runtime.flex.block_mask import hidden_share
 from tunekit.runtime.flex.kept import keep_those_of_call
 from tunekit.runtime.inputs.normalise import normalised
-from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask, out_dtype
+from tunekit.runtime.inputs.operands import Operands, backward_of, describe, is_latent, learns_mask, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted
 from tunekit.runtime.torch_private.sdpa_operator import UNPATCHED
 from tunekit.select.forms import padded, simplified
@@ -93,6 +93,7 @@ class Recorder:
         trains = needs_gradients(operands) and not why_no_gradients(operands)
         too_wide = out_dtype(operands) not in HALF
         p = describe(_as_fp16(operands) if too_wide else operands, settings).problem
+        p = replace(p, latent=is_latent(operands))  # the stand-ins in fp16 have no addresses
         if min(p.batch, p.heads, p.seq, p.kv_seq, p.dim, p.v_dim) == 0 or settings.dropout_p == 1:
             return
         mask = operands.mask
