@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.family import Variant
 from tunekit.kernels.registry import built_in
 from tunekit.problem import Problem
-from tunekit.runtime import dispatch, planning, routes
+from tunekit.runtime import dispatch, new_lengths, planning, routes
 from tunekit.runtime.launch import driver, launcher
 from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Choice, Table, dumps
@@ -135,9 +136,10 @@ def test_a_long_decode_needs_few_binaries_and_bounded_memory(kernel_server, monk
 
     def plan(variant, *_):
         variants.add(variant.source_hash)
-        return lambda q, *_: q
+        return SimpleNamespace(variant=variant, __call__=lambda q, *_: q)
 
-    monkeypatch.setattr(planning, "make_plan", plan)
+    for module in (planning, new_lengths):
+        monkeypatch.setattr(module, "make_plan", plan)
     q, k, v = kernel_server.qkv(1, 2, 1, 64, keys=2000)
     for keys in range(1, 2001):
         tunekit.attention(q, k[:, :, :keys], v[:, :, :keys], is_causal=True, align="bottom_right")
