@@ -86,6 +86,19 @@ def test_qv_adds_its_products_with_the_values(kernel_server, tmp_path, caches):
         assert_paged(out, whole_q, cache, v, table, lengths)
 
 
+def test_qv_stays_latent_where_inductor_fuses_concatenations_as_on_a_gpu(kernel_server, tmp_path):
+    whole_q, cache, table, lengths = latent_call(kernel_server)
+
+    @torch.compile(fullgraph=True, options={"force_pointwise_cat": True})
+    def decode(whole_q, cache):
+        (qv, q), (v, k) = ((x[..., :V_DIM], x[..., V_DIM:]) for x in (whole_q, cache))
+        return flash_attn_with_kvcache(q, k, v, qv=qv, page_table=table, cache_seqlens=lengths)
+
+    assert_paged(decode(whole_q, cache), whole_q, cache, cache[..., :V_DIM], table, lengths)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert latent_flags(tmp_path, lambda: decode(whole_q, cache)) == [True]
+
+
 def test_qv_with_no_pages_sees_the_token_that_is_appended(server):
     whole_q, cache, *_ = latent_call(server)
     (new,), cache, columns = server.tensors((2, 1, 1, DIM), seed=1), cache[:2], [V_DIM, DIM - V_DIM]
