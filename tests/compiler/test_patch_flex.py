@@ -80,6 +80,44 @@ def test_other_calls_are_the_originals(server, compiled):
         assert torch.equal(ours, attend(*qkv, score_mod))
 
 
+PLACES = torch.arange(80).view(40, 2) % 7
+
+
+def in_place(s, b, h, i, j):
+    near = also_near = j <= i
+    near &= i - j < 5
+    whole = j.floor()
+    whole //= 8
+    return s + also_near + whole / 4 + j / 16
+
+
+def unpacked(s, b, h, i, j):
+    x, y = PLACES[j]
+    return s + (x - y + sum(PLACES[i]) * y / 8) / 4
+
+
+def with_whole_rows(s, b, h, i, j):
+    return s - (PLACES[i] - PLACES[j]).abs().sum() / 4
+
+
+def with_keywords(s, b, h, i, j):
+    return s + torch.clamp(input=s, min=0) + (PLACES[i] == j[..., None]).sum()
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("score_mod", "calls"), [(in_place, 1), (unpacked, 1), (with_whole_rows, 0), (with_keywords, 0)]
+)
+def test_a_function_that_torch_takes_keeps_its_meaning(server, monkeypatch, score_mod, calls, compiled):
+    monkeypatch.setitem(globals(), "PLACES", PLACES.to(server.device))
+    attend = torch.compile(flex_attention, backend="eager", fullgraph=True) if compiled else flex_attention
+    q, k, v = server.qkv(1, 1, 40, 64)
+    with tunekit.patch():
+        ours = attend(q, k, v, score_mod)
+    assert served() == calls
+    torch.testing.assert_close(ours, flex_attention(q, k, v, score_mod), atol=5e-3, rtol=5e-3)
+
+
 def test_a_compiled_call_is_the_originals_where_nothing_may_be_built(server, monkeypatch):
     monkeypatch.setattr(Chooser, "picks", lambda *_: iter([Pick(None, "nothing may be built")]))
     qkv, attend = server.qkv(1, 2, 40, 64), torch.compile(flex_attention, backend="aot_eager", fullgraph=True)

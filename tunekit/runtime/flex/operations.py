@@ -14,6 +14,7 @@ from tunekit.kernels.functions.program import KINDS
 from tunekit.runtime.flex.trace import (
     COMPARISONS,
     PartlyIndexed,
+    StandIn,
     Symbol,
     Trace,
     UntranslatableError,
@@ -179,6 +180,26 @@ def _reflected(name: str) -> Callable[..., Any]:
     return lambda self, other: self.trace.call(name, other, self)
 
 
+def _in_place(name: str) -> Callable[..., Any]:
+    def assign(self: Symbol, other: Any) -> Symbol:
+        self.place = self.trace.cast(self.trace.call(name, self, other), self.kind).place
+        return self
+
+    return assign
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def refuse(*_: Any) -> Any:
+        raise UntranslatableError(f"{name} with these operands")
+
+    return refuse
+
+
+for _name in (*_BINARY_OPERATORS, "matmul"):
+    for _form in ("", "r", "i"):
+        setattr(StandIn, f"__{_form}{_name}__", _refusing(_name))
+for _name in (*COMPARISONS, "neg", "pos", "abs", "invert", "len", "iter", "contains", "getitem"):
+    setattr(StandIn, f"__{_name}__", _refusing(_name))
 for _name in OPERATIONS:
     setattr(Symbol, _name, _method("where_method" if _name == "where" else _name))
 for _name in (*_BINARY_OPERATORS, *COMPARISONS, "neg", "abs", "invert"):
@@ -187,3 +208,4 @@ for _name in COMPARISONS:
     setattr(PartlyIndexed, f"__{_name}__", _method(_name))
 for _name in _BINARY_OPERATORS:
     setattr(Symbol, f"__r{_name}__", _reflected(_name))
+    setattr(Symbol, f"__i{_name}__", _in_place(_name))

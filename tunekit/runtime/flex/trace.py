@@ -5,7 +5,7 @@ kernels/functions/program.py has the format.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ _INT_LIMIT = 2**31
 _LONGEST_ROW = 32  # each element adds its own steps
 _ELEMENT_NAMES = {getattr(torch, name): name for name in ELEMENTS}
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
+_MISUSES = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError)
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -62,8 +63,9 @@ class Trace:
                     result = function(*arguments)
             else:
                 result = function(*arguments)
-        except (TypeError, AttributeError, IndexError, RuntimeError) as error:  # torch may know a meaning for it
-            raise UntranslatableError(f"a function that raised {error!r} when traced") from None
+        except _MISUSES as error:  # torch may know a meaning for it
+            raised = "an error" if torch.compiler.is_dynamo_compiling() else repr(error)  # Dynamo has no such repr
+            raise UntranslatableError(f"a function that raised {raised} when traced") from None
         self.step(kind, "cast", self.value(result).place)
         own_derivative = self.gradients_were_off or applied_any_since(applied_before, self.tensors)
         return Traced("\n".join(self.lines), tuple(self.numbers), tuple(self.tensors), own_derivative)
@@ -146,7 +148,9 @@ class Trace:
             return ComparedRow([self.operations[name](self, element, *args[1:]) for element in args[0].elements()])
         if name in COMPARISONS and isinstance(args[-1], PartlyIndexed):
             return ComparedRow([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
-        return self.operations[name](self, *args, **kwargs)
+        result = self.operations[name](self, *args, **kwargs)
+        is_operand = isinstance(result, Symbol) and len(args) > 0 and result is args[0]
+        return Symbol(self, result.place, result.kind) if is_operand else result  # `+=` must change only one of them
 
 
 def _place_in(tensors: list[Tensor], tensor: Tensor) -> int:
@@ -180,8 +184,23 @@ def kind_of_dtype(dtype: Any) -> str:
     return ELEMENTS[_ELEMENT_NAMES[dtype]]
 
 
-class Symbol:
-    """Stands for a tensor of one element. operations.py adds its methods and operators."""
+class StandIn:
+    """What a user's function gets in place of a tensor. operations.py adds the methods and operators.
+
+    Each use that has no translation must raise by itself: where Python would raise, Dynamo gives up on the program.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UntranslatableError(name)
+
+    def __bool__(self) -> bool:
+        raise UntranslatableError("a branch on a tensor's value")
+
+
+class Symbol(StandIn):
+    """A tensor of one element."""
 
     def __init__(self, trace: Trace, place: int, kind: str) -> None:
         self.trace, self.place, self.kind = trace, place, kind
@@ -196,14 +215,6 @@ class Symbol:
         if trace is None:
             raise UntranslatableError(name)
         return trace.call(name, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise UntranslatableError(name)
-
-    def __bool__(self) -> bool:
-        raise UntranslatableError("a branch on a tensor's value")
 
 
 class _ValuesFirst(torch.overrides.TorchFunctionMode):
@@ -233,12 +244,12 @@ def _takes(operation: Callable[..., Any], arguments: int, keywords: tuple[str, .
 def _trace_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | None:
     for argument in (*args, *kwargs.values()):
         for each in argument if isinstance(argument, (tuple, list)) else (argument,):
-            if isinstance(each, Symbol):
+            if isinstance(each, StandIn):
                 return each.trace
     return None
 
 
-class PartlyIndexed:
+class PartlyIndexed(StandIn):
     """A tensor with some of its indices given, as `table[h]` in `table[h][j]`."""
 
     def __init__(self, trace: Trace, tensor: Tensor, indices: tuple[Any, ...]) -> None:
@@ -247,25 +258,25 @@ class PartlyIndexed:
     def __getitem__(self, indices: Any) -> "Symbol | PartlyIndexed":
         return self.trace.index(self.tensor, self.indices + as_tuple(indices))
 
+    def __iter__(self) -> Iterator[Symbol]:
+        return iter(self.elements())
+
     def elements(self) -> list[Symbol]:
         if len(self.indices) != self.tensor.ndim - 1 or not 0 < self.tensor.shape[-1] <= _LONGEST_ROW:
             raise UntranslatableError(f"part of a tensor, other than a row of up to {_LONGEST_ROW} elements")
         return [self.trace.load(self.tensor, (*self.indices, place)) for place in range(self.tensor.shape[-1])]
 
 
-class ComparedRow:
+class ComparedRow(StandIn):
     """A row of a tensor after a comparison, as in `(chosen[h, i] == j.unsqueeze(-1)).any(-1)`."""
 
     def __init__(self, values: list[Symbol]) -> None:
-        self.values = values
+        self.trace, self.values = values[0].trace, values
 
-    def __bool__(self) -> bool:
-        raise UntranslatableError("a branch on a tensor's value")
-
-    def any(self, dim: int = -1) -> Symbol:
+    def any(self, dim: int = -1, keepdim: bool = False) -> Symbol:
         return self._joined("or", dim)
 
-    def all(self, dim: int = -1) -> Symbol:
+    def all(self, dim: int = -1, keepdim: bool = False) -> Symbol:
         return self._joined("and", dim)
 
     def _joined(self, operation: str, dim: int) -> Symbol:
