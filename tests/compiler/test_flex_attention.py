@@ -177,6 +177,14 @@ def test_captured_tensors_of_each_kind(server, dim):
     check(server, qkv, score_mod, blocks(server, causal, 300), train=True)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_expanded_tensor_is_not_copied_to_its_full_size(server, compiled):
+    bias = server.tensors((2, 1, 20))[0].expand(2**40, 2, 20, 20)
+    torch.compiler.reset()
+    attend = torch.compile(tunekit.flex_attention, fullgraph=True, dynamic=True, backend="eager") if compiled else None
+    check(server, server.qkv(2, 2, 20, 64), lambda s, b, h, i, j: s + bias[b, h, i, j], attend=attend)
+
+
 @pytest.mark.parametrize(("count", "compiled"), [(6, False), (11, False), (11, True)])
 def test_many_captured_tensors(server, count, compiled):
     tables = server.tensors(*[(20 + n,) for n in range(count - 1)], dtype=torch.float32) + server.tensors((20,))

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.integrations.patch import Patch
-from tunekit.integrations.patch.saving import without_expansion
 from tunekit.problem import Problem
 from tunekit.runtime import policy, routes
 from tunekit.runtime.eligibility import may_read_on_host, needs_gradients, why_no_gradients, why_only_pytorch_can
 from tunekit.runtime.flex.block_mask import hidden_share
 from tunekit.runtime.flex.kept import keep_those_of_call
+from tunekit.runtime.inputs.layout import without_expansion
 from tunekit.runtime.inputs.normalise import normalised
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, is_latent, learns_mask, out_dtype
 from tunekit.runtime.inputs.settings import HALF, Settings, accepted

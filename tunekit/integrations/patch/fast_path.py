@@ -13,10 +13,10 @@ from torch.nn.functional import linear
 
 from tunekit.integrations.patch.cards import OTHER_CARD, is_known_to_gain
 from tunekit.integrations.patch.composite import left_to_sdpa
-from tunekit.integrations.patch.saving import without_expansion
 from tunekit.runtime.dispatch import route_of
 from tunekit.runtime.explanation import Tally
 from tunekit.runtime.inputs.invariance import is_invariant
+from tunekit.runtime.inputs.layout import without_expansion
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import nested_tensors

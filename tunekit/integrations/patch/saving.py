@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tunekit.runtime.dispatch import route_of
+from tunekit.runtime.inputs.layout import without_expansion
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private.sdpa_operator import math_backend, unpatched
 
@@ -43,11 +44,6 @@ def _copy(tensor: Tensor, layout: torch.memory_format) -> Tensor:
     if tensor.requires_grad or 0 not in tensor.stride():
         return tensor.clone(memory_format=layout)
     return without_expansion(tensor).clone(memory_format=layout).expand_as(tensor)
-
-
-def without_expansion(tensor: Tensor) -> Tensor:
-    """A view in which the expanded axes have a size of 1."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 class _TwiceDifferentiable(torch.autograd.Function):

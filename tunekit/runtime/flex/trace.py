@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tunekit.kernels.functions.learned import LEARNED
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, KINDS
+from tunekit.runtime.inputs.layout import without_expansion
 from tunekit.runtime.torch_private.autograd_functions import applied_any_since, functions_applied
 
 _INT_LIMIT = 2**31
@@ -68,7 +69,9 @@ class Trace:
             raise UntranslatableError(f"a function that raised {raised} when traced") from None
         self.step(kind, "cast", self.value(result).place)
         own_derivative = self.gradients_were_off or applied_any_since(applied_before, self.tensors)
-        return Traced("\n".join(self.lines), tuple(self.numbers), tuple(self.tensors), own_derivative)
+        return Traced(
+            "\n".join(self.lines), tuple(self.numbers), tuple([_stored(each) for each in self.tensors]), own_derivative
+        )
 
     def step(self, kind: str, operation: str, *operands: int) -> "Symbol":
         self.lines.append(" ".join([kind, operation, *[str(operand) for operand in operands]]))
@@ -114,14 +117,15 @@ class Trace:
         is_elsewhere = self.device is not None and tensor.device != self.device
         if is_elsewhere or tensor.numel() == 0 or type(tensor) not in (Tensor, torch.nn.Parameter):
             raise UntranslatableError("a tensor that is empty, of a subclass or on another device")
+        stored = _stored(tensor)
         offset = None if indices else self.number(0, "int")
         for axis, index in enumerate(indices):
             if kind_of(index) not in ("int", "long"):
                 raise UntranslatableError("an index that is not a whole number")
-            size = self.number(tensor.shape[axis], "int")
+            size = self.number(stored.shape[axis], "int")
             position = self.apply("position", self.cast(index, "int"), size)
             if offset is not None:
-                position = self.apply("add", self.apply("mul", offset, size, least=_offset_kind(tensor)), position)
+                position = self.apply("add", self.apply("mul", offset, size, least=_offset_kind(stored)), position)
             offset = position
         assert offset is not None
         if self.homes:
@@ -160,6 +164,12 @@ def _place_in(tensors: list[Tensor], tensor: Tensor) -> int:
             return place
     tensors.append(tensor)
     return len(tensors) - 1
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """What kernels read, which is made contiguous. Any index into an axis of size 1 reads its one element."""
+    is_expanded = True in [stride == 0 for stride in tensor.stride()]
+    return without_expansion(tensor) if is_expanded and not tensor.requires_grad else tensor
 
 
 def _offset_kind(tensor: Tensor) -> str:

@@ -66,6 +66,11 @@ def _aligned(tensor: Tensor) -> Tensor:
     return wider
 
 
+def without_expansion(tensor: Tensor) -> Tensor:
+    """A view in which the expanded axes have a size of 1."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
 def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """A copy only where they differ on an axis that is longer than 1."""
     if tensor.stride() == strides:
