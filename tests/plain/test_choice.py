@@ -243,3 +243,9 @@ SHARING = {"batch": 64, "heads": 32, "kv_heads": 8, "seq": 1, "kv_seq": 8448, "p
 )
 def test_a_shared_prefix_is_used_only_where_it_pays(changes, target, is_used):
     assert pick([], target, **SHARING | changes).variant.spec.shared_prefix == is_used
+
+
+@pytest.mark.parametrize("kv_seq", [1, 2, 9])
+def test_many_masked_queries_on_very_few_keys_get_a_kernel(kv_seq):
+    few_keys = problem(seq=4096, kv_seq=kv_seq, mask="bool")
+    assert next(Chooser(load_table("shipped")).picks(few_keys, True, CARD)).variant

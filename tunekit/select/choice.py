@@ -161,7 +161,8 @@ class Chooser:
             kv_seq = min(kv_seq, max(seq, _LIKELY_KEYS))
         if seq <= TILE:
             return seq, kv_seq if kv_seq == seq else _rounded(kv_seq, kv_seq)
-        off_step = 1 if problem.mask and kv_seq % _ALIGNED_KEYS else 0  # a bias with unaligned rows loads more slowly
+        is_unaligned = problem.mask and kv_seq % _ALIGNED_KEYS  # such a bias loads more slowly, so it stays unaligned
+        off_step = 1 if is_unaligned and kv_seq > _LEAST_STEP else 0  # fewer keys are not rounded
         return _rounded(seq, _FINE_STEP) - off_step, _rounded(kv_seq, _FINE_STEP) - off_step
 
     def _first_that_runs(self, picks: Iterator[Pick], before_compiling: Callable[[Variant], None]) -> Answer:
