@@ -67,11 +67,11 @@ def test_a_posed_card_has_the_others_shared_memory_and_a_name_and_binaries_of_it
 def program(monkeypatch, tmp_path):
     """Makes a checker whose `fault_of` is this line. The result counts its runs."""
 
-    def make(line):
+    def make(line, set_up_line="pass"):
         runs = tmp_path / "runs"
         runs.touch()
-        set_up = f"def set_up(*_): open({str(runs)!r}, 'a').write('x')"
-        (tmp_path / "checker.py").write_text(f"{set_up}\ndef fault_of(*_): {line}\n")
+        set_up = f"def set_up(*_): open({str(runs)!r}, 'a').write('x'); {set_up_line}; return ['easy', 'hard']"
+        (tmp_path / "checker.py").write_text(f"{set_up}\ndef fault_of(case, *_): {line}\n")
         return lambda: len(runs.read_text())
 
     monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path / "cache"))
@@ -91,10 +91,18 @@ def test_a_fault_is_kept_for_those_very_bytes(program):
 
 
 def test_a_binary_that_hangs_is_refused(program, monkeypatch):
-    monkeypatch.setattr(first_check, "_HANG_SECONDS", 0.2)
-    program("__import__('time').sleep(60)")
-    with pytest.raises(BuildError, match=r"failed its check .* it hangs"):
+    monkeypatch.setattr(first_check, "_HANG_SECONDS", 1)
+    program("__import__('time').sleep(60 * case)")
+    with pytest.raises(BuildError, match=r"failed its check .* it hangs \(hard inputs\)"):
         require_sound(first_pick("sm_80", window_left=9), BINARY)
+
+
+def test_a_checker_that_never_gets_ready_is_given_up_and_leaves_no_verdict(program, monkeypatch, tmp_path):
+    monkeypatch.setattr(first_check, "_SET_UP_SECONDS", 0.2)
+    program("return ''", set_up_line="__import__('time').sleep(60)")
+    with pytest.raises(BuildError, match=r"could not check it .*no answer"):
+        require_sound(first_pick("sm_80", window_left=9), BINARY)
+    assert not list(tmp_path.rglob("*.verdict"))
 
 
 def test_a_binary_that_passed_is_not_checked_again_by_a_later_process(program):
@@ -121,3 +129,9 @@ def test_hoppers_binaries_and_those_that_a_search_has_checked_serve_at_once(prog
     assert runs() == 0
     require_sound(pick._replace(choice=Choice(**measured, source_hash="of another dtype")), BINARY)
     assert runs() == 1
+
+
+def test_a_python_that_knows_no_executable_refuses_the_binary(program, monkeypatch):
+    monkeypatch.setattr("sys.executable", None)
+    with pytest.raises(BuildError, match="could not check it"):
+        require_sound(first_pick("sm_80", window_left=9), BINARY)

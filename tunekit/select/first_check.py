@@ -21,7 +21,8 @@ from tunekit.select.prediction import Pick
 from tunekit.table.gpus import HOPPER
 
 _CHECKER = "tunekit.tuning.workers.first_check"
-_HANG_SECONDS = 120  # for all cases, each of which takes milliseconds
+_SET_UP_SECONDS = 600  # to import torch, open the card and compute the references
+_HANG_SECONDS = 60  # for one case, which takes milliseconds
 _MAX_PASSED = 1024
 
 _passed: Bounded[str, None] = Bounded(_MAX_PASSED)  # by source hash, for where the cache cannot be written
@@ -73,10 +74,15 @@ def _run_check(variant: Variant, binary: Binary) -> str:
     request = (variant.family.name, variant.spec, dict(variant.config), variant.target, binary)
     try:
         with contextlib.closing(Child("checker")) as child:
-            child.call(f"{_CHECKER}:set_up", variant.spec, variant.target, timeout_s=None)
-            return str(child.call(f"{_CHECKER}:fault_of", *request, timeout_s=_HANG_SECONDS))
-    except ChildTimeoutError:
-        return "it hangs"
+            cases = child.call(f"{_CHECKER}:set_up", variant.spec, variant.target, timeout_s=_SET_UP_SECONDS)
+            for number, name in enumerate(cases):
+                try:
+                    fault = child.call(f"{_CHECKER}:fault_of", number, *request, timeout_s=_HANG_SECONDS)
+                except ChildTimeoutError:
+                    fault = "it hangs"
+                if fault:
+                    return f"{fault} ({name} inputs)"
     except (BuildError, ChildError, OSError, TunekitError) as error:
         advice = "TUNEKIT_FIRST_CHECK=0 serves it unchecked"
         raise BuildError(f"a second process could not check it ({error}). {advice}") from None
+    return ""

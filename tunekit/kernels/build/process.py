@@ -43,7 +43,7 @@ class Child:
             # Linux kills the child when the thread that started it ends, so that thread must last as long.
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", program],
+                    [sys.executable or "", "-P", "-c", program],  # an embedded Python may know of none
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,

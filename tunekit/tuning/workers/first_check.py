@@ -12,25 +12,24 @@ from tunekit.tuning.workers import device
 from tunekit.tuning.workers.outcomes import Built, Candidate
 
 
-def set_up(spec: Spec, target: Target) -> None:
+def set_up(spec: Spec, target: Target) -> list[str]:
+    """Returns the names of the cases."""
     ordinals = [ordinal for ordinal in range(device_count()) if target_at(ordinal) == target]
     if not ordinals:
         raise TunekitError(f"it finds no {target.gpu}")
     device.start(ordinals[0])
-    for case in binary_cases(spec, target):
+    cases = binary_cases(spec, target)
+    for case in cases:
         device.prepare(case)
+    return [case.name for case in cases]
 
 
-def fault_of(family: str, spec: Spec, config: Config, target: Target, binary: Binary) -> str:
-    """The first that the small cases of its spec find, or "" for none."""
+def fault_of(number: int, family: str, spec: Spec, config: Config, target: Target, binary: Binary) -> str | None:
+    """What the case of this number finds."""
     built = Built(Candidate(family, config), spec, binary)
-    for case in binary_cases(spec, target):
-        try:
-            fault = device.examine(case, built, thorough=True)[built.candidate].fault
-        except (RejectedError, TunekitError):  # the card has no memory to spare, which says nothing of the binary
-            raise
-        except RuntimeError as error:
-            fault = first_line(error)
-        if fault:
-            return f"{fault} ({case.name} inputs)"
-    return ""
+    try:
+        return device.examine(binary_cases(spec, target)[number], built, thorough=True)[built.candidate].fault
+    except (RejectedError, TunekitError):  # the card has no memory to spare, which says nothing of the binary
+        raise
+    except RuntimeError as error:
+        return first_line(error)
