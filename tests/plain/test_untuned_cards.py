@@ -105,11 +105,23 @@ def test_a_checker_that_never_gets_ready_is_given_up_and_leaves_no_verdict(progr
     assert not list(tmp_path.rglob("*.verdict"))
 
 
-def test_a_binary_that_passed_is_not_checked_again_by_a_later_process(program):
+def test_a_binary_that_passed_is_not_checked_again_by_a_later_process(program, monkeypatch):
     runs, pick = program("return ''"), first_pick("sm_80", window_left=9)
+    require_sound(pick, BINARY)
+    first_check._passed.clear()
+    monkeypatch.setattr("filelock.FileLock", lambda _: pytest.fail("it would wait for the checks of other binaries"))
+    require_sound(pick, BINARY)
+    assert runs() == 1
+
+
+def test_a_cache_that_takes_no_lock_or_verdict_has_each_process_check_once(program, monkeypatch):
+    def no_locks(_):
+        raise NotImplementedError
+
+    runs, pick = program("return ''"), first_pick("sm_80", window_left=9)
+    monkeypatch.setattr("filelock.FileLock", no_locks)
     for _ in range(2):
         require_sound(pick, BINARY)
-        first_check._passed.clear()
     assert runs() == 1
 
 

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+from pathlib import Path
 
 from tunekit.bounded import Bounded
 from tunekit.errors import TunekitError
@@ -55,19 +56,29 @@ def _passed_a_search(pick: Pick, variant: Variant, binary: Binary) -> bool:
 
 def _verdict(variant: Variant, binary: Binary) -> str:
     """The fault, or "" for none. It is kept beside the binary, and holds for those very bytes."""
+    path, digest = cache_path(variant).with_suffix(".verdict"), hashlib.sha256(binary.to_bytes()).hexdigest()
+    if (fault := _kept_verdict(path, digest)) is not None:
+        return fault
+
     from filelock import FileLock  # a process that checks nothing is spared its 12 ms
 
-    path, digest = cache_path(variant).with_suffix(".verdict"), hashlib.sha256(binary.to_bytes()).hexdigest()
     with contextlib.ExitStack() as stack:
         # Among all who share the cache, so the ranks of a job check a binary once and open one further CUDA context.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, NotImplementedError):  # the second where the file system has no locks
             stack.enter_context(FileLock(path.with_name(".check.lock")))
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads(path.read_bytes())[digest])
+        if (fault := _kept_verdict(path, digest)) is not None:
+            return fault
         fault = _run_check(variant, binary)
         with contextlib.suppress(OSError):
             write_atomically(path, json.dumps({digest: fault}).encode(), durable=False)
     return fault
+
+
+def _kept_verdict(path: Path, digest: str) -> str | None:
+    try:
+        return str(json.loads(path.read_bytes())[digest])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _run_check(variant: Variant, binary: Binary) -> str:
