@@ -16,6 +16,7 @@ from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.build.cache import cache_path
 from tunekit.kernels.build.process import Child, ChildError, ChildTimeoutError
 from tunekit.kernels.family import Variant
+from tunekit.kernels.functions.program import text_of
 from tunekit.kernels.registry import BUILT_IN
 from tunekit.paths import write_atomically
 from tunekit.select.prediction import Pick
@@ -83,9 +84,10 @@ def _kept_verdict(path: Path, digest: str) -> str | None:
 
 def _run_check(variant: Variant, binary: Binary) -> str:
     request = (variant.family.name, variant.spec, dict(variant.config), variant.target, binary)
+    functions = [text_of(digest) for digest in (variant.spec.score_mod, variant.spec.mask_mod) if digest]
     try:
         with contextlib.closing(Child("checker")) as child:
-            cases = child.call(f"{_CHECKER}:set_up", variant.spec, variant.target, timeout_s=_SET_UP_SECONDS)
+            cases = child.call(f"{_CHECKER}:set_up", variant.spec, variant.target, functions, timeout_s=_SET_UP_SECONDS)
             for number, name in enumerate(cases):
                 try:
                     fault = child.call(f"{_CHECKER}:fault_of", number, *request, timeout_s=_HANG_SECONDS)

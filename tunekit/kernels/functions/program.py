@@ -75,10 +75,14 @@ def why_unknown(digest: str | None) -> str | None:
     return f"the function {digest} is not in this machine's cache: pass the function itself"
 
 
-def program_of(digest: str) -> Program:
+def text_of(digest: str) -> str:
     if reason := why_unknown(digest):
         raise TunekitError(reason)
-    return parse(_texts[digest])
+    return _texts[digest]
+
+
+def program_of(digest: str) -> Program:
+    return parse(text_of(digest))
 
 
 def slots_of(program: Program) -> tuple[int, int]:

@@ -17,7 +17,10 @@ from tunekit.runtime.flex.kept import keep, kept
 from tunekit.runtime.flex.trace import Traced, UntranslatableError
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
+from tunekit.tuning.check.drawn_captures import drawn_captures
 from tunekit.tuning.check.evaluate import evaluate
+
+DRAWN: set[str] = set()  # the digests of the functions that get drawn numbers and tensors, and not their own
 
 
 def flags_of(score_mod: Callable[..., Tensor] | str | None, block_mask: Any) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def with_captured(operands: Operands, settings: Settings, problem: Problem) -> t
     numbers: list[Any] = []
     tensors: list[Tensor] = []
     for digest in filter(None, (problem.score_mod, problem.mask_mod)):
-        its_numbers, its_tensors = kept(digest, operands.q.device)
+        its_numbers, its_tensors = (drawn_captures if digest in DRAWN else kept)(digest, operands.q.device)
         numbers += its_numbers
         tensors += its_tensors
     if len(tensors) > len(CAPTURED):

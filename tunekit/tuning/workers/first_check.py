@@ -4,20 +4,23 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, RejectedError
 from tunekit.kernels.build.process import first_line
 from tunekit.kernels.family import Config
+from tunekit.kernels.functions.program import register
 from tunekit.kernels.target import Target, target_at
 from tunekit.problem import Spec
 from tunekit.table.gpus import device_count
+from tunekit.tuning.check.captured import DRAWN
 from tunekit.tuning.check.cases import binary_cases
 from tunekit.tuning.workers import device
 from tunekit.tuning.workers.outcomes import Built, Candidate
 
 
-def set_up(spec: Spec, target: Target) -> list[str]:
-    """Returns the names of the cases."""
+def set_up(spec: Spec, target: Target, functions: list[str]) -> list[str]:
+    """`functions` are the texts of the spec's score_mod and mask_mod. Returns the names of the cases."""
     ordinals = [ordinal for ordinal in range(device_count()) if target_at(ordinal) == target]
     if not ordinals:
         raise TunekitError(f"it finds no {target.gpu}")
     device.start(ordinals[0])
+    DRAWN.update(map(register, functions))
     cases = binary_cases(spec, target)
     for case in cases:
         device.prepare(case)
