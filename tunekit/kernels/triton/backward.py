@@ -104,16 +104,19 @@ class TritonBackwardFamily(Family):
 
     def default(self, problem: Problem, target: Target) -> Config:
         kept, streamed, stages = _default_tile(problem, target) if target.capability else (128, 128, 2)
-        wide = sum(_widths(problem.spec)) > 256
+        warps = 8 if sum(_widths(problem.spec)) > 256 else 4
+        queries = kept
+        if warps == 8 and kept == 64 and target.capability and not _has_asynchronous_matmul(target):
+            kept, stages, warps = 32, 2, 4  # with mma.sync, eight warps on 64 keys take half as long again
         few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) < target.sms
         return {
             "block_m": streamed,
             "block_n": kept,
-            "warps": 8 if wide else 4,
+            "warps": warps,
             "dq": "separate",
-            "dq_block_m": kept,
+            "dq_block_m": queries,
             "dq_block_n": streamed,
-            "dq_warps": 8 if wide else 4,
+            "dq_warps": warps,
             "stages": stages,
             "separate_loops": True,
             "fold_heads": _ALL_HEADS,
@@ -189,10 +192,14 @@ def _widths(spec: Spec) -> tuple[int, int]:
     return power_of_two(spec.dim), power_of_two(spec.v_dim)
 
 
+def _has_asynchronous_matmul(target: Target) -> bool:
+    return 90 <= target.capability < 120
+
+
 def _default_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
     """The first that leaves registers for the scores beside dK and dV, and is sure to fit in shared memory."""
     columns = sum(_widths(problem.spec))
-    is_asynchronous = 90 <= target.capability < 120
+    is_asynchronous = _has_asynchronous_matmul(target)
     # With mma.sync a matmul's operands lie in registers too, and so does a bias.
     most_columns_for_64 = 128 if is_asynchronous or not problem.spec.additive else 0
     for kept, streamed, stages in _DEFAULT_TILES:
