@@ -200,6 +200,8 @@ class StandIn:
     Each use that has no translation must raise by itself: where Python would raise, Dynamo gives up on the program.
     """
 
+    trace: Trace
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
