@@ -148,3 +148,14 @@ def test_terminal_escapes_in_a_table_come_out_as_plain_text(tmp_path, capsys):
     text = "".join([*screens, *(str(warning.message) for warning in caught)])
     assert len(caught) == 2 and "\\x1b]0;title" in text
     assert "\x1b" not in text and "\x07" not in text
+
+
+@pytest.mark.parametrize("text", ['{"format": "tunekit-ta', '{"format": "tunekit-table", "version": 99}'])
+def test_a_standard_table_that_cannot_be_read_is_passed_over_unless_it_is_named(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEKIT_CACHE", str(tmp_path))
+    (tmp_path / "standard").mkdir()
+    (tmp_path / "standard" / "best.json").write_text(text)
+    with pytest.warns(UserWarning, match=r"standard/best\.json.*without it"):
+        assert len(serving_table(None)) == len(load_table("shipped"))
+    with pytest.raises(TunekitError, match="best"):
+        load_table(tmp_path / "standard")

@@ -1,14 +1,17 @@
 """Opening tables and bundles, and layering them."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from tunekit.errors import TunekitError
 from tunekit.paths import SHIPPED, cache_dir
 from tunekit.table.entry import SHIPPED_NAME
 from tunekit.table.format import read_table
 from tunekit.table.lookup import Table
+from tunekit.terminal import printable
 
 TABLE_FILE = "best.json"  # in a results folder, and in a bundle
 TableSource = str | os.PathLike[str] | Table
@@ -56,7 +59,11 @@ def _stated() -> list[TableSource]:
 def _base() -> list[TableSource]:
     """This machine's own standard table, if it has one, lies on the shipped one wherever that is implied."""
     own = standard_folder() / TABLE_FILE
-    return [own, SHIPPED_NAME] if os.path.exists(own) else [SHIPPED_NAME]
+    try:
+        return [read_table(own), SHIPPED_NAME] if os.path.exists(own) else [SHIPPED_NAME]
+    except TunekitError as error:  # nobody has named it, so it must not fail a program
+        warnings.warn(f"tunekit: {printable(error)}. Calls are served without it", stacklevel=3)
+        return [SHIPPED_NAME]
 
 
 def _open(source: str | os.PathLike[str]) -> Table:
