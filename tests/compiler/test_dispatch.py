@@ -20,6 +20,7 @@ from tunekit.runtime import dispatch, new_lengths, planning, routes
 from tunekit.runtime.launch import driver, launcher
 from tunekit.runtime.launch.driver import target_of
 from tunekit.table import Choice, Table, dumps
+from tunekit.table.files import standard_folder
 
 PROBLEM = Problem.of(batch=1, heads=2, seq=32, dim=64)
 
@@ -145,6 +146,14 @@ def test_a_long_decode_needs_few_binaries_and_bounded_memory(kernel_server, monk
         tunekit.attention(q, k[:, :, :keys], v[:, :, :keys], is_causal=True, align="bottom_right")
     assert 0 < len(variants) <= 4
     assert len(routes.ROUTES) == routes.MAX_KEYS
+
+
+def test_warmup_prepares_the_standard_table_only_if_there_is_no_other(kernel_server, entry, tmp_path):
+    other = replace(entry.problem, batch=7)
+    standard = replace(entry, problem=other, source=str(standard_folder() / "best.json"))
+    for entries in ([entry, standard], [standard]):
+        tunekit.use_table(Table(entries))
+        assert len(tunekit.warmup(device=kernel_server.device)) == 1
 
 
 def test_warmup_prepares_each_row_or_each_entry(kernel_server, entry, tmp_path):

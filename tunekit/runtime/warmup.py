@@ -14,7 +14,8 @@ from tunekit.runtime.policy import KERNEL_DEVICES, chooser_for, current_policy
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import padded, passes
 from tunekit.shapes import read_shapes
-from tunekit.table import SHIPPED_NAME
+from tunekit.table import SHIPPED_NAME, TABLE_FILE
+from tunekit.table.files import standard_folder
 
 
 def warmup(
@@ -22,7 +23,7 @@ def warmup(
 ) -> list[Explanation]:
     """Build and load what serves each row of a shapes file, or else each of your table's entries for this GPU.
 
-    The shipped entries are loaded only where no other table has one for this GPU.
+    This machine's standard entries, or else the shipped ones, are loaded only where yours have none for this GPU.
     """
     problems = [shape.problem for shape in read_shapes(shapes_file)] if shapes_file is not None else None
     where = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
@@ -33,7 +34,9 @@ def warmup(
         target = target_of(where)
         entries = chooser.table.serving(target.gpu, target.arch)
         own = [entry for entry in entries if entry.source != SHIPPED_NAME]
-        problems = [entry.problem for entry in own or entries]
+        standard = str(standard_folder() / TABLE_FILE)
+        named = [entry for entry in own if entry.source != standard]
+        problems = [entry.problem for entry in named or own or entries]
     return [_warm_up(chooser, padded(problem), where) for problem in problems]
 
 
