@@ -5,6 +5,8 @@ import pytest
 from tests.support.results import H100, entry, final, logged, problem, run, table_file
 from tunekit import load_table
 from tunekit.cli import COMMANDS
+from tunekit.kernels.registry import BUILT_IN
+from tunekit.kernels.target import for_arch
 
 
 @pytest.fixture(autouse=True)
@@ -137,3 +139,11 @@ def test_doctor_goes_on_past_what_is_broken(capsys, monkeypatch):
     assert (status, out.count("FAILED")) == (0, 1)
     for part in ("gone.json", "nvrtc 1", "binaries", "triton runs on", "triton_backward runs on"):
         assert part in " ".join(out.split())
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_86"])
+def test_doctor_says_which_families_run_whatever_calls_they_are_for(arch, capsys, monkeypatch):
+    monkeypatch.setattr("tunekit.cli.doctor._targets", lambda: [for_arch(arch)])
+    words = " ".join(run(capsys, "doctor")[1].split())
+    for name in BUILT_IN:
+        assert (f"{name} runs on" in words) == (arch == "sm_90" or "sm90" not in name), name

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.registry import BUILT_IN, built_in
@@ -15,6 +16,8 @@ from tunekit.select.stale import staleness
 from tunekit.table import load_table
 from tunekit.table.gpus import device_count, driver_version, local_card
 from tunekit.version import __version__
+
+_HEAD_DIMS = ((64, 64), (512, 512), (576, 512))  # of K and V. Each family takes one of these
 
 
 def doctor() -> None:
@@ -105,7 +108,9 @@ def _table() -> Iterator[str]:
 
 
 def _family(name: str) -> Iterator[str]:
+    family = built_in(name)
+    features: dict[str, Any] = dict.fromkeys(family.required_features, True)
+    specs = [Spec(*dims, "fp16", backward=family.operation == "backward", **features) for dims in _HEAD_DIMS]
     for target in dict.fromkeys(_targets() or [INTERPRETER]):
-        family = built_in(name)
-        reason = family.why_unsupported(Spec(64, 64, "fp16", backward=family.operation == "backward"), target)
-        yield f"cannot run on {target.gpu}: {reason}" if reason else f"runs on {target.gpu}"
+        reasons = [family.why_unsupported(spec, target) for spec in specs]
+        yield f"cannot run on {target.gpu}: {reasons[0]}" if all(reasons) else f"runs on {target.gpu}"
