@@ -44,7 +44,8 @@ DEVICE void store_lse(const Params& p, const Tile& tile, int row, const RowState
 
 // The workspace has, for each partial result and row, V_TILE unnormalised columns and then the row's state.
 DEVICE float* partial_row(const Params& p, int partial, int row) {
-  return p.workspace + (i64(partial) * p.tile_rows + row) * (V_TILE + sizeof(RowState) / sizeof(float));
+  constexpr int PADDING = V_TILE > 256 ? 4 : 0;  // the widest rows start at whole sectors
+  return p.workspace + (i64(partial) * p.tile_rows + row) * (V_TILE + sizeof(RowState) / sizeof(float) + PADDING);
 }
 
 // Stores a slab straight from its registers: the output, or a share's partial result for `merge`.

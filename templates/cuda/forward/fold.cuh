@@ -20,20 +20,20 @@ class Fold {
   DEVICE float of(float so_far, float part) const { return __fmaf_rn(weight, part, __fmul_rn(shrink, so_far)); }
 };
 
-// Some columns of a row's partial result, which lies in memory as `partial_row` says.
-template <int COLUMNS = 4>
+// Some columns of a row's partial result, which lies in memory as `partial_row` says. They come in fours, PITCH apart.
+template <int COLUMNS = 4, int PITCH = 4>
 struct RowPiece {
   RowState state = {-INF, 0, 0, 0};
   alignas(16) float o[COLUMNS] = {};
 
   static DEVICE RowPiece load(const float* row, int column) {
     RowPiece piece = {*reinterpret_cast<const RowState*>(row + V_TILE)};
-    UNROLL for (int i = 0; i < COLUMNS; i += 4) copy_four(piece.o + i, row + column + i);
+    UNROLL for (int i = 0; i < COLUMNS; i += 4) copy_four(piece.o + i, row + column + i / 4 * PITCH);
     return piece;
   }
 
   DEVICE void store(float* row, int column) const {
-    UNROLL for (int i = 0; i < COLUMNS; i += 4) copy_four(row + column + i, o + i);
+    UNROLL for (int i = 0; i < COLUMNS; i += 4) copy_four(row + column + i / 4 * PITCH, o + i);
     if (column == 0) *reinterpret_cast<RowState*>(row + V_TILE) = state;
   }
 
@@ -55,7 +55,7 @@ struct RowPiece {
     const bool padding = tile.is_padding(p, row);
     auto pair = [&](int i) { return output_pair(o[i], o[i + 1], state.inverse_sum(), padding); };
     UNROLL for (int i = 0; i < COLUMNS; i += 4)
-      *reinterpret_cast<uint2*>(output_row(p, tile, row) + column + i) = make_uint2(pair(i), pair(i + 2));
+      *reinterpret_cast<uint2*>(output_row(p, tile, row) + column + i / 4 * PITCH) = make_uint2(pair(i), pair(i + 2));
     if (column == 0) store_lse(p, tile, row, state);
   }
 

@@ -28,7 +28,7 @@ struct Request {
   }
 
   // A tile's length on the line of streamed tiles. Starting and storing it counts as one more block.
-  DEVICE u32 cost(const Params& p) const { return (blocks >> p.cost_shift) + 1; }
+  DEVICE u32 cost(const Params& p) const { return ((blocks >> p.cost_shift) + 1) * p.cost_scale; }
   DEVICE u32 shares(u32 share_blocks) const {
     if (!SPLIT_KEYS) return 1;
     return INVARIANT ? (blocks > share_blocks ? chunks : 1) : max(blocks / share_blocks, 1);
@@ -62,7 +62,7 @@ struct Totals {
       return;
     }
     const u32 longest = measure_line(p);
-    stretch = max(ceil_div(line, p.teams), SHORTEST_STRETCH);
+    stretch = max(ceil_div(line, p.teams), SHORTEST_STRETCH * p.cost_scale);
     if (int(longest * ceil_div(p.batch * p.team_tiles, p.teams) - stretch) <= p.merge_cost) {
       share_blocks = ALL_WHOLE;
       return;

@@ -23,8 +23,8 @@ DEVICE void for_each_loaded_tile(Tile (&tiles)[TILES], Slot* slots, Work work) {
   for (Cursor<TILES> cursor;; cursor.advance()) {
     slots[cursor.index].full.wait(cursor.phase);
     Tile& tile = tiles[cursor.index];
-    if (tile.batch == NO_MORE_TILES) return;
-    if (!tile.blocks.empty()) work(tile);
+    if (uniform(tile.batch) == NO_MORE_TILES) return;
+    if (uniform(!tile.blocks.empty())) work(tile);
     __syncwarp();
     slots[cursor.index].release();
   }

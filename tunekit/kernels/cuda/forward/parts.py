@@ -65,8 +65,8 @@ def constants(family: Family, spec: Spec, config: Config, v_tile: int, shared_by
 
 def partial_bytes(variant: Variant, work: Work) -> int:
     """What one share of a split tile takes at the start of the workspace: see `partial_row`."""
-    row_bytes: int = 4 * variant.constants["v_tile"] + 16
-    return work.tile_rows * row_bytes
+    columns: int = variant.constants["v_tile"]
+    return work.tile_rows * (4 * columns + (32 if columns > 256 else 16))
 
 
 def parks_slabs(spec: Spec, call: Call) -> bool:

@@ -38,6 +38,7 @@ class PagedWork(NamedTuple):
     split_waves: int
     partials: int
     has_queue: int  # whether thread blocks take their items from a counter, or in turn
+    cost_scale: int = 1  # units of the line for each block
 
 
 def has_large_boxes(page_size: int, config: Config) -> bool:
