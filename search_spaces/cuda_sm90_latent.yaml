@@ -4,7 +4,7 @@ version: 1
 family: cuda_sm90_latent
 knobs:
   block_m: [64, 128]
-  held_panels: [0, 1, 2]
+  held_panels: [1, 2, 3, 4]
   l2_hints: [false, true]
   rescale: [lazy, optimistic]
   pack_heads: [false, true]

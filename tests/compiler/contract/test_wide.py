@@ -51,3 +51,13 @@ def test_no_knob_changes_the_bits_of_an_invariant_call(kernel):
     expected = kernel.check(*inputs, block_m=64, split_keys=1)
     for got, wanted in zip(kernel.run(*inputs, block_m=128, split_keys=0), expected, strict=True):
         assert torch.equal(got, wanted)
+
+
+@on("cuda_sm90_latent")
+@in_both_tiles
+@pytest.mark.parametrize(("requests", "heads"), [("64x1/1500", 64), ("4x1/9000", 20), ("5x2/4000 3x2/1", 128)])
+def test_split_requests_give_the_same_bits_each_time(kernel, requests, heads, block_m):
+    operands, settings = kernel.inputs(batch=None, requests=requests, page=64, **LATENT | {"heads": heads})
+    expected, _ = kernel.check(operands, settings, block_m=block_m)
+    plan = kernel.plan(operands, settings, block_m=block_m)
+    assert all(torch.equal(plan(*operands)[0], expected) for _ in range(20))

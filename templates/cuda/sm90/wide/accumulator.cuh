@@ -31,18 +31,20 @@ class Accumulator {
   }
 
  private:
+  // The last HELD_PANELS of V wait for their turn. Each panel is released as early as that allows.
   DEVICE void add_block(Output& o) {
     await_weights();
+    publish_shared();  // the weights, to the tensor cores. The weigher has no time to spare for this
     rescale(o);
     auto used = values;
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-      const bool is_first_held = panel == PANELS - HELD_PANELS;
-      if (is_first_held && panel > 0) release_when<0>(used);
-      if (is_first_held) shared.turns[received.index].wait(received.phase);
+      const bool may_be_held = panel > 0 && panel >= PANELS - (HELD_PANELS + 1) / 2 && HELD_PANELS < 2 * PANELS;
+      if (may_be_held) release_when<0>(used);
+      if (2 * panel + group >= V_PANELS - HELD_PANELS) shared.turns[received.index].wait(received.phase);
       if (!LATENT) values.await();  // a latent block has arrived before its weights
       issue_pv(o[panel]);
       skip(values, 2);
-      if (!is_first_held && panel > 0) release_when<1>(used);
+      if (!may_be_held && panel > 0) release_when<1>(used);
     }
     release_when<0>(used);
     UNROLL for (int panel = 0; panel < PANELS; ++panel) pin(o[panel]);
@@ -96,25 +98,19 @@ class Accumulator {
     release_weights();
   }
 
-  // Calls `work` on each of the thread's pairs of columns in its row r, and on their place in a partial result's row.
-  template <class Work>
-  DEVICE void for_each_pair(float* partial, Output& o, int r, Work work) const {
-    float* own = partial + 128 * group + lane_column();
-    UNROLL for (int panel = 0; panel < PANELS; ++panel)
-      UNROLL for (int i = 2 * r; i < 64; i += 4)
-        work(o[panel][i], o[panel][i + 1], *reinterpret_cast<float2*>(own + 256 * panel + column_of(i)));
-  }
-
-  DEVICE void store_partial_row(const Tile& tile, int partial, int row, const RowState& state, Output& o, int r) const {
+  DEVICE void store_partial_row(const Tile& tile, int partial, int row, const RowState& state, const Output& o, int r) const {
     if (!tile.has_output(p, row)) return;
     float* to = partial_row(p, partial, row);
     if (group == 0 && lane_column() == 0) *reinterpret_cast<RowState*>(to + V_TILE) = state;
-    for_each_pair(to, o, r, [](float low, float high, float2& stored) { stored = {low, high}; });
+    to += 128 * group + lane_column();
+    UNROLL for (int panel = 0; panel < PANELS; ++panel)
+      UNROLL for (int i = 2 * r; i < 64; i += 4)
+        *reinterpret_cast<float2*>(to + 256 * panel + column_of(i)) = make_float2(o[panel][i], o[panel][i + 1]);
   }
 
-  DEVICE void park_row(const Tile& tile, int row, const RowState& state, Output& o, int r) const {
+  DEVICE void park_row(const Tile& tile, int row, const RowState& state, const Output& o, int r) const {
+    __syncwarp();  // all lanes have read the row that this replaces
     store_partial_row(tile, blockIdx.x, row, state, o, r);
-    __syncwarp();
     shared.parked[group][row % 64] = {state.top, state.sum};
   }
 
@@ -123,17 +119,22 @@ class Accumulator {
     const float2 top_and_sum = shared.parked[group][row % 64];
     const Fold fold({top_and_sum.x, top_and_sum.y}, state);
     state = fold.state;
-    for_each_pair(partial_row(p, blockIdx.x, row), o, r, [&](float& low, float& high, float2 so_far) {
-      low = fold.of(so_far.x, low);
-      high = fold.of(so_far.y, high);
-    });
+    const float* from = partial_row(p, blockIdx.x, row) + 128 * group + lane_column();
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      UNROLL for (int i = 2 * r; i < 64; i += 4) {
+        const float2 so_far = *reinterpret_cast<const float2*>(from + 256 * panel + column_of(i));
+        o[panel][i] = fold.of(so_far.x, o[panel][i]);
+        o[panel][i + 1] = fold.of(so_far.y, o[panel][i + 1]);
+      }
+    }
   }
 
   // Neighbouring lanes swap a pair, so that each store fills whole sectors.
   DEVICE void store_output_row(const Tile& tile, int row, const RowState& state, const Output& o, int r) const {
     const bool has_output = tile.has_output(p, row), padding = tile.is_padding(p, row), is_odd = lane() % 2;
+    if (!__any_sync(ALL_LANES, has_output)) return;
     const float inverse_sum = state.inverse_sum();
-    unsigned short* to = output_row(p, tile, row) + 128 * group + (is_odd ? 6 : 0) + lane_column();
+    unsigned short* to = output_row(p, tile, row) + 128 * group + lane_column() + (is_odd ? 6 : 0);
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
       UNROLL for (int i = 2 * r; i < 64; i += 8) {
         const u32 left = output_pair(o[panel][i], o[panel][i + 1], inverse_sum, padding);

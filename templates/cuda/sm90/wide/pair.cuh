@@ -36,10 +36,7 @@ DEVICE void release_in_both(Slot& slot) {
                ::"r"(slot.free.at()), "r"(lane()) : "memory");
 }
 
-// Both call this for each box, and the one whose turn it is loads it.
-DEVICE void load_for_both(int turn, void* to, const TensorMap& map, int column, Place at, Barrier& full, bool read_once) {
-  if (!PAIRED) return load_box(to, map, column, at, full, read_once);
-  if (turn % 2 != rank_in_pair()) return;
+DEVICE void multicast_box(void* to, const TensorMap& map, int column, Place at, Barrier& full, bool read_once) {
   constexpr unsigned short BOTH = 3;
   if (read_once) {
     asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"

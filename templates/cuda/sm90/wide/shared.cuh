@@ -26,7 +26,7 @@ struct Shared {
   float shrink[WEIGHT_STAGES][64];     // what each row of O is multiplied by before those weights are added
   float2 parked[2][64];                // each row's top and sum in the chunks so far, for each accumulator
   Slot q_slots[1], panel_slots[K_STAGES + V_STAGES + TAIL_STAGES], weight_slots[WEIGHT_STAGES];
-  Barrier turns[WEIGHT_STAGES];
+  Barrier turns[WEIGHT_STAGES];        // see `Weigher::pass_turn`
   Tile tiles[TILES];
 
   DEVICE Ring<K_STAGES, PANEL> keys() { return {panels, panel_slots}; }
@@ -58,6 +58,7 @@ struct Shared {
   DEVICE void release_q() { q_slots[0].release(); }
 };
 
+// As the paged family's scheduler expects it.
 struct PagedShared {
   Shared common;
   Slot slots[TILES];       // of `common.tiles`
@@ -69,7 +70,7 @@ struct PagedShared {
   DEVICE void init_barriers() {
     common.init_barriers();
     loads_near_end.init(1);
-    for (Slot& slot : slots) slot.init(2);
+    for (Slot& slot : slots) slot.init(3);
   }
 };
 static_assert(sizeof(PagedShared) <= SHARED_BYTES, "the launcher's size does not match this layout");

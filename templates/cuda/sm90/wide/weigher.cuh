@@ -13,7 +13,7 @@ DEVICE void for_each_chunk(Blocks blocks, Work work) {
 {% endif %}
 }
 
-// For each block j of keys:  S(j) = Q K(j)^T,  P(j) = exp(S(j) - top).  It holds no output, and so has room for most of Q.
+// For each block j of keys:  S(j) = Q K(j)^T,  P(j) = exp(S(j) - top).  With no output, it has room for some of Q.
 class Weigher {
   const Params& p;
   Shared& shared;
@@ -61,7 +61,8 @@ class Weigher {
 {% if paged %}
     if (tile.has_bad_page) softmax.sum[0] = softmax.sum[1] = NOT_A_NUMBER;
 {% endif %}
-    RowState* states = reinterpret_cast<RowState*>(claim_weights()) + slab;
+    claim_weights();
+    RowState* states = reinterpret_cast<RowState*>(shared.weights[sent.index]) + slab;
     UNROLL for (int r = 0; r < 2; ++r)
       states[slab_row(r)] = RowState::of(p, scorer.rows.head[r], softmax.top[r], softmax.sum[r], scorer.scale.unit[r]);
     send();
@@ -85,7 +86,7 @@ class Weigher {
     }
   }
 
-  // s = Q K^T, each panel as it arrives.
+  // s = Q K^T, each panel as it arrives. It also claims the buffer for the block's weights.
   DEVICE void multiply(float (&s)[32], const u32* q, bool owes_turn) {
     auto used = keys;
     discard(s);
@@ -104,6 +105,7 @@ class Weigher {
       issue_qk(s, q, panels.at(K_STAGES, PANEL).at(tails.cursor.index, CHUNK), 8 * K_PANELS, 4);
     }
     if (owes_turn) pass_turn();
+    claim_weights();
     mma_wait<0>();
     pin(s);
     if (!LATENT) release_in_both(used.slot());
@@ -125,20 +127,16 @@ class Weigher {
     mma_commit();
   }
 
-  DEVICE char* claim_weights() const {
-    shared.weight_slots[sent.index].claim(sent.phase);
-    return shared.weights[sent.index];
-  }
+  DEVICE void claim_weights() const { shared.weight_slots[sent.index].claim(sent.phase); }
 
   DEVICE void send_weights(const u32 (&weights)[16], const float (&shrink)[4]) {
-    const u32 to = shared_address(claim_weights());
+    const u32 to = shared_address(shared.weights[sent.index]);
     UNROLL for (int step = 0; step < 4; ++step) {
       const u32* four = weights + 4 * step;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
                    ::"r"(to + fragment_offset(step)), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]) : "memory");
     }
     UNROLL for (int r = 0; r < 2; ++r) shared.shrink[sent.index][slab + slab_row(r)] = shrink[2 * r];
-    publish_shared();
     send();
   }
 

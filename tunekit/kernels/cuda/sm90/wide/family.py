@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunekit.kernels.build.binary import Binary
-from tunekit.kernels.call import Call
+from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.common.params import declarations
 from tunekit.kernels.cuda.forward import estimate, parts
 from tunekit.kernels.cuda.forward.work import Work, divide
@@ -23,6 +23,7 @@ from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
 
 _PAGED_KNOBS = ("l2_hints", "rescale", "pack_heads", "split_keys", "page_loads")
+_MANY_SLABS = 8  # of 64 rows, beside which one idle thread block hardly counts
 _FEW_SCORES = 2**18  # up to these, more and narrower tiles end sooner, though each computes the scores again
 
 
@@ -36,7 +37,7 @@ class CudaSm90Wide(Family):
     head_dims: tuple[tuple[int, int], ...] = ((512, 512),)  # of K and of V
     knobs = (
         Knob("block_m", (64, 128), "rows of a tile: 128 are taken by a pair of thread blocks, which share their loads"),
-        Knob("held_panels", range(3), "parts of each warpgroup's second matmul that wait for the next block's first"),
+        Knob("held_panels", range(5), "parts of the second matmul that wait for the next block's first"),
         *(knob for knob in PAGED.knobs if knob.name in _PAGED_KNOBS),
     )
     kind_of_tile = staticmethod(estimate.kind_of_tile)
@@ -49,8 +50,8 @@ class CudaSm90Wide(Family):
             yield f"{self.name} takes heads of {takes}"
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
-        if int(config["held_panels"]) > spec.v_dim // PANEL_COLUMNS // 2:
-            yield "a warpgroup has fewer panels of V than held_panels"
+        if int(config["held_panels"]) > spec.v_dim // PANEL_COLUMNS:
+            yield "V has fewer panels than held_panels"
 
     def suits(self, problem: Problem) -> bool:
         return problem.batch * problem.heads * problem.seq * problem.kv_seq > _FEW_SCORES
@@ -71,9 +72,11 @@ class CudaSm90Wide(Family):
             yield "page_loads=auto loads these pages in the same way"
 
     def default(self, problem: Problem, target: Target) -> Config:
+        slabs = ceil_div(_rows(problem), BLOCK_ROWS)
+        fills_pairs = slabs % 2 == 0 or slabs > _MANY_SLABS
         config = {
-            "block_m": 64,
-            "held_panels": 1,
+            "block_m": 128 if fills_pairs else 64,
+            "held_panels": 4,
             "l2_hints": True,
             "rescale": "lazy",
             "pack_heads": problem.heads > problem.kv_heads,

@@ -6,7 +6,7 @@ from tunekit.kernels.cuda.forward import parts
 from tunekit.kernels.cuda.forward.work import PACK_SHIFTS, Work, divide, pack_shift, pairs
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.cuda.sm90.forward.tensor_maps import Packing, packs_map
-from tunekit.kernels.cuda.sm90.paged.work import division_of, may_split, whole_tiles, workspace_of
+from tunekit.kernels.cuda.sm90.paged.work import PagedWork, division_of, may_split, whole_tiles, workspace_of
 from tunekit.kernels.cuda.sm90.wide.layout import SHARED_BYTES
 from tunekit.kernels.family import Config, Value, Variant
 from tunekit.kernels.launch import Launch, Step, TensorMap
@@ -15,6 +15,8 @@ BLOCK_ROWS = 64  # of a thread block's part of a tile, and of a block of keys
 FIXED: dict[str, Value] = {"block_n": BLOCK_ROWS, "v_splits": 1, "blocks_per_sm": 1, "stages": 2}
 _THREADS = 512
 _MERGE_BLOCKS = 4  # that an SM holds
+_LEAST_BUSY = 0.96  # of the thread blocks, where some are left idle for the sake of equal parts
+_ROWS_LIKE_A_BLOCK = 16  # storing and merging so many rows takes as long as a block of keys
 _PACK_SHIFTS = (*PACK_SHIFTS, 7)  # a query's heads may fill a pair's tile
 
 
@@ -49,6 +51,8 @@ def of_pages(variant: Variant, call: Call) -> Launch:
     splits = may_split(spec, call, config, work, slots)
     blocks = slots if splits else min(slots, work.items)
     division = division_of(spec, call, config, work, blocks, splits)
+    if splits and work.row_tiles == 1:
+        division = _with_fewer_partials(division, work)
     if height > 1:  # a queue would give the two of a pair different tiles
         division = division._replace(has_queue=False)
 
@@ -61,6 +65,18 @@ def of_pages(variant: Variant, call: Call) -> Launch:
         grid = (blocks, height * _MERGE_BLOCKS, 1)
         steps.append(Step("merge", grid, 32 * parts.MERGE_WARPS, 0, (struct,), early=True))
     return Launch(steps, workspace_of(variant, work, division, blocks, splits).bytes)
+
+
+def _with_fewer_partials(division: PagedWork, work: Work) -> PagedWork:
+    """These partial results are large. So tiles stay whole more often, and equal ones are cut into equal parts."""
+    tiles = work.items // division.team_size
+    parts_of_a_tile = division.teams // tiles
+    if division.cost_shift == 0 and parts_of_a_tile * tiles >= _LEAST_BUSY * division.teams:
+        division = division._replace(teams=parts_of_a_tile * tiles, cost_scale=parts_of_a_tile)
+    if division.merge_cost < 0:
+        return division
+    merge_cost = division.merge_cost + (work.tile_rows // _ROWS_LIKE_A_BLOCK >> division.cost_shift)
+    return division._replace(merge_cost=merge_cost * division.cost_scale)
 
 
 def _tensor_maps(variant: Variant, call: Call, work: Work, kv_batches: int, box_rows: int) -> list[TensorMap]:
