@@ -11,7 +11,7 @@ import pytest
 import tunekit
 from tests.support.results import run
 from tests.support.search import GPU, SimulatedWorker, simulate
-from tunekit.kernels.registry import built_in
+from tunekit.kernels.registry import built_in, supporting
 from tunekit.kernels.target import for_arch
 from tunekit.table import load_table, serving_table
 from tunekit.table.files import standard_folder
@@ -62,7 +62,8 @@ def test_the_problems_of_a_spec_race_the_same_few_configs_which_the_card_can_run
         spec = shape.problem.spec
         assert 2 <= len(chosen) <= 8
         assert not any(built_in(each.family).why_not(spec, each.config, for_arch(arch)) for each in chosen)
-        assert shape.extra["kind"] == BENCHMARK or fields.setdefault(spec, chosen) == chosen
+        suited = tuple(family.suits(shape.problem) for family in supporting(spec, for_arch(arch)))
+        assert shape.extra["kind"] == BENCHMARK or fields.setdefault((spec, suited), chosen) == chosen
 
 
 def test_each_favourite_joins_some_portfolio():

@@ -28,7 +28,7 @@ SIX_FLAGS = [
 
 
 def tile(config):
-    return config["block_m"], config["block_n"]
+    return config.get("block_m", 64), config.get("block_n", 64)  # some families fix theirs
 
 
 def smooth_time(problem, candidate):
