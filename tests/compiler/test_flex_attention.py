@@ -185,6 +185,17 @@ def test_an_expanded_tensor_is_not_copied_to_its_full_size(server, compiled):
     check(server, server.qkv(2, 2, 20, 64), lambda s, b, h, i, j: s + bias[b, h, i, j], attend=attend)
 
 
+def test_a_captured_scalar_to_the_right_of_an_operator_in_a_graph(server):
+    three = torch.tensor(3, device=server.device)
+
+    def score_mod(s, b, h, i, j):
+        return s / three + (j - three) / 8 + j // three / 4 + j % three + ((j << three) + (j >> three)) / 64
+
+    torch.compiler.reset()
+    attend = torch.compile(tunekit.flex_attention, fullgraph=True, backend="eager")
+    check(server, server.qkv(1, 1, 20, 64), score_mod, attend=attend)
+
+
 @pytest.mark.parametrize(("count", "compiled"), [(6, False), (11, False), (11, True)])
 def test_many_captured_tensors(server, count, compiled):
     tables = server.tensors(*[(20 + n,) for n in range(count - 1)], dtype=torch.float32) + server.tensors((20,))

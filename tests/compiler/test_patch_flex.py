@@ -104,6 +104,7 @@ def with_keywords(s, b, h, i, j):
     return s + torch.clamp(input=s, min=0) + (PLACES[i] == j[..., None]).sum()
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     ("score_mod", "calls"), [(in_place, 1), (unpacked, 1), (with_whole_rows, 0), (with_keywords, 0)]

@@ -42,6 +42,10 @@ def _of_bools_or_numbers(of_bools: str, of_numbers: str) -> Callable[..., Symbol
     return lambda t, x, y: t.apply(of_bools if kind_of(x) == kind_of(y) == "bool" else of_numbers, x, y)
 
 
+def _swapped(operation: Callable[..., Symbol]) -> Callable[..., Symbol]:
+    return lambda t, x, y: operation(t, y, x)
+
+
 def _div(t: Trace, x: Any, y: Any, rounding_mode: str | None = None) -> Symbol:
     whole = "float" not in (kind_of(x), kind_of(y))
     if rounding_mode is not None and whole:
@@ -169,6 +173,9 @@ _ALIASES = {"truediv": "div", "true_divide": "div", "floor_divide": "floordiv", 
 _ALIASES |= {"invert": "not", **{f"bitwise_{name}": name for name in ("and", "or", "xor", "not")}}
 _ALIASES |= {"max": "maximum", "min": "minimum"}
 OPERATIONS |= {alias: OPERATIONS[name] for alias, name in _ALIASES.items()}
+# Dynamo turns `key - tensor` into `tensor.__rsub__(key)`.
+_NOT_COMMUTING = ("sub", "div", "floordiv", "mod", "lshift", "rshift")
+OPERATIONS |= {f"r{name}": _swapped(OPERATIONS[name]) for name in _NOT_COMMUTING}
 _BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 
 
