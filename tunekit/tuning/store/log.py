@@ -10,7 +10,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -170,9 +169,9 @@ def decode(line: str | bytes) -> Record | None:
     if not values.get("at"):
         raise ValueError('the field "at" is missing')
     if values["record"] == "trial":
-        return Trial(**_sharing(read_fields(Trial, values)))
-    final = _sharing(read_fields(Final, values))
-    contestants = (_sharing(read_fields(Contestant, each, final["problem"])) for each in final.pop("contestants"))
+        return Trial(**read_fields(Trial, values))
+    final = read_fields(Final, values)
+    contestants = (read_fields(Contestant, each, final["problem"]) for each in final.pop("contestants"))
     return Final(**final, contestants=tuple(Contestant(**fields) for fields in contestants))
 
 
@@ -183,15 +182,3 @@ def _present(values: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in values.items()
         if value is not None and (not isinstance(value, float) or math.isfinite(value))
     }
-
-
-def _sharing(fields: dict[str, Any]) -> dict[str, Any]:
-    """Records share equal mappings, to save memory."""
-    for name in fields.keys() & {"config", "labels", "versions"}:
-        fields[name] = _shared(tuple(fields[name].items()))
-    return fields
-
-
-@lru_cache(maxsize=16384)
-def _shared(items: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
-    return dict(items)
