@@ -107,9 +107,8 @@ def problem_flags(command: Callable[..., None], *, as_filters: bool = False) -> 
     return run
 
 
-def problem_filters(command: Callable[..., None]) -> Callable[..., None]:
-    """`problem_flags` for a command in which they narrow results, so that one which is left out has no default."""
-    return problem_flags(command, as_filters=True)
+# For a command in which they narrow results, so that one which is left out has no default.
+problem_filters = functools.partial(problem_flags, as_filters=True)
 
 
 def _problem_option(name: str, as_filter: bool) -> inspect.Parameter:

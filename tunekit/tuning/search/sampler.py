@@ -120,7 +120,8 @@ class _FamilyModel:
     def propose(self, reuse: Reuse) -> Point | None:
         model = self._model or self._new_model()
         exploration = _EXPLORATION[len(self.taken) % 2]
-        bound = model.mean - exploration * model.deviation - reuse.value * self._merit
+        deviation = np.sqrt(model.variance.clip(0))
+        bound = model.mean - exploration * deviation - reuse.value * self._merit
         bound[self._barred] = math.inf
         for index in map(int, np.argsort(bound, kind="stable")):
             if bound[index] == math.inf:

@@ -54,20 +54,15 @@ class Surrogate:
 
         whiten = np.linalg.inv(np.linalg.cholesky(self._covariance(points, points) + self._noise * np.eye(len(known))))
         self._explained = whiten @ self._covariance(points, self._pool)
-        self._variance: Floats = 1 + _LEVEL - (self._explained**2).sum(0)
+        self.variance: Floats = 1 + _LEVEL - (self._explained**2).sum(0)
         self.mean: Floats = self._explained.T @ (whiten @ observed)
-
-    @property
-    def deviation(self) -> Floats:
-        deviation: Floats = np.sqrt(self._variance.clip(0))
-        return deviation
 
     def expect(self, index: int) -> None:
         """Lower the variance around a point of the pool whose result is on its way, so that a batch spreads out."""
         prior = self._covariance(self._pool[[index]], self._pool)[0]
-        row = (prior - self._explained[:, index] @ self._explained) / np.sqrt(self._variance[index] + _NOISE)
+        row = (prior - self._explained[:, index] @ self._explained) / np.sqrt(self.variance[index] + _NOISE)
         self._explained = np.vstack([self._explained, row])
-        self._variance -= row**2
+        self.variance -= row**2
 
     def _covariance(self, a: NDArray[np.intp], b: NDArray[np.intp]) -> Floats:
         distance = np.zeros((len(a), len(b)))

@@ -86,10 +86,6 @@ class _NewerFormatError(Exception):
     pass
 
 
-class _LimitError(Exception):
-    pass
-
-
 class _Reader:
     def __init__(self, trials: bool) -> None:
         self._trials = trials
@@ -101,7 +97,7 @@ class _Reader:
         try:
             with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
                 self._read_lines(file.readline, damaged)
-        except (EOFError, gzip.BadGzipFile, zlib.error, _LimitError) as error:
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             warnings.warn(f"{path}: read only in part: {error}", stacklevel=3)
         except FileNotFoundError:  # a search beside this one has just removed its empty log
             return
@@ -126,9 +122,9 @@ class _Reader:
             read_bytes += size
             damaged_bytes += size if cause else 0
             if damaged_bytes > MAX_DAMAGED_BYTES:
-                raise _LimitError(f"over {MAX_DAMAGED_BYTES >> 20} MB of it are damaged, up to line {number}")
+                raise EOFError(f"over {MAX_DAMAGED_BYTES >> 20} MB of it are damaged, up to line {number}")
             if read_bytes > MAX_LOG_BYTES:
-                raise _LimitError(f"at line {number} it passes the limit of {MAX_LOG_BYTES >> 20} MB for one log")
+                raise EOFError(f"at line {number} it passes the limit of {MAX_LOG_BYTES >> 20} MB for one log")
             number, continued = number + ended, not ended
 
     def _add(self, line: bytes) -> str | None:

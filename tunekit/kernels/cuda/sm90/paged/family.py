@@ -50,6 +50,7 @@ class CudaSm90Paged(Family):
             absent="auto",
         ),
     )
+    pinned = staticmethod(CONTIGUOUS.pinned)
     tiling = staticmethod(estimate.tiling)
     kind_of_tile = staticmethod(CONTIGUOUS.kind_of_tile)
 
@@ -59,9 +60,6 @@ class CudaSm90Paged(Family):
         yield from parts.unsupported(spec)
         if spec.kv_dtype and (spec.dim % 16 or spec.v_dim % 16):
             yield "the head dims of an 8-bit cache must be multiples of 16"
-
-    def pinned(self, spec: Spec) -> Config:
-        return CONTIGUOUS.pinned(spec)
 
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         yield from CONTIGUOUS.violations(spec, as_contiguous(config), target)
