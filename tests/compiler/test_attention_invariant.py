@@ -5,8 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import tunekit
 from tunekit.flash_attn import flash_attn_with_kvcache
@@ -154,3 +157,23 @@ def test_a_shared_prefix_changes_no_kernel(kernel_server):
     arguments = q, k, v, table, torch.full_like(table[:, 0], 2000)
     plain, hinted = (tunekit.explain(*arguments, shared_prefix=keys, batch_invariant=True) for keys in (0, 1536))
     assert plain == hinted
+
+
+def test_explain_names_the_kernel_that_serves_under_a_dispatch_mode(kernel_server):
+    qkv = kernel_server.qkv(1, 2, 8, 64)
+    plain = tunekit.explain(*qkv, batch_invariant=True)
+    with FlopCounterMode(display=False):
+        assert tunekit.explain(*qkv, batch_invariant=True) == plain
+        assert tunekit.explain(*qkv).backend == "torch"
+
+
+def test_a_call_on_fake_tensors_is_traced_as_the_operator(kernel_server):
+    qkv, attend = kernel_server.qkv(1, 2, 8, 64), partial(tunekit.attention, batch_invariant=True)
+    with FakeTensorMode() as mode:
+        fakes = list(map(mode.from_tensor, qkv))
+        assert attend(*fakes).shape == qkv[0].shape
+    assert attend(*fakes).shape == qkv[0].shape
+    assert tunekit.explain(*fakes, batch_invariant=True).backend == "tunekit"
+    graph = make_fx(lambda q, k, v: attend(q, k, v), tracing_mode="fake")(*qkv)
+    assert "tunekit.attention" in graph.code
+    assert torch.equal(graph(*qkv), attend(*qkv))

@@ -21,7 +21,7 @@ from tunekit.runtime.operators import attention_op
 from tunekit.runtime.planning import plan_for, plan_for_training
 from tunekit.runtime.policy import chooser_for, current_policy
 from tunekit.runtime.schema import flattened, table_name, table_named
-from tunekit.runtime.torch_private import in_function_transform
+from tunekit.runtime.torch_private import FakeTensor, in_function_transform
 from tunekit.select.forms import padded
 
 # What stands for a number that the graph leaves open, when it is decided who serves a call with gradients.
@@ -48,7 +48,8 @@ def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     """The result as tunekit's operator, or None where the call is PyTorch's."""
     given, settings = accepted(given, settings)
     invariant = is_invariant(settings.batch_invariant)  # the operator is left to read the environment when it runs
-    if in_function_transform() or any(x is not None and type(x) not in (Tensor, torch.nn.Parameter) for x in given):
+    plain_types = (Tensor, torch.nn.Parameter, FakeTensor) if invariant else (Tensor, torch.nn.Parameter)
+    if in_function_transform() or any(x is not None and type(x) not in plain_types for x in given):
         refuse_if_invariant("a function transform is active, or an input is a tensor subclass", invariant)
         return None
     operands, _, axes = normalised(given, settings)

@@ -20,14 +20,14 @@ from tunekit.runtime.eligibility import (
 from tunekit.runtime.explanation import Explanation, Tally, by_pytorch, tally_of
 from tunekit.runtime.fallback import bare_sdpa, fallback, nested
 from tunekit.runtime.inputs.invariance import is_invariant, refuse_if_invariant
-from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel
+from tunekit.runtime.inputs.layout import as_wide_as, at_aligned_addresses, for_kernel, is_ordinary
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Operands, backward_of, describe, learns_mask
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
 from tunekit.runtime.planning import plan_for, plan_for_training
 from tunekit.runtime.policy import OBSERVERS, Policy, chooser_for, current_policy, keep_route
 from tunekit.runtime.routes import Route, Run, Tensors, known
-from tunekit.runtime.torch_private import in_dispatch_mode
+from tunekit.runtime.torch_private import FakeTensor, in_dispatch_mode, in_function_transform
 
 Fields = tuple[Any, ...]  # those of `Settings`; last ones at their defaults may be left out
 _COUNTED_BY_THE_OPERATOR = Tally("", by_kernel=True)
@@ -52,8 +52,11 @@ def route_of(given: Tensors, settings: Fields) -> tuple[Route, Tensors]:
 def explanation_of(given: Operands, settings: Settings) -> Explanation:
     given, settings = accepted(given, settings)
     if reason := why_only_pytorch_can(given):
-        refuse_if_invariant(reason, settings.batch_invariant)
-        return by_pytorch(reason)
+        if not _goes_through_the_operator(given, settings):
+            refuse_if_invariant(reason, settings.batch_invariant)
+            return by_pytorch(reason)
+        if isinstance(given.q, FakeTensor):
+            return Explanation("tunekit", "it chooses a kernel when it gets real tensors", kernel="tunekit::attention")
     return _decide(at_aligned_addresses(given), settings, current_policy())[0]
 
 
@@ -63,6 +66,15 @@ def in_pytorch(settings: Settings, *tensors: Any) -> Result:
         return nested(given, settings)
     operands, settings, axes = normalised(given, settings)
     return restored(fallback(operands, settings), axes)
+
+
+def _goes_through_the_operator(given: Operands, settings: Settings) -> bool:
+    """Under a dispatch mode or on fake tensors, where PyTorch would serve any call but a batch-invariant one."""
+    if not is_invariant(settings.batch_invariant) or in_function_transform():
+        return False
+    if isinstance(given.q, FakeTensor):
+        return True
+    return in_dispatch_mode() and all(tensor is None or is_ordinary(tensor) for tensor in given)
 
 
 def _as_operator(settings: Settings, *tensors: Any) -> Result:
@@ -80,7 +92,7 @@ def _first_route(tensors: Tensors, fields: Fields) -> tuple[Route, Tensors]:
 
     given, settings = accepted(Operands(*tensors), settings)
     if reason := why_only_pytorch_can(given):
-        if in_dispatch_mode() and is_invariant(settings.batch_invariant):
+        if _goes_through_the_operator(given, settings):
             return (routes.never, _COUNTED_BY_THE_OPERATOR, partial(_as_operator, settings)), given
         refuse_if_invariant(reason, settings.batch_invariant)
         return (routes.never, tally_of(by_pytorch(reason)), partial(in_pytorch, settings)), given
