@@ -36,7 +36,10 @@ def times_us(problem: Problem, table: Table, device: torch.device, effort: Effor
     if fault := fault_of(invariant, operands, settings):
         raise SystemExit(f"{problem} --batch-invariant: {fault}")
     row = race_contestants(problem, operands, invariant, {"plain": lambda: plain}, effort=effort)
-    return row.peers["plain"].timing.time_us, row.ours.timing.time_us
+    without, with_it = row.peers["plain"].timing, row.ours.timing
+    if without is None or with_it is None:
+        raise SystemExit(f"{problem}: {row.peers['plain'].reason}")
+    return without.time_us, with_it.time_us
 
 
 def main(effort: Effort = BENCH) -> None:
