@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.results import H100, entry, final, logged, problem, run, trial
+from tunekit.kernels.registry import BUILT_IN
 from tunekit.problem import FIELDS
 from tunekit.reports import analysis, charts
 from tunekit.reports.ceilings import Ceilings, nominal
 from tunekit.reports.frames import trials_frame
-from tunekit.reports.html import page
+from tunekit.reports.html import _colours, page
 from tunekit.table.frame import entries_frame
 from tunekit.tuning.store.records import Contestant, History
 
@@ -192,3 +193,8 @@ def test_shares_of_the_ceilings():
     assert Ceilings(1000, 4).shares(problem(**sizes), 1.0) == pytest.approx((0.5, 0.25))
     assert Ceilings(1000, 4).shares(problem(**sizes, qk_dtype="int8"), 1.0) == pytest.approx((0.375, 0.1875))
     assert nominal("NVIDIA H20") is None
+
+
+def test_each_built_in_family_and_a_users_first_has_a_colour_of_its_own():
+    colours = _colours()
+    assert len({colours[family] for family in (*BUILT_IN, "mine", "torch")}) == len(BUILT_IN) + 2

@@ -18,7 +18,7 @@ from tunekit.table.gpus import INTERPRETER
 from tunekit.version import __version__
 
 MOST_DETAILED = 60  # problems of one GPU that get plots of their own
-_PALETTE = ("#1f6fd0", "#d9730d", "#1d9a6c", "#9b51c4", "#c93c5b", "#8a7a12", "#12808a")
+_PALETTE = "#1f6fd0 #d9730d #1d9a6c #9b51c4 #c93c5b #8a7a12 #12808a #e377c2 #7a4a2b #4cb8e8 #3b3a8f #86b817"
 
 
 def page(gpus: Sequence[GpuResults], ceilings: Ceilings | None = None) -> str:
@@ -52,7 +52,7 @@ def page(gpus: Sequence[GpuResults], ceilings: Ceilings | None = None) -> str:
 
 def _colours() -> dict[str, str]:
     """By family. The built-in ones keep theirs from report to report, and a user's gets the next."""
-    palette = itertools.cycle(_PALETTE)
+    palette = itertools.cycle(_PALETTE.split())
     return defaultdict(palette.__next__, {family: next(palette) for family in BUILT_IN} | {TORCH: "#6b7482"})
 
 
