@@ -48,6 +48,12 @@ def unsupported(spec: Spec) -> Iterator[str]:
         yield "what a score_mod learns is summed in any order"
 
 
+def needs_exact_factors(spec: Spec) -> bool:
+    """Whether the factors of dS may not wait for dP in 16 bits. A score_mod's slope may be beyond the range of fp16."""
+    score_mod = score_constants(spec.score_mod, "cuda")
+    return score_mod is not None and bool(score_mod["learned"] or (score_mod["has_slope"] and spec.dtype == "fp16"))
+
+
 def constants(family: Family, spec: Spec, own_fields: tuple[str, ...]) -> dict[str, Any]:
     return {
         **{name: getattr(spec, name) for name in ("dim", "v_dim", "dtype", "ragged", "mask", "mask_gradient", "paged")},

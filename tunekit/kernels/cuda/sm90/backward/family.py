@@ -23,7 +23,6 @@ from tunekit.kernels.cuda.sm90.backward import advice, estimate
 from tunekit.kernels.cuda.sm90.backward.layout import REGISTERS, live_registers, shared_bytes, stages_bias
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
-from tunekit.kernels.functions.learned import learned_loads
 from tunekit.kernels.launch import Launch, Step, TensorMap
 from tunekit.kernels.target import Target
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -73,8 +72,8 @@ class CudaSm90Backward(Family):
         yield from block_mask.violations(spec, int(config["block_m"]))
         if spec.deterministic and config["dq_sum"] != "ordered":
             yield "only an ordered sum of dQ is deterministic"
-        if config["schedule"] == "frugal" and learned_loads(spec.score_mod):
-            yield "the frugal schedule rounds the weights, from which a score_mod learns"
+        if config["schedule"] == "frugal" and parts.needs_exact_factors(spec):
+            yield "the frugal schedule rounds the factors of dS, which this score_mod needs in fp32"
         if config["dq_lag"] and config["ds_stages"] == 1:
             yield "dq_lag needs two buffers for dS, as one step's waits while the next is written"
         if config["pipelined"] and (config["stages"] == 1 or config["schedule"] == "two_passes"):
