@@ -132,8 +132,6 @@ def test_hidden_keys_stay_hidden_whatever_the_score_mod_gives(server):
 def test_padding_that_is_hidden_by_a_finite_score(server, hidden):
     is_token = torch.arange(70, device=server.device) < 50
     q, k, v, d_out = server.tensors(*[(1, 2, 70, 64)] * 4)
-    if server.family != "triton":  # only triton_backward sums a swamped row's weights anew
-        d_out[:, :, 50:] = 0
     v.requires_grad_()
     out = tunekit.flex_attention(q, k, v, lambda s, b, h, i, j: torch.where(is_token[i] & is_token[j], s, hidden))
     weights = torch.where(is_token[:, None] & is_token, q.double() @ k.double().mT / 8, hidden).softmax(-1)
