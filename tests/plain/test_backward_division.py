@@ -46,3 +46,13 @@ def test_no_split_lacks_queries_and_no_section_is_empty(seq, group):
     divided = work(batch=3, heads=2 * group, kv_heads=2, seq=seq, kv_seq=100)
     assert 1 <= divided.query_splits <= math.ceil(seq / 64)
     assert 1 <= divided.section <= 3 * 2 * divided.parts
+
+
+def test_only_a_small_calls_shares_lie_apart():
+    assert work(batch=1, heads=32, kv_heads=1, seq=256, causal=True).shares_apart
+    assert not work({"fold_heads": 1}, batch=1, heads=32, kv_heads=1, seq=8192, causal=True).shares_apart
+
+
+def test_shares_that_lie_apart_start_no_second_wave_of_a_few_items():
+    falcon = work(batch=1, heads=71, kv_heads=1, seq=200, causal=True)
+    assert falcon.shares_apart and 2 * falcon.parts <= HOPPER.sms

@@ -36,18 +36,38 @@ DEVICE void transpose_in_quad(u32 (&words)[4]) {
   }
 }
 
+// An accumulator's elements 4j, ..., 4j + 3, as they lie together in a sum.
+DEVICE float4 four_of(const float* values, int j) {
+  return {values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3]};
+}
+DEVICE void add_four(float* values, int j, float4 x) {
+  values[4 * j] += x.x;
+  values[4 * j + 1] += x.y;
+  values[4 * j + 2] += x.z;
+  values[4 * j + 3] += x.w;
+}
+
+// A warpgroup's share of a sum, of whose PIECE columns `columns` exist.
+DEVICE void store_share(float4* sums, int columns, const float* values) {
+  UNROLL for (int j = 0; j < PIECE / 8; ++j)
+    if (8 * j < columns) sums[128 * j + threadIdx.x % 128] = four_of(values, j);
+}
+DEVICE void add_share(float4* sums, int columns, const float* values) {
+  UNROLL for (int j = 0; j < PIECE / 8; ++j)
+    if (8 * j < columns) add_atomically(sums + 128 * j + threadIdx.x % 128, four_of(values, j));
+}
+
 // Rounds a warpgroup's piece, of which `columns` exist, and stores it from `first_column` on, 16 bytes a thread.
-// `four(j)` gives the accumulator's elements 4j, ..., 4j + 3.
-template <typename Four>
-DEVICE void store_piece(const Rows& rows, int first_column, int columns, Four four) {
+template <int WIDTH = PIECE>
+DEVICE void store_piece(const Rows& rows, int first_column, int columns, const float* values) {
   const int row = threadIdx.x / 32 % 4 * 16 + slab_row(0), own_column = lane() % 4 * 8;
   unsigned short* to = rows.first + row * rows.stride + first_column + own_column;
-  UNROLL for (int column = 0; column < PIECE; column += 32) {
+  UNROLL for (int column = 0; column < WIDTH; column += 32) {
     if (column >= columns) continue;
     u32 words[2][4] = {};
     UNROLL for (int j = 0; j < 4; ++j) {
-      if (column + 8 * j >= min(PIECE, columns)) continue;
-      const float4 x = four(column / 8 + j);
+      if (column + 8 * j >= min(WIDTH, columns)) continue;
+      const float4 x = four_of(values, column / 8 + j);
       words[0][j] = pack(x.x * rows.factor, x.y * rows.factor);
       words[1][j] = pack(x.z * rows.factor, x.w * rows.factor);
     }
@@ -57,4 +77,10 @@ DEVICE void store_piece(const Rows& rows, int first_column, int columns, Four fo
         *reinterpret_cast<uint4*>(to + 8 * r * rows.stride + column) = {words[r][0], words[r][1], words[r][2], words[r][3]};
     }
   }
+}
+
+// Piece number `i` of a block's dQ.
+DEVICE void store_dq(const Params& p, const Sequence& sequence, int batch, int head, int block, int i, int columns, const float* values) {
+  const Rows rows = dq_rows(p, sequence, batch, head, block * BLOCK_M + i / K_PIECES * 64);
+  store_piece(rows, i % K_PIECES * PIECE, columns, values);
 }

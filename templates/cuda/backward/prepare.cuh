@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) prepare(const __grid_c
     zero_unvisited_mask_gradient(p, block.sequence, block.batch, block.head, block.index);
 {% endif %}
     if (!ORDERED && shares > 1) {
-      float4* sums = sum_of(p, Gradient::dq, block.number(p) * (BLOCK_M / 64), 0).values;
+      float4* sums = dq_sum_of(p, block.number(p), 0).values;
       for (int i = threadIdx.x; i < BLOCK_M * DIM / 4; i += ROW_THREADS) sums[i] = {0, 0, 0, 0};
     }
   }

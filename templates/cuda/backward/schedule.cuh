@@ -7,6 +7,7 @@ DEVICE int first_piece(int owner, int group) {
 // A tile's link in the chain of its dK or dV.
 DEVICE Link link_of(const Params& p, const Tile& tile, Gradient gradient) {
   const u32 number = key_tile_number(p, tile.sequence, tile.batch, tile.kv_head, tile.index);
+  if (p.shares_apart) return {number * p.parts + tile.part, 0, Action::apart, gradient};
   return {number, u32(tile.part), action_in_chain(tile.part, p.parts), gradient};
 }
 

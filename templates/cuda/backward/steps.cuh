@@ -8,6 +8,7 @@ enum class Action : unsigned char {
   middle,
   last,
   unordered,  // `prepare` has zeroed the sum, and `finish` converts it
+  apart,  // the share has a place of its own, where `add_shares` finds it
 };
 
 struct __align__(4) Link {

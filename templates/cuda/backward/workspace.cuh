@@ -44,6 +44,13 @@ DEVICE Sum sum_of(const Params& p, Gradient gradient, u32 slab, int piece) {
           min(PIECE, (is_dv ? V_DIM : DIM) - column)};
 }
 
+// Piece number `i` of the dQ of query block number `block`.
+DEVICE Sum dq_sum_of(const Params& p, u32 block, int i) {
+  Sum sum = sum_of(p, Gradient::dq, block * (BLOCK_M / 64) + i / K_PIECES, i % K_PIECES);
+  if (DIM % PIECE == 0) sum.columns = PIECE;
+  return sum;
+}
+
 // Numbers the blocks of queries of all heads and sequences, and the tiles of keys likewise. In a packed batch a
 // sequence's first is found from its start alone, which leaves at most one unused between two sequences.
 DEVICE u32 first_block(int batch, int start, int rows) { return u32(start) / rows + batch; }

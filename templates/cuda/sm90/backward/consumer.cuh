@@ -2,6 +2,10 @@
 using KeyGradient = float[DIM / 2];
 using ValueGradient = float[V_DIM / 2];
 
+// Beside dK, dV, any K and V, and addresses. With enough of them, a lone piece of dQ is issued while dK still runs.
+constexpr int SPARE_REGISTERS = CONSUMER_REGISTERS - 24 - (DIM + V_DIM) / 4 * (2 + KV_IN_REGISTERS);
+constexpr bool DQ_FOLLOWS_DK = EAGER && DQ_PIECES <= GROUPS && SPARE_REGISTERS >= PIECE / 2 + FRAGMENTS + 8;
+
 // The warpgroups never meet at a barrier: they drift apart, so that one's exponentials run under another's matmuls.
 struct Consumer {
   const Params& p;
@@ -18,6 +22,7 @@ struct Consumer {
       matmuls.await_tile();
       const Tile& tile = shared.tiles[tiles % TILES];
       if (uniform(tile.batch) == NO_MORE_TILES) return;
+      if (KV_IN_REGISTERS) matmuls.hold_tile(warp);
       if (SCHEDULE == Schedule::two_passes) {
         take_pass<Pass::values>(tile);
         take_pass<Pass::keys>(tile);
@@ -48,6 +53,9 @@ struct Consumer {
     return {p, tile, step, statistics, bias, Weights::flags_of(step, statistics), warp};
   }
 
+  // Of the step whose dQ this warpgroup helps with now. With DQ_LAG that is the one before, whose dS has long been there.
+  static DEVICE Flags due_flags(Flags before, Flags now) { return DQ_GROUP ? Flags{} : DQ_LAG ? before : now; }
+
   template <Pass PASS>
   DEVICE void take_pass(const Tile& tile) {
     KeyGradient dk = {};
@@ -56,36 +64,51 @@ struct Consumer {
     Flags before = {};
     _Pragma("unroll 1") for (; more; ++steps) {
       const Weights weights = await_step(tile);
+      const Flags due = due_flags(before, weights.flags);
+      const Step& due_step = step_at(steps - DQ_LAG);
       more = !weights.flags.ends_tile;
-      if (is_idle(weights.flags)) skip_step<PASS>();
-      else if (PASS == Pass::values) values_step(weights, dv);
-      else if (PASS == Pass::keys) keys_step(weights, dk);
-      else whole_step(weights, dk, dv);
+      if (PASS == Pass::all && !is_idle(weights.flags)) {
+        whole_step(weights, dk, dv, due_step, due);
+      } else {
+        if (is_idle(weights.flags)) skip_step<PASS>();
+        else if (PASS == Pass::values) values_step(weights, dv);
+        else keys_step(weights, dk);
+        if (PASS != Pass::values && due.active) compute_dq(tile, due_step, due);
+      }
       matmuls.q.advance();
-      if (PASS == Pass::values) continue;
-
-      // With DQ_LAG a step's dQ is computed a step later, when the other warpgroups' dS has long been there.
-      if (!DQ_LAG) compute_dq(tile, step_at(steps), weights.flags);
-      else if (before.active) compute_dq(tile, step_at(steps - 1), before);
       before = weights.flags;
     }
-    if (PASS != Pass::values && DQ_LAG && before.active) compute_dq(tile, step_at(steps - 1), before);
+    if (PASS != Pass::values && DQ_LAG && !DQ_GROUP && before.active) compute_dq(tile, step_at(steps - 1), before);
     if (PASS != Pass::values) matmuls.release_tile();
     if (PASS != Pass::keys) deliver(tile, Gradient::dv, dv);
     if (PASS != Pass::values) deliver(tile, Gradient::dk, dk);
   }
 
-  DEVICE void whole_step(const Weights& weights, KeyGradient& dk, ValueGradient& dv) {
+  DEVICE void whole_step(const Weights& weights, KeyGradient& dk, ValueGradient& dv, const Step& due_step, Flags due) {
     Scores s;
     Fragments ds;
+    const AllQueries early_lse = weights.lse();
     matmuls.issue_s(s);
-    from_s_to_ds(weights, s, dv, ds);
+    from_s_to_ds(weights, early_lse, s, dv, ds);
     matmuls.issue_dk(dk, ds);
     matmuls.share_ds(ds, warp);
     await_product<1>(dv);
     matmuls.release_d_out();
-    await_product<0>(dk);
-    matmuls.release_q();
+
+    const int first = due.active ? first_piece(due.owner, group) : DQ_PIECES;
+    if (DQ_FOLLOWS_DK && first < DQ_PIECES) {
+      float dq[PIECE / 2];
+      matmuls.await_ds();
+      matmuls.issue_dq(dq, first);
+      await_product<1>(dk);
+      matmuls.release_q();
+      finish_piece<0>(weights.tile, due_step, due, first, dq);
+    } else {
+      await_product<0>(dk);
+      matmuls.release_q();
+      if (due.active && DQ_FOLLOWS_DK) matmuls.release_ds();
+      else if (due.active) compute_dq(weights.tile, due_step, due);
+    }
   }
 
   DEVICE void take_pipelined(const Tile& tile) {
@@ -96,7 +119,7 @@ struct Consumer {
     await_turn();
     _Pragma("unroll 1") for (; more; ++steps) {
       const Weights weights = await_step(tile);
-      const Flags due = DQ_LAG ? before : weights.flags;
+      const Flags due = due_flags(before, weights.flags);
       const Step& due_step = step_at(steps - DQ_LAG);
       more = !weights.flags.ends_tile;
       if (is_idle(weights.flags)) {
@@ -111,23 +134,23 @@ struct Consumer {
       } else {
         Scores s;
         Fragments ds;
+        const AllQueries early_lse = weights.lse();
         matmuls.issue_s(s);
         await_product<1>(dk);
         if (before.active) matmuls.release_previous_q();
-        from_s_to_ds(weights, s, dv, ds);
+        from_s_to_ds(weights, early_lse, s, dv, ds);
         matmuls.share_ds(ds, warp);
 
-        if ((DIM + V_DIM + PIECE + BLOCK_M) / 2 > CONSUMER_REGISTERS - 24) await_product<0>(dv);
+        if (!DQ_GROUP && SPARE_REGISTERS < PIECE / 2 + 2 * FRAGMENTS) await_product<0>(dv);
         const int first = due.active ? first_piece(due.owner, group) : DQ_PIECES;
         float dq[PIECE / 2];
         if (first < DQ_PIECES) {
           matmuls.await_ds();
-          matmuls.issue_dq(dq, first / K_PIECES, first % K_PIECES);
+          matmuls.issue_dq(dq, first);
           matmuls.issue_dk(dk, ds);
-          await_product<1>(dq);
+          await_product<2>(dv);
           matmuls.release_d_out();
-          if (first + GROUPS >= DQ_PIECES) matmuls.release_ds();
-          deliver_dq(tile, due_step, due, first, dq);
+          finish_piece<1>(tile, due_step, due, first, dq);
           if (DQ_PIECES > GROUPS) compute_pieces(tile, due_step, due, first + GROUPS);
         } else {
           matmuls.issue_dk(dk, ds);
@@ -143,65 +166,68 @@ struct Consumer {
     await_product<0>(dk);
     pin(dv);
     if (before.active) matmuls.release_previous_q();
-    if (DQ_LAG && before.active) compute_dq(tile, step_at(steps - 1), before);
+    if (DQ_LAG && !DQ_GROUP && before.active) compute_dq(tile, step_at(steps - 1), before);
     matmuls.release_tile();
     deliver(tile, Gradient::dv, dv);
     deliver(tile, Gradient::dk, dk);
   }
 
   // Takes a step from where S has been issued to where dV has been, and dS is in registers.
-  DEVICE void from_s_to_ds(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
-    if (SCHEDULE == Schedule::batched) batched(weights, s, dv, ds);
-    else if (SCHEDULE == Schedule::overlapped) overlapped(weights, s, dv, ds);
-    else frugal(weights, s, dv, ds);
+  DEVICE void from_s_to_ds(const Weights& weights, const AllQueries& early_lse, Scores& s, ValueGradient& dv, Fragments& ds) {
+    if (SCHEDULE == Schedule::batched) batched(weights, early_lse, s, dv, ds);
+    else if (SCHEDULE == Schedule::overlapped) overlapped(weights, early_lse, s, dv, ds);
+    else frugal(weights, early_lse, s, dv, ds);
   }
 
   // All work on single elements comes in one stretch, in which the multiply-adds fill the exponentials' gaps.
-  DEVICE void batched(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+  DEVICE void batched(const Weights& weights, const AllQueries& early_lse, Scores& s, ValueGradient& dv, Fragments& ds) {
     Scores dp;
     Fragments rounded;
     matmuls.await_d_out();
     matmuls.issue_dp(dp);
     pass_turn();
     await_product<1>(s);
-    weights.score(s);
+    weights.score(s, EAGER ? early_lse : weights.lse());
+    const AllQueries early_delta = weights.delta();
     const Weights::Keys keys = weights.keys();
     await_product<0>(dp);
+    const AllQueries delta = EAGER ? early_delta : weights.delta();
     UNROLL for (int first = 0; first < SCORES; first += 8) {
       weights.weigh(s, rounded, keys, first);
-      weights.differentiate(s, dp, ds, first);
+      weights.differentiate(s, dp, delta, ds, first);
     }
     await_turn();
     matmuls.issue_dv(dv, rounded);
   }
 
   // The weights are computed under dP, and their gradients under dV.
-  DEVICE void overlapped(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+  DEVICE void overlapped(const Weights& weights, const AllQueries& early_lse, Scores& s, ValueGradient& dv, Fragments& ds) {
     Scores dp;
     Fragments rounded;
     matmuls.await_d_out();
     matmuls.issue_dp(dp);
     await_product<1>(s);
-    weights.score(s);
+    weights.score(s, EAGER ? early_lse : weights.lse());
     weights.weigh(s, rounded);
     matmuls.issue_dv(dv, rounded);
     await_product<1>(dp);
-    weights.differentiate(s, dp, ds);
+    weights.differentiate(s, dp, weights.delta(), ds);
   }
 
   // S and dP take turns in the same registers, and the factors of dS wait in 16 bits.
-  DEVICE void frugal(const Weights& weights, Scores& s, ValueGradient& dv, Fragments& ds) {
+  DEVICE void frugal(const Weights& weights, const AllQueries& early_lse, Scores& s, ValueGradient& dv, Fragments& ds) {
     Scores dp;
     Fragments rounded, factors;
     await_product<0>(s);
-    weights.score(s);
+    weights.score(s, EAGER ? early_lse : weights.lse());
     weights.weigh(s, rounded);
     Weights::pack_factors(s, rounded, factors);
+    const AllQueries early_delta = weights.delta();
     matmuls.await_d_out();
     matmuls.issue_dp(dp);
     matmuls.issue_dv(dv, rounded);
     await_product<1>(dp);
-    weights.differentiate(factors, dp, ds);
+    weights.differentiate(factors, dp, EAGER && SPARE_REGISTERS >= 2 * SCORES ? early_delta : weights.delta(), ds);
   }
 
   DEVICE void values_step(const Weights& weights, ValueGradient& dv) {
@@ -209,7 +235,7 @@ struct Consumer {
     Fragments rounded;
     matmuls.issue_s(s);
     await_product<0>(s);
-    weights.score(s);
+    weights.score(s, weights.lse());
     weights.weigh(s, rounded);
     matmuls.release_q();
     matmuls.await_d_out();
@@ -225,11 +251,11 @@ struct Consumer {
     matmuls.await_d_out();
     matmuls.issue_dp(dp);
     await_product<1>(s);
-    weights.score(s);
+    weights.score(s, weights.lse());
     weights.weigh(s, unused);
     await_product<0>(dp);
     matmuls.release_d_out();
-    weights.differentiate(s, dp, ds);
+    weights.differentiate(s, dp, weights.delta(), ds);
     matmuls.issue_dk(dk, ds);
     matmuls.share_ds(ds, warp);
     await_product<0>(dk);
@@ -259,20 +285,21 @@ struct Consumer {
   DEVICE void compute_pieces(const Tile& tile, const Step& step, Flags flags, int first) {
     _Pragma("unroll 1") for (int i = first; i < DQ_PIECES; i += GROUPS) {
       float dq[PIECE / 2];
-      matmuls.issue_dq(dq, i / K_PIECES, i % K_PIECES);
-      await_product<0>(dq);
-      if (i + GROUPS >= DQ_PIECES) matmuls.release_ds();
-      deliver_dq(tile, step, flags, i, dq);
+      matmuls.issue_dq(dq, i);
+      finish_piece<0>(tile, step, flags, i, dq);
       if (DQ_PIECES <= GROUPS) break;
     }
   }
 
-  DEVICE void deliver_dq(const Tile& tile, const Step& step, Flags flags, int i, float (&dq)[PIECE / 2]) {
-    const int slab = i / K_PIECES, piece = i % K_PIECES;
-    Sum sum = sum_of(p, Gradient::dq, step.number * (BLOCK_M / 64) + slab, piece);
-    if (DIM % PIECE == 0) sum.columns = PIECE;
-    shares.add(Action(flags.action), sum, dq, piece * PIECE, [&] {
-      return dq_rows(p, tile.sequence, tile.batch, step.head, step.block * BLOCK_M + 64 * slab);
+  // Delivers a piece of dQ that has been issued, and PENDING other matmuls after it.
+  template <int PENDING>
+  DEVICE void finish_piece(const Tile& tile, const Step& step, Flags flags, int i, float (&dq)[PIECE / 2]) {
+    shares.await_room(Action(flags.action));
+    await_product<PENDING>(dq);
+    if (i + GROUPS >= DQ_PIECES) matmuls.release_ds();
+    const Sum sum = dq_sum_of(p, step.number, i);
+    shares.add(Action(flags.action), sum, dq, [&] {
+      store_dq(p, tile.sequence, tile.batch, step.head, step.block, i, sum.columns, dq);
     });
   }
 
@@ -281,12 +308,24 @@ struct Consumer {
     const Link link = link_of(p, tile, gradient);
     const Action action = Action(uniform(int(link.action)));
     const int key = tile.first_key() + 64 * group;
+    const bool borrows_adder = DQ_GROUP && action != Action::only && action != Action::apart;
+    if (borrows_adder) {
+      matmuls.await_tile_released();
+      shares.take_over();
+    }
     UNROLL for (int piece = 0; piece * PIECE < 2 * N; ++piece) {
       const Sum sum = sum_of(p, gradient, link.number * GROUPS + group, piece);
-      shares.add(action, sum, values + piece * PIECE / 2, piece * PIECE, [&] {
-        return gradient == Gradient::dk ? dk_rows(p, tile.sequence, tile.batch, tile.kv_head, key)
-                                        : dv_rows(p, tile.sequence, tile.batch, tile.kv_head, key);
+      if (action == Action::apart) {
+        store_share(sum.values, sum.columns, values + piece * PIECE / 2);
+        continue;
+      }
+      shares.await_room(action);
+      shares.add(action, sum, values + piece * PIECE / 2, [&] {
+        const Rows rows = gradient == Gradient::dk ? dk_rows(p, tile.sequence, tile.batch, tile.kv_head, key)
+                                                   : dv_rows(p, tile.sequence, tile.batch, tile.kv_head, key);
+        store_piece(rows, piece * PIECE, sum.columns, values + piece * PIECE / 2);
       });
     }
+    if (borrows_adder) shares.hand_back();
   }
 };

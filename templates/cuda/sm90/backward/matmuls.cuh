@@ -7,8 +7,14 @@ struct Matmuls {
   Cursor<STAGES> q;
   Cursor<DS_STAGES> ds_written, ds_read;
   const Descriptor base = Descriptor::of(&shared, 0);
+  u32 held_k[(DIM + 15) / 16 * 4], held_v[(V_DIM + 15) / 16 * 4];  // with KV_IN_REGISTERS, this warp's 16 rows
 
   DEVICE void await_tile() { shared.kv_slots[kv.index].full.wait(kv.phase); }
+  // Until all other warps have released the tile that this one released last.
+  DEVICE void await_tile_released() {
+    if (kv.index) shared.kv_slots[kv.index - 1].free.wait(kv.phase);
+    else shared.kv_slots[KV_STAGES - 1].free.wait(kv.phase ^ 1);
+  }
   DEVICE void await_q() { shared.q_slots[q.index].full.wait(q.phase); }
   DEVICE void await_d_out() { shared.do_slots[q.index].full.wait(q.phase); }
   DEVICE void await_ds() { shared.ds_slots[ds_read.index].full.wait(ds_read.phase); }
@@ -24,10 +30,15 @@ struct Matmuls {
     kv.advance();
   }
 
+  DEVICE void hold_tile(int warp) {
+    hold(held_k, shared.k[kv.index], warp);
+    hold(held_v, shared.v[kv.index], warp);
+  }
+
   // S' = K Q'
-  DEVICE void issue_s(float (&s)[SCORES]) const { issue_scores<DIM>(s, keys(), queries()); }
+  DEVICE void issue_s(float (&s)[SCORES]) const { issue_scores<DIM>(s, held_k, keys(), queries()); }
   // dP' = V dO'
-  DEVICE void issue_dp(float (&dp)[SCORES]) const { issue_scores<V_DIM>(dp, values(), d_out()); }
+  DEVICE void issue_dp(float (&dp)[SCORES]) const { issue_scores<V_DIM>(dp, held_v, values(), d_out()); }
 
   // dV += P' dO
   DEVICE void issue_dv(float (&dv)[V_DIM / 2], const u32 (&weights)[FRAGMENTS]) const {
@@ -47,10 +58,10 @@ struct Matmuls {
     mma_commit();
   }
 
-  // One piece of dQ = dS K, over all of the tile's keys.
-  DEVICE void issue_dq(float (&dq)[PIECE / 2], int slab, int piece) const {
-    const Descriptor a = with_chunks(in_ring(shared.ds, ds_read.index).at(slab, KV_CHUNK), KV_CHUNK);
-    const Descriptor b = with_chunks(keys().at(piece, PIECE / 64 * KV_CHUNK), KV_CHUNK);
+  // Piece number `i` of dQ = dS K, over all of the tile's keys.
+  DEVICE void issue_dq(float (&dq)[PIECE / 2], int i) const {
+    const Descriptor a = with_chunks(in_ring(shared.ds, ds_read.index).at(i / K_PIECES, KV_CHUNK), KV_CHUNK);
+    const Descriptor b = with_chunks(keys().at(i % K_PIECES * (PIECE / 64), KV_CHUNK), KV_CHUNK);
     discard(dq);
     mma_fence();
     UNROLL for (int step = 0; step < BLOCK_N / 16; ++step) mma_dq(dq, a.at(step, 16 * ROW), b.at(step, 16 * ROW), step > 0);
@@ -60,9 +71,8 @@ struct Matmuls {
   // Stores this warp's 16 rows of dS', for whichever warpgroups compute dQ.
   DEVICE void share_ds(const u32 (&ds)[FRAGMENTS], int warp) {
     Barrier& full = shared.ds_slots[ds_written.index].claim(ds_written.phase);
-    const u32 row = shared_address(shared.ds[ds_written.index]) + (16 * warp + lane() % 16) * ROW;
     UNROLL for (int step = 0; step < BLOCK_M / 16; ++step)
-      store_four_matrices(row + step / 4 * KV_CHUNK + ((step % 4 * 2 + lane() / 16) ^ lane() % 8) * 16, ds + 4 * step);
+      store_four_matrices(fragment_address(shared.ds[ds_written.index], warp, step), ds + 4 * step);
     publish_shared();
     __syncwarp();
     if (lane() == 0) full.arrive();
@@ -70,6 +80,16 @@ struct Matmuls {
   }
 
  private:
+  // Of this lane's row, for the 16 columns from 16 * `step` on of a warp's keys.
+  static DEVICE u32 fragment_address(const char* matrix, int warp, int step) {
+    const u32 row = shared_address(matrix) + (16 * warp + lane() % 16) * ROW;
+    return row + step / 4 * KV_CHUNK + ((step % 4 * 2 + lane() / 16) ^ lane() % 8) * 16;
+  }
+  template <int N>
+  static DEVICE void hold(u32 (&held)[N], const char* matrix, int warp) {
+    UNROLL for (int step = 0; step < N / 4; ++step) load_matrices(held + 4 * step, fragment_address(matrix, warp, step));
+  }
+
   // For a buffer that the threads themselves read.
   static DEVICE void release(Slot& slot) {
     __syncwarp();
@@ -86,12 +106,15 @@ struct Matmuls {
   DEVICE Descriptor d_out() const { return in_ring(shared.d_out, q.index); }
 
   template <int COLUMNS>
-  DEVICE void issue_scores(float (&scores)[SCORES], Descriptor tile, Descriptor block) const {
+  DEVICE void issue_scores(float (&scores)[SCORES], const u32* held, Descriptor tile, Descriptor block) const {
     const Descriptor a = with_chunks(tile.at(group, 64 * ROW), 16), b = with_chunks(block, 16);
     discard(scores);
     mma_fence();
-    UNROLL for (int step = 0; 16 * step < COLUMNS; ++step)
-      mma_scores(scores, a.at(step / 4, KV_CHUNK).at(step % 4, 32), b.at(step / 4, Q_CHUNK).at(step % 4, 32), step > 0);
+    UNROLL for (int step = 0; 16 * step < COLUMNS; ++step) {
+      const Descriptor of_block = b.at(step / 4, Q_CHUNK).at(step % 4, 32);
+      if (KV_IN_REGISTERS) mma_scores(scores, held + 4 * step, of_block, step > 0);
+      else mma_scores(scores, a.at(step / 4, KV_CHUNK).at(step % 4, 32), of_block, step > 0);
+    }
     mma_commit();
   }
 };

@@ -116,5 +116,7 @@ struct Producer {
     shared.links[links++ % LINKS] = link;
     full.arrive();
   }
-  static DEVICE bool needs_adder(Action action) { return action != Action::only && (STAGED || action != Action::unordered); }
+  static DEVICE bool needs_adder(Action action) {
+    return action != Action::only && action != Action::apart && (STAGED || action != Action::unordered);
+  }
 };

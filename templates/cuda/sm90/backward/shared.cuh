@@ -2,13 +2,15 @@
 constexpr int Q_CHUNK = BLOCK_M * ROW, KV_CHUNK = BLOCK_N * ROW;
 // A tile is read until its epilogue, after its K and V were released; a step until the dQ of the step after it.
 constexpr int TILES = 4, STEPS = 8, LINKS = 8;
-static_assert(TILES >= KV_STAGES + 2 && STEPS >= STAGES + 2, "a record would be overwritten while it is in use");
+static_assert(TILES >= KV_STAGES + 2 && STEPS >= STAGES + 2 + DQ_GROUP * DS_STAGES, "a record would be overwritten while it is in use");
 
 // Between a consumer warpgroup and its adder.
 struct Handover {
+  static constexpr u32 TURN_PHASE = 1, FREE_PHASE = 2, FIRST_PHASES = FREE_PHASE;
   Barrier turn;  // the earlier shares are summed and, if STAGED, the sum is in the staging buffer
   Barrier done;  // the warpgroup has written its share, or read the sum
   Barrier free;  // the staging buffer can be written
+  unsigned short phases[4];  // with DQ_GROUP, where each warp of its last user left off: see `Shares`
 };
 
 struct Shared {
@@ -28,15 +30,16 @@ struct Shared {
 
   DEVICE void init_barriers() {
     constexpr int WARPS = 4 * GROUPS;
-    for (Slot& slot : kv_slots) init(slot, 2, WARPS);
+    for (Slot& slot : kv_slots) init(slot, 2, WARPS + 4 * DQ_GROUP);
     for (Slot& slot : q_slots) init(slot, 2 + STAGES_BIAS, WARPS);
     for (Slot& slot : do_slots) init(slot, 1, WARPS);
-    for (Slot& slot : ds_slots) init(slot, WARPS, WARPS);
+    for (Slot& slot : ds_slots) init(slot, WARPS, DQ_GROUP ? 4 : WARPS);
     for (Slot& slot : link_slots) init(slot, 1, GROUPS);
     for (Handover& handover : handovers) {
       handover.turn.init(1);
       handover.done.init(4);
       handover.free.init(1);
+      for (auto& phases : handover.phases) phases = Handover::FIRST_PHASES;
     }
   }
 

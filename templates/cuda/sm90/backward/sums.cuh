@@ -18,8 +18,7 @@ struct Adder {
       const bool is_dq = link.gradient == Gradient::dq;
       const int pieces = is_dq ? DQ_PIECES : link.gradient == Gradient::dk ? K_PIECES : V_PIECES;
       _Pragma("unroll 1") for (int i = is_dq ? first_piece(link.owner, group) : 0; i < pieces; i += is_dq ? GROUPS : 1) {
-        const u32 slab = is_dq ? link.number * (BLOCK_M / 64) + i / K_PIECES : link.number * GROUPS + group;
-        serve(link, sum_of(p, link.gradient, slab, is_dq ? i % K_PIECES : i));
+        serve(link, is_dq ? dq_sum_of(p, link.number, i) : sum_of(p, link.gradient, link.number * GROUPS + group, i));
       }
     }
     await_stores_written();
@@ -39,6 +38,7 @@ struct Adder {
     phase ^= 1;
 
     if (STAGED) {
+      publish_shared();  // on behalf of the warpgroup, which need not wait for its stores
       if (link.action == Action::first) store_bytes(sum.values, shared.staging[group], sum.bytes());
       else if (!is_last) add_floats(sum.values, shared.staging[group], sum.bytes());
       await_stores_read();
@@ -57,51 +57,57 @@ struct Adder {
 // A consumer warpgroup's side of the same.
 struct Shares {
   Shared& shared;
-  const int group;
-  u32 turn_phase = 0, free_phase = 1;
+  int group;
+  u32 phases = Handover::FIRST_PHASES;
 
-  // Adds the share in `values` to its sum, or if it is the last, writes the gradient at `rows()` from `column` on.
-  template <typename RowsOf>
-  DEVICE void add(Action action, const Sum& sum, const float* values, int column, RowsOf rows) {
-    float4* mine = (STAGED ? shared.staging[group] : sum.values) + threadIdx.x % 128;
+  // Waits until a share can be staged. Call it before each `add`, best while a matmul still runs.
+  DEVICE void await_room(Action action) const {
+    if (STAGED && action != Action::only && action != Action::last) handover().free.wait(phases / Handover::FREE_PHASE);
+  }
+
+  // Adds the share in `values` to its sum, or if it is the last, makes `values` the total and calls `write`.
+  template <typename Write>
+  DEVICE void add(Action action, const Sum& sum, float* values, Write write) {
+    float4* const sums = STAGED ? shared.staging[group] : sum.values;
     if (action == Action::only || action == Action::last) {
-      const bool has_earlier = action == Action::last;
-      if (has_earlier) await_turn();
-      store_piece(rows(), column, sum.columns, [&](int j) {
-        const float4 own = four_of(values, j);
-        const float4 earlier = !has_earlier ? float4{} : STAGED ? mine[128 * j] : __ldcg(mine + 128 * j);
-        return float4{earlier.x + own.x, earlier.y + own.y, earlier.z + own.z, earlier.w + own.w};
-      });
-      if (has_earlier) report_done();
-    } else if (STAGED) {
-      handover().free.wait(free_phase);
-      UNROLL for (int j = 0; j < PIECE / 8; ++j)
-        if (8 * j < sum.columns) mine[128 * j] = four_of(values, j);
-      publish_shared();
-      report_done();
-    } else {
-      if (action != Action::unordered) await_turn();
-      UNROLL for (int j = 0; j < PIECE / 8; ++j) {
-        if (8 * j >= sum.columns) continue;
-        if (action == Action::first) mine[128 * j] = four_of(values, j);
-        else add_atomically(mine + 128 * j, four_of(values, j));
+      if (action == Action::last) {
+        await_turn();
+        UNROLL for (int j = 0; j < PIECE / 8; ++j) {
+          const float4* const earlier = sums + 128 * j + threadIdx.x % 128;
+          if (8 * j < sum.columns) add_four(values, j, STAGED ? *earlier : __ldcg(earlier));
+        }
+        report_done();
       }
-      if (action != Action::unordered) report_done();
+      write();
+    } else if (STAGED) {
+      store_share(sums, sum.columns, values);
+      report_done();
+    } else if (action == Action::unordered) {
+      add_share(sums, sum.columns, values);
+    } else {
+      await_turn();
+      if (action == Action::first) store_share(sums, sum.columns, values);
+      else add_share(sums, sum.columns, values);
+      report_done();
     }
   }
 
- private:
-  static DEVICE float4 four_of(const float* values, int j) {
-    return {values[4 * j], values[4 * j + 1], values[4 * j + 2], values[4 * j + 3]};
+  // With DQ_GROUP, that warpgroup has the adders during a tile, and the others at its end.
+  DEVICE void take_over() { phases = handover().phases[threadIdx.x / 32 % 4]; }
+  DEVICE void hand_back() const {
+    __syncwarp();
+    handover().phases[threadIdx.x / 32 % 4] = phases;
   }
+
+ private:
   DEVICE Handover& handover() const { return shared.handovers[group]; }
   DEVICE void await_turn() {
-    handover().turn.wait(turn_phase);
-    turn_phase ^= 1;
+    handover().turn.wait(phases & Handover::TURN_PHASE);
+    phases ^= Handover::TURN_PHASE;
   }
   DEVICE void report_done() {
     __syncwarp();
     if (lane() == 0) handover().done.arrive();
-    free_phase ^= 1;
+    phases ^= Handover::FREE_PHASE;
   }
 };

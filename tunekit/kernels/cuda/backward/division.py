@@ -23,6 +23,8 @@ FROM_THE_CALL: dict[str, Value] = {
 _ITEM_STEPS = 3.3  # loading K and V, and storing dK and dV
 _SHARE_STEPS = 1.5  # what it adds when those go into a sum
 _TURN_STEPS = 1.05  # from one share of a sum to the next
+_APART_STEPS = 2.0  # of a kernel that adds all shares at once
+_MOST_APART_WAVES = 2  # the shares of more items would not stay in L2
 _LAG_STEPS = 1.75  # by which a tile follows the one before it, when both add to the same dQ in order
 _UNEVEN_SPLIT_STEPS = 4.8  # for each further split of a causal call's queries, whose short items wait for the long ones
 _UNEVEN = 0.25  # of the longest item, by which the SMs finish apart when the tiles differ
@@ -76,7 +78,10 @@ class StepCounts(NamedTuple):
         items = tiles * division.parts
         overhead = _ITEM_STEPS + _SHARE_STEPS * (division.parts > 1)
         longest = self.longest_item(division) + overhead
-        waits = _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1) + self.lag(division, sms)
+        summing = self._turns(division, sms)
+        if self.keeps_shares_apart(division, sms):
+            summing = _APART_STEPS + overhead * (items > sms)  # it waits for a second wave, however short
+        waits = summing + self.lag(division, sms)
         even = (tiles * self.group * self.mean_blocks + items * overhead) / sms
         less, more = sorted((even, longest))
         if self.mean_blocks < self.most_blocks:
@@ -84,6 +89,15 @@ class StepCounts(NamedTuple):
         in_waves = -(-items // sms) * longest
         idle = _IDLE * (in_waves - more) if self.group % division.fold == 0 else _TAIL * less
         return more + idle + _TAIL * less + waits
+
+    def keeps_shares_apart(self, division: Division, sms: int) -> bool:
+        """Whether another kernel adds up dK and dV: see add_shares.cuh."""
+        items = self.kv_heads * self.tiles * division.parts
+        return items <= _MOST_APART_WAVES * sms and self._turns(division, sms) > _APART_STEPS
+
+    def _turns(self, division: Division, sms: int) -> float:
+        """What the last of a tile's parts waits for those that run beside it."""
+        return _TURN_STEPS * (min(division.parts, ceil_div(sms, self.kv_heads)) - 1)
 
     def lag(self, division: Division, sms: int) -> float:
         """Of the last of the tiles that start together. A whole causal tile starts at queries of its own."""

@@ -96,7 +96,8 @@ def first_steps(variant: Variant, call: Call, extents: Extents, given: Struct) -
     steps = plan_steps(variant, call, given) if plans_mask(spec, call) else []
     if spec.mask:
         steps.append(Step("list_visits", (extents.visit_columns, 1, 1), 32, 0, (given,), early=True))
-    return [*steps, Step("prepare", query_grid(spec, call, extents), _ROW_THREADS, 0, (given,), early=True)]
+    grid = (query_blocks(spec, call, extents), 1, 1)
+    return [*steps, Step("prepare", grid, _ROW_THREADS, 0, (given,), early=True)]
 
 
 def last_steps(spec: Spec, call: Call, given: Struct) -> list[Step]:
@@ -112,7 +113,7 @@ def last_steps(spec: Spec, call: Call, given: Struct) -> list[Step]:
     ]
 
 
-def query_grid(spec: Spec, call: Call, extents: Extents) -> tuple[int, int, int]:
-    """A thread block for each head and block of queries."""
+def query_blocks(spec: Spec, call: Call, extents: Extents) -> int:
+    """Of all heads and sequences."""
     batches = 1 if spec.ragged == "packed" else call.batch
-    return batches * call.heads * extents.query_blocks, 1, 1
+    return batches * call.heads * extents.query_blocks

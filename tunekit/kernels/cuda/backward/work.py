@@ -38,6 +38,7 @@ class BackwardWork(NamedTuple):
     head_parts: int
     query_splits: int
     parts: int
+    shares_apart: bool
     section: int
 
 
@@ -46,7 +47,7 @@ class Sums(NamedTuple):
 
     piece: int  # columns that are summed together
     of_dq: bool
-    of_kv: bool
+    of_kv: int  # sums for each tile: several where each share has a place of its own
 
 
 class Offsets(NamedTuple):
@@ -102,8 +103,10 @@ def learned_sums(spec: Spec, call: Call) -> int:
 
 def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWork:
     counts = StepCounts.of(spec, call, config)
-    division = division_of(counts, config, target.sms)
-    return BackwardWork(*division, section_of(spec, counts, division, config, target.sms))
+    slots = target.sms * int(config["blocks_per_sm"])
+    division = division_of(counts, config, slots)
+    section = section_of(spec, counts, division, config, slots)
+    return BackwardWork(*division, counts.keeps_shares_apart(division, slots), section)
 
 
 def extents_of(spec: Spec, call: Call, block_m: int, block_n: int) -> Extents:
@@ -129,16 +132,16 @@ def workspace(
     """The counters are the ticket and any others of the family's own, and the cells are any stored P and dS."""
     batches = 1 if spec.ragged == "packed" else call.batch
     blocks = batches * call.heads * extents.query_blocks
-    dq_slabs = blocks * block_m // 64 if sums.of_dq else 0
-    kv_slabs = batches * call.kv_heads * extents.key_tiles * block_n // 64 if sums.of_kv else 0
+    dq_blocks = blocks if sums.of_dq else 0
+    kv_slabs = batches * call.kv_heads * extents.key_tiles * block_n // 64 * sums.of_kv
     k_pieces, v_pieces = ceil_div(spec.dim, sums.piece), ceil_div(spec.v_dim, sums.piece)
     sizes = (
         counter_bytes,
-        4 * dq_slabs * k_pieces,
+        4 * dq_blocks * block_m // 64 * k_pieces,
         4 * kv_slabs * (k_pieces + v_pieces),
         4 * (CELL * CELL * summed_mask_cells(spec, call) + learned_sums(spec, call)),
         blocks * statistics_bytes(spec, block_m),
-        4 * dq_slabs * 64 * spec.dim,
+        4 * dq_blocks * block_m * spec.dim,
         4 * kv_slabs * 64 * (spec.dim + spec.v_dim),
         cell_bytes,
         4 * extents.visit_columns * (extents.key_tiles + 1) if spec.mask else 0,

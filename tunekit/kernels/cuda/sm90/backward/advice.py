@@ -27,17 +27,26 @@ _LAYOUTS = (
     (64, "two_passes", 1, 1, 1, False, 64, False),
 )
 _BLOCK_N = 128
+# `eager` takes the registers that a mask, dropout or a change of the scores would need.
+_PLAIN_FEATURES = frozenset({"backward", "deterministic", "causal", "window", "packed", "padded"})
+_EAGER_LAYOUT = (64, "batched", 2, 1, 2, True, 128, True)
 
 
-def preferred() -> Iterator[dict[str, Value]]:
+def preferred(problem: Problem) -> Iterator[dict[str, Value]]:
     """Configs to take as the default, best first. Some do not fit; the last one always does."""
     fixed: dict[str, Value] = {
         "block_n": _BLOCK_N,
         "pipelined": False,
         "ping_pong": False,
+        "blocks_per_sm": 1,
+        "dq_group": False,
+        "kv_in_registers": False,
+        "eager": False,
         "dq_sum": "ordered",
         **FROM_THE_CALL,
     }
+    if problem.spec.features <= _PLAIN_FEATURES and problem.dim > 64:
+        yield fixed | dict(zip(_LAYOUT_KNOBS, _EAGER_LAYOUT, strict=True)) | {"eager": True}
     for layout in _LAYOUTS:
         yield fixed | dict(zip(_LAYOUT_KNOBS, layout, strict=True))
 
@@ -74,5 +83,9 @@ def redundancies(problem: Problem, config: Config, target: Target) -> Iterator[s
             yield f"{knob}=0 divides the work in the same way"
     if config["dq_sum"] == "unordered" and problem.kv_seq <= int(config["block_n"]):
         yield "one tile holds all the keys, so there is nothing to sum"
+    if config["eager"] and config["schedule"] == "two_passes":
+        yield "eager has no bearing on two_passes"
+    if config["dq_group"] and config["dq_lag"] != (int(config["ds_stages"]) > 1):
+        yield "dq_lag has no bearing on dq_group"
     if int(config["dq_columns"]) >= 2 * max(problem.dim, 64):
         yield "fewer dq_columns hold the whole head too"

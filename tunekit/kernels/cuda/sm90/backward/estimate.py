@@ -8,7 +8,10 @@ from tunekit.kernels.tiling import Load, Tiling
 def tiling(load: Load, config: Config) -> Tiling:
     p, block_m, block_n = load.problem, int(config["block_m"]), int(config["block_n"])
     counts = StepCounts.of(p.spec, load.call, config)
-    division = division_of(counts, config, load.target.sms)
+    blocks_per_sm = int(config["blocks_per_sm"])
+    slots = load.target.sms * blocks_per_sm
+    division = division_of(counts, config, slots)
+    is_apart = counts.keeps_shares_apart(division, slots)
     key_tiles, steps, most_steps = load.cut(block_n, block_m)
     tiles = key_tiles * p.kv_heads * division.parts
     heads_of_a_tile = load.call.group / division.parts  # a fraction, where the queries are split
@@ -22,9 +25,10 @@ def tiling(load: Load, config: Config) -> Tiling:
         rows=block_n,
         block=block_m,
         columns=(4 if config["schedule"] == "two_passes" else 3) * p.dim + 2 * p.v_dim,
-        launches=3 if passes_over_dq == 2 else 2,
-        turns=division.parts - 1,
+        blocks_per_sm=blocks_per_sm,
+        launches=2 + (passes_over_dq == 2) + is_apart,
+        turns=0 if is_apart else division.parts - 1,
         scratch_bytes=4 * (dq_sums + kv_sums),
         stages=int(config["stages"]),
-        stalls=counts.lag(division, load.target.sms),
+        stalls=counts.lag(division, slots),
     )
