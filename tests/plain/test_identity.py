@@ -27,6 +27,8 @@ FEATURES = [
     {"dim": 576, "v_dim": 512, "page": 16, "latent": True},
     {"backward": True},
     {"backward": True, "mask": "bool", "dropout": 0.1},
+    {"backward": True, "dim": 512},
+    {"backward": True, "dim": 512, "mask": "additive", "mask_gradient": True},
 ]
 ALIKE = [
     ("cuda", "a = b; // one\nc();", "a=b;\n\n  /* two\n lines */ c( );"),

@@ -28,7 +28,9 @@ def _on_the_cpu(*names):
 ON_A_GPU = _on_a_gpu(*FORWARD, "fallback")
 EVERYWHERE = [*_on_the_cpu("triton", "fallback"), *ON_A_GPU]
 gpu_only = pytest.mark.parametrize("kernel", ON_A_GPU, indirect=True)
-BACKWARD_ON_A_GPU = _on_a_gpu(*BACKWARD, "fallback_backward")
+_WIDE = "cuda_sm90_wide_backward"  # it takes none of the usual cases' head dims
+WIDE_BACKWARD = _on_a_gpu(_WIDE)
+BACKWARD_ON_A_GPU = _on_a_gpu(*(name for name in BACKWARD if name != _WIDE), "fallback_backward")
 BACKWARD_EVERYWHERE = [*_on_the_cpu("triton_backward", "fallback_backward"), *BACKWARD_ON_A_GPU]
 
 # The flags and knobs that tests use and a family lacks. A test of any other fails if the family drops or renames it.

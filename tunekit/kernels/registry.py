@@ -18,12 +18,17 @@ _FORWARD = {
     "cuda_sm80_decode": "cuda.sm80.decode.family",
     "triton": "triton.forward",
 }
-_BACKWARD = {"cuda_sm90_backward": "cuda.sm90.backward.family", "triton_backward": "triton.backward"}
+_BACKWARD = {
+    "cuda_sm90_wide_backward": "cuda.sm90.wide_backward.family",
+    "cuda_sm90_backward": "cuda.sm90.backward.family",
+    "triton_backward": "triton.backward",
+}
 _MODULES = _FORWARD | _BACKWARD
 FORWARD, BACKWARD, BUILT_IN = tuple(_FORWARD), tuple(_BACKWARD), tuple(_MODULES)
 # What a name stands for on a problem with some feature, as `--family cuda_sm90 --page 16` has.
 SPECIALISTS = {
     "cuda_sm90": {"backward": "cuda_sm90_backward", "latent": "cuda_sm90_latent", "paged": "cuda_sm90_paged"},
+    "cuda_sm90_wide": {"backward": "cuda_sm90_wide_backward"},
     "triton": {"backward": "triton_backward"},
 }
 

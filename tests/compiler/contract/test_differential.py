@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.support.checks import SIDES, assert_right
-from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE, FALLBACKS, Fallback, Kernel
+from tests.support.contract import BACKWARD_EVERYWHERE, EVERYWHERE, FALLBACKS, WIDE_BACKWARD, Fallback, Kernel
 from tunekit import TunekitError
 from tunekit.kernels.build.binary import RejectedError
 from tunekit.kernels.family import Variant
@@ -24,7 +24,9 @@ VARIATIONS = [
     if getattr(member, "__module__", None) == changes.__name__ and not name.startswith("_")
 ]
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", "8")))
-KERNELS = [where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE) if where.values[0][0] not in FALLBACKS]
+KERNELS = [
+    where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE, *WIDE_BACKWARD) if where.values[0][0] not in FALLBACKS
+]
 BY_PYTORCH = [where for where in (*EVERYWHERE, *BACKWARD_EVERYWHERE) if where not in KERNELS]
 
 

@@ -29,8 +29,16 @@ def _has_narrow_bias(problem: Problem) -> bool:
     return _has_bias(problem) and problem.dim <= 64
 
 
+def _trains(problem: Problem) -> bool:
+    return problem.backward
+
+
 def _trains_narrow_heads(problem: Problem) -> bool:
     return problem.backward and problem.dim <= 64
+
+
+def _trains_short_sequences(problem: Problem) -> bool:
+    return _trains_narrow_heads(problem) and problem.kv_seq <= 64
 
 
 def _trains_wide_heads(problem: Problem) -> bool:
@@ -44,6 +52,44 @@ _DECODE_TILE: Config = {
     "pack_heads": True,
     "split_keys": 1,
     "l2_hints": True,
+}
+_DQ_GROUP: Config = {
+    "block_m": 64,
+    "block_n": 128,
+    "schedule": "batched",
+    "stages": 4,
+    "kv_stages": 2,
+    "ds_stages": 2,
+    "dq_lag": True,
+    "dq_staged": True,
+    "dq_sum": "ordered",
+    "dq_group": True,
+    "kv_in_registers": True,
+}
+_EAGER: Config = {
+    "block_m": 64,
+    "block_n": 128,
+    "schedule": "batched",
+    "pipelined": False,
+    "ds_stages": 2,
+    "dq_lag": True,
+    "dq_columns": 128,
+    "dq_staged": True,
+    "eager": True,
+}
+_SHARED_SM: Config = {
+    "block_m": 64,
+    "block_n": 64,
+    "schedule": "overlapped",
+    "pipelined": False,
+    "ping_pong": False,
+    "stages": 2,
+    "ds_stages": 1,
+    "dq_lag": False,
+    "dq_staged": False,
+    "dq_sum": "ordered",
+    "dq_group": False,
+    "kv_in_registers": False,
 }
 FAVOURITES = (
     Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 1, "stages": 4}),
@@ -59,5 +105,10 @@ FAVOURITES = (
     Favourite(_trains_narrow_heads, {"block_m": 64, "block_n": 192, "dq_sum": "ordered"}),
     Favourite(_has_bias, {"block_m": 64, "block_n": 128, "dq_sum": "ordered"}),
     Favourite(_has_narrow_bias, {"block_m": 64, "block_n": 64, "dq_sum": "ordered"}),
-    Favourite(_trains_wide_heads, {"dq_sum": "unordered"}),  # for few heads
+    Favourite(_trains_narrow_heads, _DQ_GROUP),
+    Favourite(_trains_short_sequences, {**_SHARED_SM, "blocks_per_sm": 3, "kv_stages": 1}),
+    Favourite(_trains_short_sequences, {**_SHARED_SM, "blocks_per_sm": 2, "kv_stages": 2}),
+    Favourite(_trains_wide_heads, {**_EAGER, "dq_sum": "ordered"}),
+    Favourite(_trains_wide_heads, {**_EAGER, "dq_sum": "unordered"}),  # for few heads
+    Favourite(_trains, {"span": 16, "buffer_mb": 16, "buffers": 4}),  # for small calls
 )

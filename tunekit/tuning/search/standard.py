@@ -133,7 +133,7 @@ _TABLE_WIDTHS = (None, None, 32_768, 131_072)  # keys that a page table has room
 _FIRST_ROUND = 0.6  # of each series, or all of it where its head dim is a common one
 # A stage has some of the benchmarks' rows, which keep the compilers busy, and some series, which keep the card busy.
 # The series' problems alternate, so that each of a card's workers takes another.
-_STAGE_ROWS, _STAGE_SERIES = 24, 8
+_STAGE_ROWS, _STAGE_SERIES = 26, 8
 
 
 @cache

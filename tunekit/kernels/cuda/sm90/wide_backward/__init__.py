@@ -1,0 +1,1 @@
+"""The `cuda_sm90_wide_backward` family."""
