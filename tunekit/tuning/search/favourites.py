@@ -10,7 +10,6 @@ from tunekit.problem import Problem
 class Favourite(NamedTuple):
     suits: Callable[[Problem], bool]  # it joins the portfolio of a spec that has such a problem
     knobs: Config
-    family: str | None = None  # by default, any that has these knobs
 
 
 def _decodes(problem: Problem) -> bool:
@@ -94,8 +93,8 @@ _SHARED_SM: Config = {
 FAVOURITES = (
     Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 1, "stages": 4}),
     Favourite(_decodes, {**_DECODE_TILE, "blocks_per_sm": 2, "stages": 2}),
-    Favourite(_decodes, {"warps": 8, "stages": 2, "l2_hints": True}, "cuda_sm80_decode"),
-    Favourite(_decodes, {"warps": 4, "stages": 3, "l2_hints": True}, "cuda_sm80_decode"),
+    Favourite(_decodes, {"warps": 8, "stages": 2, "l2_hints": True}),
+    Favourite(_decodes, {"warps": 4, "stages": 3, "l2_hints": True}),
     Favourite(_is_ragged, {"block_m": 64, "block_n": 64, "blocks_per_sm": 2}),  # for short sequences, or few
     # A large bias is bound by the latency of its loads, and a tiny one by its tiles' set-up.
     Favourite(_has_bias, {"block_m": 192, "block_n": 64, "stages": 2, "q_stages": 1, "bias_stages": 3}),

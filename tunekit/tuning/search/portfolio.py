@@ -119,7 +119,7 @@ def _like(favourite: Favourite, known: Sequence[Candidate], spec: Spec, target: 
     """A working config with its knobs. It takes the others from the known one that is most like it."""
     knobs = favourite.knobs
     for each in sorted(known, key=lambda each: len(knobs.items() - each.config.items())):
-        if favourite.family in (None, each.family) and knobs.keys() <= each.config.keys():
+        if knobs.keys() <= each.config.keys():
             changed = _adapted(Candidate(each.family, {**each.config, **knobs}), spec, target)
             if changed and knobs.items() <= changed.config.items():
                 return changed
