@@ -51,6 +51,9 @@ def random_features(rng, kernel):
         flags = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
         flags |= {"dim": rng.choice(dims), "dtype": rng.choice(["fp16", "bf16"])}
         flags |= {"v_dim": rng.choice([None, rng.choice(dims)]), "backward": kernel.backward}
+        if head_dims := getattr(kernel.family, "head_dims", None):
+            flags["dim"], flags["v_dim"] = rng.choice(head_dims)
+            flags["latent"] = "latent" in kernel.family.required_features
         if kernel.backward and flags.get("mask") == "additive" and rng.random() < 0.7:
             flags["mask_gradient"] = True
         try:
