@@ -121,6 +121,7 @@ _EXPANDED = {"heads": 16, "dim": 192, "v_dim": 128, "dtype": "bf16"}
 RARER_ENGINE_STEPS = (
     (ENGINE | {"heads": 16, "kv_heads": 2, "dim": 512}, ("1x1/512", "64x1/2048", "8x2048/2048", "1x4096/16384")),
     (ENGINE | {"heads": 16, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True}, ("1x1/512",)),
+    (ENGINE | {"heads": 128, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True}, ("64x1/2048",)),
     (_EXPANDED | IS_CAUSAL, ("8x2048/2048", "1x8192/8192")),
     (_EXPANDED, ("1x4096/16384",)),
 )
