@@ -4,8 +4,6 @@
 def usual_flags(family):
     """Of a problem that the family serves."""
     dim, v_dim = getattr(family, "head_dims", [(512, 512) if "wide" in family.name else (64, 64)])[0]
-    required = family.required_features
-    return {
-        **{"dim": dim, "v_dim": v_dim, "backward": family.operation == "backward"},
-        **{"page": 16 if "paged" in required else None, "latent": "latent" in required},
-    }
+    latent = "latent" in family.required_features
+    page = 64 if latent else 16 if "paged" in family.required_features else None
+    return {"dim": dim, "v_dim": v_dim, "page": page, "latent": latent, "backward": family.operation == "backward"}

@@ -13,7 +13,8 @@ class Accumulator {
   const Descriptor weight_ring = descriptor_of(shared.weights[0]), v_ring = descriptor_of(values.buffers, CHUNK);
 
  public:
-  DEVICE Accumulator(const Params& p, Shared& shared, int warp) : p(p), shared(shared), group(warp / 4), slab(warp % 4 * 16) {
+  DEVICE Accumulator(const Params& p, Shared& shared, int warp)
+      : p(p), shared(shared), group(warp / 4), slab(warp % 4 * 16) {
     if (group) values.advance();
   }
 
@@ -98,7 +99,8 @@ class Accumulator {
     release_weights();
   }
 
-  DEVICE void store_partial_row(const Tile& tile, int partial, int row, const RowState& state, const Output& o, int r) const {
+  DEVICE void store_partial_row(const Tile& tile, int partial, int row, const RowState& state, const Output& o,
+                                int r) const {
     if (!tile.has_output(p, row)) return;
     float* to = partial_row(p, partial, row);
     if (group == 0 && lane_column() == 0) *reinterpret_cast<RowState*>(to + V_TILE) = state;

@@ -30,7 +30,8 @@ DEVICE void load_chunks(char* to, const TensorMap& map, int column, Place at, Ba
     const int chunk = (block + rank_in_pair()) & 1;
     if (chunk < CHUNKS) multicast_box(to + chunk * CHUNK, map, column + 64 * chunk, at, full, read_once);
   } else {
-    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) load_box(to + chunk * CHUNK, map, column + 64 * chunk, at, full, read_once);
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk)
+      load_box(to + chunk * CHUNK, map, column + 64 * chunk, at, full, read_once);
   }
 }
 

@@ -12,7 +12,8 @@ class Source {
   const bool read_once = uniform(table.read_once);
 
  public:
-  DEVICE Source(const Params& p, Tile& tile, const TensorMap& map) : p(p), map(map), all(uniform(tile.blocks)), table(p, tile) {}
+  DEVICE Source(const Params& p, Tile& tile, const TensorMap& map)
+      : p(p), map(map), all(uniform(tile.blocks)), table(p, tile) {}
 
   // `part` is some `Pieces`. `report` is called after each block.
   template <class Part, class Buffers, class Report>
@@ -39,8 +40,10 @@ class Source {
         };
         if (is_elected()) {
           full.arrive_and_expect(Part::CHUNKS * CHUNK);
-          UNROLL for (int index = 0; index < USUAL_RUNS && (index == 0 || index < p.block_runs); ++index) load_run(index, places[index]);
-          if (PREFETCH && piece + 1 < Part::COUNT) prefetch_panel(map, part.column(piece + 1), places[0], blocks.position);
+          UNROLL for (int index = 0; index < USUAL_RUNS && (index == 0 || index < p.block_runs); ++index)
+            load_run(index, places[index]);
+          if (PREFETCH && piece + 1 < Part::COUNT)
+            prefetch_panel(map, part.column(piece + 1), places[0], blocks.position);
         }
         _Pragma("unroll 1") for (int index = USUAL_RUNS; index < p.block_runs; ++index) {
           const Place place = uniform(index < 32 ? own : later_place(blocks.position), index);
@@ -64,7 +67,8 @@ class Source {
     int pages[2] = {table.page_of(run_of(all.last - 1, 0)), table.page_of(run_of(all.last - 1, 1))};
     _Pragma("unroll 1") for (BlockIterator blocks(all); !blocks.done(); blocks.advance()) {
       u32 rows[2];
-      UNROLL for (int round = 0; round < 2; ++round) rows[round] = table.row_offset(pages[round], run_of(blocks.position, round), 0);
+      UNROLL for (int round = 0; round < 2; ++round)
+        rows[round] = table.row_offset(pages[round], run_of(blocks.position, round), 0);
       UNROLL for (int round = 0; round < 2; ++round) pages[round] = table.page_of(run_of(blocks.position - 1, round));
       _Pragma("unroll 1") for (int piece = 0; piece < Part::COUNT; ++piece) {
         Barrier& full = ring.claim();
