@@ -32,7 +32,7 @@ LEARNED_FAULTS = {  # likewise
 HOPPER_BACKWARD_FAULTS = {
     **{name: CUDA_FAULTS[name] for name in ("ignores_scale", "ignores_bottom_right", "does_not_wait")},
     "drops_the_lse_gradient": (r"\(delta - d_lse\[round\]\)", "delta"),
-    "loses_the_earlier_shares": (r"earlier = !has_earlier \?", "earlier = true ?"),
+    "loses_the_earlier_shares": (r"STAGED \? \*earlier : __ldcg\(earlier\)", "float4{}"),
     "leaves_unseen_rows_unwritten": (r"min\(rows\.count, BLOCK_M\)", "0"),
     "sees_keys_beyond_the_end": (r"key\(r\) < sequence\.keys \?", "true ?"),
 }

@@ -29,7 +29,7 @@ _LAYOUTS = (
 _BLOCK_N = 128
 # `eager` takes the registers that a mask, dropout or a change of the scores would need.
 _PLAIN_FEATURES = frozenset({"backward", "deterministic", "causal", "window", "packed", "padded"})
-_EAGER_LAYOUT = (64, "batched", 2, 1, 2, True, 128, True)
+_EAGER_LAYOUT: tuple[Value, ...] = (64, "batched", 2, 1, 2, True, 128, True)
 
 
 def preferred(problem: Problem) -> Iterator[dict[str, Value]]:

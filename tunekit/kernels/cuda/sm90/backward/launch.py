@@ -16,7 +16,7 @@ from tunekit.kernels.cuda.backward.work import (
 from tunekit.kernels.cuda.sm90.aligned_bias import launch_with_copy, needs_copy, suits_copy_engine
 from tunekit.kernels.cuda.sm90.common import ROW, rows_map
 from tunekit.kernels.family import Variant
-from tunekit.kernels.launch import Launch, Step, TensorMap
+from tunekit.kernels.launch import Argument, Launch, Step, TensorMap
 
 OWN_FIELDS = (*Extents._fields, *BackwardWork._fields, *Offsets._fields, "bias_has_map")
 _WARPGROUP = 128  # threads
@@ -39,7 +39,7 @@ def launch(variant: Variant, binary: Binary, call: Call) -> Launch:
     items = batches * call.kv_heads * work.parts * extents.key_tiles
     grid = (min(variant.target.sms * int(config["blocks_per_sm"]), items), 1, 1)
     threads = _WARPGROUP * (1 + block_n // 64 + bool(config["dq_group"]))
-    arguments = (*_tensor_maps(variant, call), struct)
+    arguments: list[Argument] = [*_tensor_maps(variant, call), struct]
     steps = parts.first_steps(variant, call, extents, struct)
     steps.append(Step("attention", grid, threads, binary.shared_bytes, arguments, early=True))
     if config["dq_sum"] == "unordered" and sums.of_dq:
