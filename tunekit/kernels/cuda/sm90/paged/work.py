@@ -16,7 +16,7 @@ _FEWEST_BOX_ROWS = 8
 _LARGEST_TEAM = 8
 _NARROW_TABLE = 512  # keys
 _LARGEST_SECTION = 8  # heads of K and V
-_CHUNK_BYTES = 2**24  # of the chunks' partial results
+_CHUNK_BYTES = 2**27  # of the chunks' partial results
 _FEWEST_WAVES, _MOST_WAVES = 3, 31  # of those. A lane of the scheduler looks after each wave's note
 _MOST_COPIED_BYTES = 2**36  # of a pool that cp.async reaches, with offsets of 32 bits
 
