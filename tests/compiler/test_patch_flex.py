@@ -104,18 +104,30 @@ def with_keywords(s, b, h, i, j):
     return s + torch.clamp(input=s, min=0) + (PLACES[i] == j[..., None]).sum()
 
 
+def by_type(s, b, h, i, j):
+    return s * 2 if isinstance(j, torch.Tensor) else s
+
+
+def by_type_in_a_helper(s, b, h, i, j):
+    def widened(x):
+        return x.float() if torch.is_tensor(x) else 0.0
+
+    return s + widened(j) / 8
+
+
+SERVED, LEFT_TO_TORCH = [in_place, unpacked], [with_whole_rows, with_keywords, by_type, by_type_in_a_helper]
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize(
-    ("score_mod", "calls"), [(in_place, 1), (unpacked, 1), (with_whole_rows, 0), (with_keywords, 0)]
-)
-def test_a_function_that_torch_takes_keeps_its_meaning(server, monkeypatch, score_mod, calls, compiled):
+@pytest.mark.parametrize("score_mod", [*SERVED, *LEFT_TO_TORCH])
+def test_a_function_that_torch_takes_keeps_its_meaning(server, monkeypatch, score_mod, compiled):
     monkeypatch.setitem(globals(), "PLACES", PLACES.to(server.device))
     attend = torch.compile(flex_attention, backend="eager", fullgraph=True) if compiled else flex_attention
     q, k, v = server.qkv(1, 1, 40, 64)
     with tunekit.patch():
         ours = attend(q, k, v, score_mod)
-    assert served() == calls
+    assert served() == (score_mod in SERVED)
     torch.testing.assert_close(ours, flex_attention(q, k, v, score_mod), atol=5e-3, rtol=5e-3)
 
 

@@ -5,6 +5,7 @@ kernels/functions/program.py has the format.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from tunekit.kernels.functions.learned import LEARNED
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, KINDS
 from tunekit.runtime.inputs.layout import without_expansion
 from tunekit.runtime.torch_private.autograd_functions import applied_any_since, functions_applied
+from tunekit.runtime.torch_private.type_checks import checks_types, type_checks_traced
 
 _INT_LIMIT = 2**31
 _LONGEST_ROW = 32  # each element adds its own steps
@@ -53,6 +55,7 @@ class Trace:
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
         self.gradients_were_off = False
+        self.type_was_checked = False  # a stand-in is no tensor, so the function may have taken another branch
         self.learns = False  # whether loads from the tensors that need gradients are marked
         self.arguments = [self.step("float" if name == "score" else "int", name) for name in ARGUMENTS]
 
@@ -60,13 +63,17 @@ class Trace:
         applied_before = functions_applied()
         try:
             if torch.compiler.is_dynamo_compiling():
+                checks_before = type_checks_traced()
                 with _ValuesFirst():
                     result = function(*arguments)
+                self.type_was_checked = type_checks_traced() != checks_before
             else:
                 result = function(*arguments)
         except _MISUSES as error:  # torch may know a meaning for it
             raised = "an error" if torch.compiler.is_dynamo_compiling() else repr(error)  # Dynamo has no such repr
             raise UntranslatableError(f"a function that raised {raised} when traced") from None
+        if self.type_was_checked:
+            raise UntranslatableError("a function that uses isinstance or is_tensor")
         self.step(kind, "cast", self.value(result).place)
         own_derivative = self.gradients_were_off or applied_any_since(applied_before, self.tensors)
         return Traced(
@@ -199,6 +206,15 @@ class StandIn:
 
     Each use that has no translation must raise by itself: where Python would raise, Dynamo gives up on the program.
     """
+
+    trace: Trace
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` reads this before it says no."""
+        if checks_types(sys._getframe(1).f_code):
+            self.trace.type_was_checked = True
+        return type(self)
 
     trace: Trace
 
