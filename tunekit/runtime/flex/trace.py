@@ -16,6 +16,7 @@ from tunekit.kernels.functions.learned import LEARNED
 from tunekit.kernels.functions.program import ARGUMENTS, ELEMENTS, KINDS
 from tunekit.runtime.inputs.layout import without_expansion
 from tunekit.runtime.torch_private.autograd_functions import applied_any_since, functions_applied
+from tunekit.runtime.torch_private.function_modes import under_mode
 from tunekit.runtime.torch_private.type_checks import checks_types, type_checks_traced
 
 _INT_LIMIT = 2**31
@@ -64,8 +65,7 @@ class Trace:
         try:
             if torch.compiler.is_dynamo_compiling():
                 checks_before = type_checks_traced()
-                with _ValuesFirst():
-                    result = function(*arguments)
+                result = under_mode(_ValuesFirst(), function, arguments)
                 self.type_was_checked = type_checks_traced() != checks_before
             else:
                 result = function(*arguments)
