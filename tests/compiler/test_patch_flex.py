@@ -1,10 +1,12 @@
 """torch's `flex_attention` gives under `patch()` what it gives without it."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tunekit
 from tests.support.programs import PROGRAMS, Batch, built
@@ -129,6 +131,29 @@ def test_a_function_that_torch_takes_keeps_its_meaning(server, monkeypatch, scor
         ours = attend(q, k, v, score_mod)
     assert served() == (score_mod in SERVED)
     torch.testing.assert_close(ours, flex_attention(q, k, v, score_mod), atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("compiled", ["the attention", "the checkpoint"])
+def test_a_selective_checkpoint_knows_the_kernel_as_torchs_operator(server, compiled, saves):
+    def policy(context, operator, *args, **kwargs):
+        wanted = saves and operator is torch.ops.higher_order.flex_attention
+        return CheckpointPolicy.MUST_SAVE if wanted else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def checkpointed(layer, *qkv):
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(layer, *qkv, by_distance, use_reentrant=False, context_fn=contexts)
+
+    compile_ = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    qkv = [x.requires_grad_() for x in server.qkv(1, 1, 20, 64)]
+    with tunekit.patch():
+        if compiled == "the attention":
+            out = checkpointed(compile_(in_a_layer), *qkv)
+        else:
+            out = compile_(checkpointed)(in_a_layer, *qkv)
+        ours = torch.autograd.grad(out.sum(), qkv)
+        assert served() == (2 if saves else 3)
+        torch.testing.assert_close(ours, torch.autograd.grad(in_a_layer(*qkv, by_distance).sum(), qkv))
 
 
 def test_a_compiled_call_is_the_originals_where_nothing_may_be_built(server, monkeypatch):
