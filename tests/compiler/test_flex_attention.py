@@ -194,6 +194,23 @@ def test_a_captured_scalar_to_the_right_of_an_operator_in_a_graph(server):
     check(server, server.qkv(1, 1, 20, 64), score_mod, attend=attend)
 
 
+def test_a_length_that_the_graph_leaves_open_on_either_side_of_an_operator(server):
+    def around(n):
+        def score_mod(s, b, h, i, j):
+            compared = (j == n - 1) * 4 + (j < n // 2) * 2 + (n - 3 <= j) + (n - 9 != j) - ((j > 4) & (n > 22)) * 2
+            return s + compared + (n - j) / n + 0.02 * n * s
+
+        return score_mod
+
+    def attend(q, k, v, _, *others):
+        return tunekit.flex_attention(q, k, v, around(k.shape[2]), *others)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="eager")
+    for length in (24, 20):
+        check(server, server.qkv(1, 1, length, 64), around(length), attend=compiled)
+
+
 @pytest.mark.parametrize(("count", "compiled"), [(6, False), (11, False), (11, True)])
 def test_many_captured_tensors(server, count, compiled):
     tables = server.tensors(*[(20 + n,) for n in range(count - 1)], dtype=torch.float32) + server.tensors((20,))

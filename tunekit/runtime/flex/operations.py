@@ -22,6 +22,7 @@ from tunekit.runtime.flex.trace import (
     kind_of,
     kind_of_dtype,
 )
+from tunekit.runtime.torch_private.open_numbers import compare_by_own_methods
 
 _OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "sqrt", "erf")
 
@@ -216,3 +217,4 @@ for _name in COMPARISONS:
 for _name in _BINARY_OPERATORS:
     setattr(Symbol, f"__r{_name}__", _reflected(_name))
     setattr(Symbol, f"__i{_name}__", _in_place(_name))
+compare_by_own_methods(StandIn)

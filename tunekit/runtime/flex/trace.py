@@ -109,9 +109,11 @@ class Trace:
         return self.load(operand, ())
 
     def number(self, number: Any, kind: str) -> "Symbol":
+        if isinstance(number, bool):
+            number = 1 if number else 0
         if kind == "int" and not -_INT_LIMIT <= number < _INT_LIMIT:
             raise UntranslatableError("a whole number beyond 32 bits")
-        self.numbers.append(int(number) if isinstance(number, bool) else number)
+        self.numbers.append(number)
         return self.step(kind, "number", len(self.numbers) - 1)
 
     def index(self, tensor: Tensor, indices: tuple[Any, ...]) -> "Symbol | PartlyIndexed":
@@ -160,7 +162,7 @@ class Trace:
         if name in COMPARISONS and isinstance(args[-1], PartlyIndexed):
             return ComparedRow([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
         result = self.operations[name](self, *args, **kwargs)
-        is_operand = isinstance(result, Symbol) and len(args) > 0 and result is args[0]
+        is_operand = len(args) > 0 and isinstance(args[0], Symbol) and result is args[0]
         return Symbol(self, result.place, result.kind) if is_operand else result  # `+=` must change only one of them
 
 
