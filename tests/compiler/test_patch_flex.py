@@ -93,6 +93,13 @@ def in_place(s, b, h, i, j):
     return s + also_near + whole / 4 + j / 16
 
 
+def with_numbers_first(s, b, h, i, j):
+    total, shown = 0, True
+    total += (3 < j) * 1.5 + (20 >= j) + (1 & j)  # noqa: SIM300
+    shown &= j != 9
+    return s + total * shown
+
+
 def unpacked(s, b, h, i, j):
     x, y = PLACES[j]
     return s + (x - y + sum(PLACES[i]) * y / 8) / 4
@@ -117,7 +124,8 @@ def by_type_in_a_helper(s, b, h, i, j):
     return s + widened(j) / 8
 
 
-SERVED, LEFT_TO_TORCH = [in_place, unpacked], [with_whole_rows, with_keywords, by_type, by_type_in_a_helper]
+SERVED = [in_place, with_numbers_first, unpacked]
+LEFT_TO_TORCH = [with_whole_rows, with_keywords, by_type, by_type_in_a_helper]
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

@@ -22,7 +22,7 @@ from tunekit.runtime.flex.trace import (
     kind_of,
     kind_of_dtype,
 )
-from tunekit.runtime.torch_private.open_numbers import compare_by_own_methods
+from tunekit.runtime.torch_private.number_operators import use_own_operators
 
 _OF_FLOATS = ("exp", "exp2", "log", "log2", "sin", "cos", "tanh", "sigmoid", "sqrt", "erf")
 
@@ -217,4 +217,4 @@ for _name in COMPARISONS:
 for _name in _BINARY_OPERATORS:
     setattr(Symbol, f"__r{_name}__", _reflected(_name))
     setattr(Symbol, f"__i{_name}__", _in_place(_name))
-compare_by_own_methods(StandIn)
+use_own_operators(StandIn, _BINARY_OPERATORS)

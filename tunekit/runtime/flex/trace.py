@@ -218,8 +218,6 @@ class StandIn:
             self.trace.type_was_checked = True
         return type(self)
 
-    trace: Trace
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
