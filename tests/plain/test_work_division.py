@@ -2,6 +2,7 @@ import pytest
 
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.forward.work import divide, pairs
+from tunekit.kernels.cuda.sm80.decode import work as decode
 from tunekit.kernels.cuda.sm90.forward.layout import REGISTERS
 from tunekit.kernels.cuda.sm90.paged.work import may_split, whole_tiles
 from tunekit.kernels.target import for_arch
@@ -63,3 +64,12 @@ def test_a_paged_decode_has_no_merge_where_its_table_is_too_narrow_to_gain_by_on
     problem = Problem.of(batch=batch, heads=32, kv_heads=8, seq=1, kv_seq=width, dim=128, page=16)
     call = Call.typical(problem)
     assert may_split(problem.spec, call, CONFIG, whole_tiles(call, CONFIG, 132), 132) == splits
+
+
+@pytest.mark.parametrize(("batch", "packs"), [(33, 1), (34, 2), (67, 4), (500, 4)])
+def test_a_decode_bundles_heads_until_no_sm_has_two_bundles(batch, packs):
+    problem = Problem.of(batch=batch, heads=16, kv_heads=4, seq=1, kv_seq=32768, dim=64, page=16)
+    call = Call.typical(problem)
+    division = decode.division_of(problem.spec, call, {"warps": 8, "block_n": 32}, decode.whole_tiles(call), 132)
+    assert division.bundle_packs == packs
+    assert (division.cut_cost == division.start_cost) == (batch * division.bundles > 132)

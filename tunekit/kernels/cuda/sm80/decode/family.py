@@ -8,7 +8,7 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.cuda.common.params import declarations, params
 from tunekit.kernels.cuda.forward import parts
 from tunekit.kernels.cuda.forward.work import Work
-from tunekit.kernels.cuda.sm80.decode.work import BLOCK_M, DecodeWork, division_of, whole_tiles
+from tunekit.kernels.cuda.sm80.decode.work import BLOCK_M, DecodeWork, bundle_packs, division_of, whole_tiles
 from tunekit.kernels.family import API_VERSION, SWITCH, Config, Family, Knob, Variant
 from tunekit.kernels.launch import Launch, Step
 from tunekit.kernels.target import Target
@@ -75,10 +75,12 @@ class CudaSm80Decode(Family):
         p, sms = load.problem, load.target.sms
         work, warps, block_n = whole_tiles(load.call), int(config["warps"]), int(config["block_n"])
         row_tiles, blocks, _ = load.cut(BLOCK_M >> work.pack_shift, block_n)
-        all_steps = row_tiles * work.packs * ceil_div(int(blocks), warps)
-        items = min(sms, all_steps)
-        steps = all_steps / items
-        return Tiling(items, steps, steps, BLOCK_M, warps * block_n, p.dim + p.v_dim)
+        packs = bundle_packs(p.spec, load.call, work, warps, sms)
+        bundles = row_tiles * work.packs / packs
+        all_steps = bundles * ceil_div(int(blocks), warps // packs)
+        pieces = min(sms, all_steps) if bundles <= sms else bundles + sms
+        steps = all_steps / pieces
+        return Tiling(pieces, steps, steps, BLOCK_M, warps * block_n, p.dim + p.v_dim)
 
     def kind_of_tile(self, config: Config) -> tuple[object, ...]:
         return config["warps"], config["block_n"]

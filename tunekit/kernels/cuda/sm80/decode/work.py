@@ -36,12 +36,12 @@ def whole_tiles(call: Call) -> Work:
 
 
 def bundle_packs(spec: Spec, call: Call, work: Work, warps: int, sms: int) -> int:
-    """As many as leave most SMs a bundle, and at least those whose rows share lines of L2."""
+    """The fewest that leave no SM two bundles, which it would take in turn. At least those that share lines of L2."""
     common = math.gcd(warps, work.packs)
     head_bytes = math.gcd(call.k_strides[1], call.v_strides[1]) * spec.k_bytes
     sharing = math.gcd(common, _LINE_BYTES // math.gcd(_LINE_BYTES, head_bytes))
-    sizes = (size for size in range(common, sharing, -sharing) if common % size == 0)
-    return next((size for size in sizes if 4 * work.items >= 3 * sms * size), sharing)
+    sizes = (size for size in range(sharing, common, sharing) if common % size == 0)
+    return next((size for size in sizes if work.items <= sms * size), common)
 
 
 def division_of(spec: Spec, call: Call, config: Config, work: Work, sms: int) -> DecodeWork:
@@ -49,6 +49,8 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, sms: int) ->
     packs = bundle_packs(spec, call, work, warps, sms)
     cost_shift = max(0, (work.items * ceil_div(call.kv_seq, block_n)).bit_length() - 30)
     block_bytes = packs * block_n * (spec.dim + spec.v_dim) * spec.k_bytes << cost_shift
+    # A stretch is no shorter than a cut costs, which would leave SMs idle while many short bundles wait.
+    cut_bytes = _CUT_BYTES if work.items <= sms * packs else _START_BYTES
     return DecodeWork(
         *page_divisor(call.page_size),
         bundle_packs=packs,
@@ -56,6 +58,6 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, sms: int) ->
         turns=warps // packs,
         cost_shift=cost_shift,
         start_cost=ceil_div(_START_BYTES, block_bytes),
-        cut_cost=ceil_div(_CUT_BYTES, block_bytes),
+        cut_cost=ceil_div(cut_bytes, block_bytes),
         fold_cost=16 * _FOLD_BYTES * packs * work.tile_rows * spec.v_dim // block_bytes,
     )
