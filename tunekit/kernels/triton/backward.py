@@ -129,8 +129,9 @@ class TritonBackwardFamily(Family):
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         d, v = _widths(spec)
-        compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "stages", "separate_loops")
+        compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "separate_loops")
         return {
+            "stages": common.stages(spec, config),
             **common.problem_constants(spec, target, _own_fields(spec)),
             **(mask_gradient.constants(spec) if spec.mask_gradient else {}),
             **(learned.constants(spec) if learned_loads(spec.score_mod) else {}),

@@ -47,6 +47,13 @@ def interpreter_redundancies(config: Config, default: Config) -> Iterator[str]:
         yield "small tiles are slow in the interpreter"
 
 
+def stages(spec: Spec, config: Config) -> int:
+    """Triton's pipeliner fails on a load whose address depends on a matmul, so such a score_mod gets no pipeline."""
+    steps = program_of(spec.score_mod) if spec.score_mod else ()
+    loads_by_score = any(step.operation in ELEMENTS and "score" in step.arguments for step in steps)
+    return 1 if loads_by_score else int(config["stages"])
+
+
 def staged_bytes(spec: Spec) -> int:
     """What a score takes in each stage of shared memory: its bias, or what the functions load for it."""
     steps = [step for digest in (spec.score_mod, spec.mask_mod) if digest for step in program_of(digest)]

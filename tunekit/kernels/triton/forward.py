@@ -185,7 +185,7 @@ class TritonFamily(Family):
             "split_keys": bool(config["split_keys"]),
             "merge_rows": max(1, 256 // tiles.v) if target.capability else 64,
             "warps": config["warps"],
-            "stages": config["stages"],
+            "stages": common.stages(spec, config),
         }
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
