@@ -16,7 +16,8 @@ from tunekit.tuning.check.rows import Index, Rows
 from tunekit.tuning.workers.outcomes import Measure
 
 SAMPLED_SCORES = 2**25  # a few milliseconds of float64 on an H100
-_LSE_RELATIVE = 8 * torch.finfo(torch.float32).eps  # a few fp32 roundings, as from working in base 2
+_LSE_ROUNDINGS = 8  # in fp32, as from working in base 2
+_MATMUL_STEP = 16  # columns, after each of which the tensor cores truncate a score: wide heads have more roundings
 _TANH_RELATIVE = 2.0**-16  # of the GPU's tanh instruction, which a softcap passes on to the scores
 _FLUSHED = 2.0**-120  # a GPU flushes fp32 factors below 2**-126 to zero, and bf16 reaches further
 _LEAST_ROWS, _EDGE_ROWS = 64, 4
@@ -94,7 +95,10 @@ class Expected(Expectation):
         self._formula, self._rows = formula, rows or formula.every_row()
         exact, ideal = formula.evaluate(self._rows), formula.evaluate(self._rows, ideal=True)
         allowed = 2 * largest((ideal.out - exact.out).abs()) + _one_rounding(exact.out, formula.dtype)
-        relative = _LSE_RELATIVE + (_TANH_RELATIVE if formula.settings.softcap else 0)
+        steps = formula.operands.q.shape[-1] / _MATMUL_STEP
+        relative = max(_LSE_ROUNDINGS, steps) * torch.finfo(torch.float32).eps + (
+            _TANH_RELATIVE if formula.settings.softcap else 0
+        )
         slack = relative * exact.lse.abs().nan_to_num(0, 0, 0)
         lse_allowed = 2 * largest((ideal.lse - exact.lse).abs() - slack) + torch.finfo(formula.dtype).eps / 2 + slack
         self.wanted = [
