@@ -33,14 +33,14 @@ def invariant_flags(tmp_path, call):
 @pytest.mark.parametrize(
     ("variable", "asked", "expected"), [("1", None, True), ("0", None, False), ("1", False, False), ("", True, True)]
 )
-def test_none_follows_the_environment(kernel_server, tmp_path, monkeypatch, variable, asked, expected):
+def test_none_follows_the_environment(invariant_server, tmp_path, monkeypatch, variable, asked, expected):
     monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", variable)
-    q, k, v = kernel_server.qkv(1, 1, 8, 16)
+    q, k, v = invariant_server.qkv(1, 1, 8, 16)
     assert invariant_flags(tmp_path, lambda: tunekit.attention(q, k, v, batch_invariant=asked)) == {expected}
 
 
-def test_the_variable_also_holds_for_calls_that_were_made_before(kernel_server, monkeypatch):
-    q, k, v = kernel_server.qkv(1, 1, 140, 16)
+def test_the_variable_also_holds_for_calls_that_were_made_before(invariant_server, monkeypatch):
+    q, k, v = invariant_server.qkv(1, 1, 140, 16)
     tunekit.attention(q, k, v)
     monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "1")
     for rows in (140, 139):
@@ -48,15 +48,15 @@ def test_the_variable_also_holds_for_calls_that_were_made_before(kernel_server, 
         assert torch.equal(tunekit.attention(*inputs), tunekit.attention(*inputs, batch_invariant=True))
 
 
-def test_a_misspelt_variable_is_no_silent_no(kernel_server, monkeypatch):
+def test_a_misspelt_variable_is_no_silent_no(invariant_server, monkeypatch):
     monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "ture")
     with pytest.raises(tunekit.TunekitError, match="TUNEKIT_BATCH_INVARIANT must be 1 or 0"):
-        tunekit.attention(*kernel_server.qkv(1, 1, 8, 16))
+        tunekit.attention(*invariant_server.qkv(1, 1, 8, 16))
 
 
 @pytest.mark.parametrize(("num_splits", "expected"), [(1, True), (0, False), (4, False)])
-def test_one_split_asks_flash_attn_for_it(kernel_server, tmp_path, num_splits, expected):
-    q, k, v = kernel_server.tensors((2, 1, 2, 16), (2, 9, 1, 16), (2, 9, 1, 16))
+def test_one_split_asks_flash_attn_for_it(invariant_server, tmp_path, num_splits, expected):
+    q, k, v = invariant_server.tensors((2, 1, 2, 16), (2, 9, 1, 16), (2, 9, 1, 16))
     assert invariant_flags(tmp_path, lambda: flash_attn_with_kvcache(q, k, v, num_splits=num_splits)) == {expected}
 
 
@@ -70,8 +70,8 @@ def test_one_split_asks_flash_attn_for_it(kernel_server, tmp_path, num_splits, e
     ],
     ids=["mask", "dropout", "fp32", "wide"],
 )
-def test_it_raises_where_pytorch_would_serve(kernel_server, change, cause):
-    q, k, v = kernel_server.qkv(1, 1, 8, 16)
+def test_it_raises_where_pytorch_would_serve(invariant_server, change, cause):
+    q, k, v = invariant_server.qkv(1, 1, 8, 16)
     arguments = {"query": q, "key": k, "value": v, "batch_invariant": True} | change(q)
     with pytest.raises(tunekit.TunekitError, match=f"{REFUSAL}.*{cause}"):
         tunekit.attention(**arguments)
@@ -80,12 +80,12 @@ def test_it_raises_where_pytorch_would_serve(kernel_server, change, cause):
         torch.compile(tunekit.attention, backend="eager", fullgraph=True)(**arguments)
 
 
-def test_an_empty_batch_has_no_bits_to_keep(kernel_server):
-    assert tunekit.attention(*kernel_server.qkv(0, 1, 8, 16), batch_invariant=True).shape == (0, 1, 8, 16)
+def test_an_empty_batch_has_no_bits_to_keep(invariant_server):
+    assert tunekit.attention(*invariant_server.qkv(0, 1, 8, 16), batch_invariant=True).shape == (0, 1, 8, 16)
 
 
-def test_a_compiled_graph_has_the_bits_of_an_eager_call_and_trains(kernel_server, monkeypatch):
-    q, k, v = kernel_server.qkv(1, 1, 140, 16)
+def test_a_compiled_graph_has_the_bits_of_an_eager_call_and_trains(invariant_server, monkeypatch):
+    q, k, v = invariant_server.qkv(1, 1, 140, 16)
     expected = tunekit.attention(q, k, v, batch_invariant=True)
     torch.compiler.reset()
     compiled = torch.compile(tunekit.attention, backend="aot_eager", fullgraph=True)
@@ -94,22 +94,22 @@ def test_a_compiled_graph_has_the_bits_of_an_eager_call_and_trains(kernel_server
     out = compiled(q, k, v)
     out.sum().backward()
     assert torch.equal(out, expected) and q.grad.isfinite().all()
-    kernel_server.assert_served()
+    invariant_server.assert_served()
 
 
 @pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE], ids=str)
-def test_selective_checkpointing_keeps_the_bits_and_the_gradients(kernel_server, policy):
-    q, k, v = kernel_server.qkv(1, 1, 70, 16)
+def test_selective_checkpointing_keeps_the_bits_and_the_gradients(invariant_server, policy):
+    q, k, v = invariant_server.qkv(1, 1, 70, 16)
     attend = partial(tunekit.attention, batch_invariant=True, deterministic=True)
     contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
     outs = attend(q.requires_grad_(), k, v), checkpoint(attend, q, k, v, use_reentrant=False, context_fn=contexts)
     assert torch.equal(*outs)
     assert torch.equal(*(torch.autograd.grad(out.sum(), q)[0] for out in outs))
-    kernel_server.assert_served()
+    invariant_server.assert_served()
 
 
-def test_the_patch_keeps_the_promise_or_raises(kernel_server, monkeypatch):
-    q, k, v = kernel_server.qkv(1, 1, 140, 16)
+def test_the_patch_keeps_the_promise_or_raises(invariant_server, monkeypatch):
+    q, k, v = invariant_server.qkv(1, 1, 140, 16)
     expected = tunekit.attention(q, k, v, batch_invariant=True)
     monkeypatch.setenv("TUNEKIT_BATCH_INVARIANT", "1")
     with tunekit.patch_sdpa():
@@ -132,9 +132,9 @@ def test_a_card_offers_one_arithmetic_for_all_ways_of_batching(arch, language, t
         assert all(variant.family.language == language and variant.spec.batch_invariant for variant in variants)
 
 
-def test_a_training_row_warms_up_an_invariant_forward_pass_and_a_plain_backward_one(kernel_server, tmp_path):
+def test_a_training_row_warms_up_an_invariant_forward_pass_and_a_plain_backward_one(invariant_server, tmp_path):
     (tmp_path / "shapes.csv").write_text("seq,dim,backward,batch_invariant\n64,16,1,1\n")
-    (explanation,) = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
+    (explanation,) = tunekit.warmup(tmp_path / "shapes.csv", device=invariant_server.device)
     assert explanation.backend == "tunekit"
     (shape,) = read_shapes(tmp_path / "shapes.csv")
     assert [(each.backward, each.batch_invariant) for each in passes(shape.problem)] == [(True, False), (False, True)]
@@ -151,24 +151,24 @@ def test_the_knobs_that_are_fixed_leave_a_config_for_any_heads(arch):
         assert family.why_not(problem.spec, family.default(problem, target), target) is None, problem
 
 
-def test_a_shared_prefix_changes_no_kernel(kernel_server):
-    q, k, v = kernel_server.tensors((40, 1, 2, 16), (4, 512, 1, 16), (4, 512, 1, 16))
+def test_a_shared_prefix_changes_no_kernel(invariant_server):
+    q, k, v = invariant_server.tensors((40, 1, 2, 16), (4, 512, 1, 16), (4, 512, 1, 16))
     table = torch.arange(4, dtype=torch.int32, device=q.device).repeat(40, 1)
     arguments = q, k, v, table, torch.full_like(table[:, 0], 2000)
     plain, hinted = (tunekit.explain(*arguments, shared_prefix=keys, batch_invariant=True) for keys in (0, 1536))
     assert plain == hinted
 
 
-def test_explain_names_the_kernel_that_serves_under_a_dispatch_mode(kernel_server):
-    qkv = kernel_server.qkv(1, 2, 8, 64)
+def test_explain_names_the_kernel_that_serves_under_a_dispatch_mode(invariant_server):
+    qkv = invariant_server.qkv(1, 2, 8, 64)
     plain = tunekit.explain(*qkv, batch_invariant=True)
     with FlopCounterMode(display=False):
         assert tunekit.explain(*qkv, batch_invariant=True) == plain
         assert tunekit.explain(*qkv).backend == "torch"
 
 
-def test_a_call_on_fake_tensors_is_traced_as_the_operator(kernel_server):
-    qkv, attend = kernel_server.qkv(1, 2, 8, 64), partial(tunekit.attention, batch_invariant=True)
+def test_a_call_on_fake_tensors_is_traced_as_the_operator(invariant_server):
+    qkv, attend = invariant_server.qkv(1, 2, 8, 64), partial(tunekit.attention, batch_invariant=True)
     with FakeTensorMode() as mode:
         fakes = list(map(mode.from_tensor, qkv))
         assert attend(*fakes).shape == qkv[0].shape

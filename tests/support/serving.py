@@ -96,6 +96,12 @@ def kernel_server(request, monkeypatch):
     yield from serving(*request.param, monkeypatch)
 
 
+@pytest.fixture(params=servers(("cpu", "triton"), ("cuda", "cuda_sm90")))
+def invariant_server(request, monkeypatch):
+    """The families that a card's batch-invariant calls go to, whatever the table holds."""
+    yield from serving(*request.param, monkeypatch)
+
+
 def assert_attention(result, q, k, v, attn_mask=None, *, is_causal=False, scale=None, align="top_left", **extra):
     """Judge the result of `attention` on four-axis tensors with these arguments."""
     window = extra.pop("window_size", None)

@@ -14,10 +14,12 @@ LOOKING_BACK = {"causal": True, "align": "bottom_right"}
 
 def check_each_group(kernel, flags):
     has_tma_store = "sm90" in kernel.family.name
+    always_packs_and_splits = kernel.family.name == "cuda_sm80_decode"
     for (heads, kv_heads), seq, split_keys in itertools.product(HEADS, (1, 3, 70), (0, 2)):
         inputs = kernel.inputs(batch=3, heads=heads, kv_heads=kv_heads, seq=seq, kv_seq=900, **flags)
         store = {"tma_store": not split_keys} if has_tma_store else {}
-        kernel.check(*inputs, pack_heads=True, split_keys=split_keys, **store)
+        knobs = {"pack_heads": True, "split_keys": split_keys, **store}
+        kernel.check(*inputs, **{} if always_packs_and_splits else knobs)
 
 
 @pytest.mark.parametrize(
