@@ -1,7 +1,7 @@
 """Standing in front of another library's custom operator, which need not have been defined yet."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ Interceptor = Callable[[Original, dict[str, Any]], Any]  # also takes all the op
 
 _core: Any = torch._C
 # It comes after autograd, tracers, modes and subclasses, and just before the operator's own kernels, which stay.
-_KEY = "BackendSelect"
+_KEY = _core.DispatchKey.BackendSelect
 _libraries: list[object] = []
 
 
@@ -22,17 +22,19 @@ def intercept(name: str, interceptor: Interceptor) -> None:
     namespace, operator_name = name.split("::")
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        operator = getattr(getattr(torch.ops, namespace), operator_name).default
-        original = partial(operator.redispatch, keys.remove(getattr(_core.DispatchKey, _KEY)), *args, **kwargs)
-        defaults = _defaults(operator)
-        return interceptor(original, defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+        operator, defaults = _defined(namespace, operator_name)
+        named = defaults.copy()
+        named.update(zip(defaults, args, strict=False), **kwargs)
+        return interceptor(lambda: operator.redispatch(keys.remove(_KEY), *args, **kwargs), named)
 
     hide_from_dynamo(kernel)
     library = _core._dispatch_library("IMPL", namespace, "")
-    library.impl(operator_name, _KEY, kernel, True)
+    library.impl(operator_name, _KEY.name, kernel, True)
     _libraries.append(library)
 
 
 @cache
-def _defaults(operator: Any) -> dict[str, Any]:
-    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+def _defined(namespace: str, name: str) -> tuple[Any, dict[str, Any]]:
+    """The operator, and the default of each of its arguments."""
+    operator = getattr(getattr(torch.ops, namespace), name).default
+    return operator, {argument.name: argument.default_value for argument in operator._schema.arguments}
