@@ -19,6 +19,7 @@ from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.planning import plan_for
 from tunekit.runtime.policy import chooser_for, current_policy, keep_route
 from tunekit.runtime.schema import flattened, schema, unflattened
+from tunekit.runtime.torch_private.custom_operators import shorten_calls_without_gradients
 
 
 def serve_backward(operands: Operands, settings: Settings, *, or_by_operator: bool = False) -> tuple[Tensor, ...]:
@@ -93,3 +94,4 @@ def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
 
 
 backward_op.register_autograd(_refuse_second_derivative)
+shorten_calls_without_gradients(backward_op)

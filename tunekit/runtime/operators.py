@@ -12,6 +12,7 @@ from tunekit.runtime.inputs.layout import with_strides
 from tunekit.runtime.inputs.operands import Operands, out_dtype, strides_like
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.schema import schema, unflattened
+from tunekit.runtime.torch_private.custom_operators import shorten_calls_without_gradients
 from tunekit.runtime.torch_private.selective_checkpoints import save_like_flex_attention
 
 
@@ -43,4 +44,5 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
 
 
 attention_op.register_autograd(_differentiate, setup_context=_save)
+shorten_calls_without_gradients(attention_op)
 save_like_flex_attention(attention_op, lambda arguments: unflattened(arguments)[1].kernels_only)

@@ -1,10 +1,11 @@
-"""Standing in front of another library's custom operator, which need not have been defined yet."""
+"""Standing in front of a custom operator's kernels."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
+from torch._library.autograd import make_autograd_impl
 
 from tunekit.runtime.torch_private.sdpa_operator import hide_from_dynamo
 
@@ -14,11 +15,12 @@ Interceptor = Callable[[Original, dict[str, Any]], Any]  # also takes all the op
 _core: Any = torch._C
 # It comes after autograd, tracers, modes and subclasses, and just before the operator's own kernels, which stay.
 _KEY = _core.DispatchKey.BackendSelect
+_BACKENDS = (_core.DispatchKey.CPU, _core.DispatchKey.CUDA)
 _libraries: list[object] = []
 
 
 def intercept(name: str, interceptor: Interceptor) -> None:
-    """For the life of the process. The name is "namespace::operator"."""
+    """For the life of the process. The name is "namespace::operator", which need not have been defined yet."""
     namespace, operator_name = name.split("::")
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,6 +33,26 @@ def intercept(name: str, interceptor: Interceptor) -> None:
     library = _core._dispatch_library("IMPL", namespace, "")
     library.impl(operator_name, _KEY.name, kernel, True)
     _libraries.append(library)
+
+
+def shorten_calls_without_gradients(definition: Any) -> None:
+    """For a `custom_op` of ours. These are the calls that a compiled graph makes, in both of its passes.
+
+    torch's autograd kernel would send them through the dispatcher again, which converts every argument twice more.
+    """
+    function = definition._init_fn
+    by_torch = make_autograd_impl(definition._opoverload, definition)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        next_key = (keys & _core._after_autograd_keyset).highestPriorityTypeId()
+        if torch.is_grad_enabled() or next_key not in _BACKENDS:  # such as a tracer's, a mode's or a subclass's
+            return by_torch(keys, *args)
+        with _core._AutoDispatchBelowAutograd():
+            return function(*args)
+
+    hide_from_dynamo(kernel)
+    for backend in _BACKENDS:
+        definition._lib.impl(definition._name, kernel, f"Autograd{backend.name}", with_keyset=True)
 
 
 @cache
