@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tunekit.kernels.tensors import CAPTURED
-from tunekit.runtime.flex.operations import OPERATIONS
+from tunekit.runtime.flex.operations import operation_named
 from tunekit.runtime.flex.trace import Home, Trace, Traced, UntranslatableError
 
 Function = Callable[..., Any]
@@ -31,13 +31,13 @@ def traced_functions(
 
 
 def trace_score_mod(function: Function, device: torch.device | None, homes: Sequence[Home] = ()) -> Traced:
-    trace = Trace(device, OPERATIONS, homes)
+    trace = Trace(device, operation_named, homes)
     trace.learns = torch.is_grad_enabled()
     return trace.through(function, trace.arguments, "float")
 
 
 def trace_mask_mod(function: Function, device: torch.device | None, homes: Sequence[Home] = ()) -> Traced:
-    trace = Trace(device, OPERATIONS, homes)
+    trace = Trace(device, operation_named, homes)
     return trace.through(function, trace.arguments[1:], "bool")
 
 

@@ -180,6 +180,13 @@ OPERATIONS |= {f"r{name}": _swapped(OPERATIONS[name]) for name in _NOT_COMMUTING
 _BINARY_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 
 
+def operation_named(name: str) -> Callable[..., Any]:
+    """Were a trace handed the whole table, a compiled call would check every entry each time it runs."""
+    if name not in OPERATIONS:
+        raise UntranslatableError(name)
+    return OPERATIONS[name]
+
+
 def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.trace.call(name, self, *args, **kwargs)
 

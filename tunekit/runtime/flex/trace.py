@@ -6,7 +6,7 @@ kernels/functions/program.py has the format.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,10 +47,10 @@ class Home(NamedTuple):
 
 class Trace:
     def __init__(
-        self, device: torch.device | None, operations: Mapping[str, Callable[..., Any]], homes: Sequence[Home] = ()
+        self, device: torch.device | None, operation_named: Callable[[str], Any], homes: Sequence[Home] = ()
     ) -> None:
         """`homes` are those of all the tensors or of none, in the order in which the function first reads them."""
-        self.device, self.operations, self.homes = device, operations, homes
+        self.device, self.operation_named, self.homes = device, operation_named, homes
         self.moved: list[Tensor] = []
         self.lines: list[str] = []
         self.numbers: list[Any] = []
@@ -151,17 +151,16 @@ class Trace:
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """The torch function, method or operator of this name."""
-        if name not in self.operations:
-            raise UntranslatableError(name)
-        if torch.compiler.is_dynamo_compiling() and not _takes(self.operations[name], len(args), tuple(kwargs)):
+        operation = self.operation_named(name)
+        if torch.compiler.is_dynamo_compiling() and not _takes(operation, len(args), tuple(kwargs)):
             raise UntranslatableError(f"{name} with these arguments")
         if not torch.is_grad_enabled():
             self.gradients_were_off = True
         if name in COMPARISONS and isinstance(args[0], PartlyIndexed):
-            return ComparedRow([self.operations[name](self, element, *args[1:]) for element in args[0].elements()])
+            return ComparedRow([operation(self, element, *args[1:]) for element in args[0].elements()])
         if name in COMPARISONS and isinstance(args[-1], PartlyIndexed):
-            return ComparedRow([self.operations[name](self, *args[:-1], element) for element in args[-1].elements()])
-        result = self.operations[name](self, *args, **kwargs)
+            return ComparedRow([operation(self, *args[:-1], element) for element in args[-1].elements()])
+        result = operation(self, *args, **kwargs)
         is_operand = len(args) > 0 and isinstance(args[0], Symbol) and result is args[0]
         return Symbol(self, result.place, result.kind) if is_operand else result  # `+=` must change only one of them
 
