@@ -35,8 +35,10 @@ def flattened(operands: Operands, settings: Settings) -> tuple[Any, ...]:
 
 def unflattened(arguments: Sequence[Any]) -> tuple[Operands, Settings]:
     count = len(Operands._fields)
-    settings = Settings._make(tuple(value) if isinstance(value, list) else value for value in arguments[count:])
-    return Operands._make(arguments[:count]), settings._replace(table=table_named(settings.table))
+    settings = Settings._make([tuple(value) if isinstance(value, list) else value for value in arguments[count:]])
+    if settings.table is not None:
+        settings = settings._replace(table=table_named(settings.table))
+    return Operands._make(arguments[:count]), settings
 
 
 def table_name(table: TableSource | None) -> str | None:
