@@ -116,6 +116,8 @@ def compare(device, program, way, purpose):
         setattr(model, entry, torch.compile(getattr(model, entry), backend=way))
     with tunekit.patch():  # first, so that the graphs are traced under it
         patched = run(program, model, steps, training, autocast)
+    if device == "cuda":
+        torch.cuda.synchronize()  # a fault of our kernels must not pass for one of cuDNN's below
     counts = tunekit.stats(reset=True)
     if not all(isinstance(outcome, Outcome) for outcome in patched):
         torch.compiler.reset()
