@@ -106,7 +106,9 @@ def divide(spec: Spec, call: Call, config: Config, target: Target) -> BackwardWo
     slots = target.sms * int(config["blocks_per_sm"])
     division = division_of(counts, config, slots)
     section = section_of(spec, counts, division, config, slots)
-    return BackwardWork(*division, counts.keeps_shares_apart(division, slots), section)
+    has_many_spare_rows = call.kv_rows > 2 * call.batch * call.kv_seq  # packed, and each would get room for all shares
+    shares_apart = counts.keeps_shares_apart(division, slots) and not has_many_spare_rows
+    return BackwardWork(*division, shares_apart, section)
 
 
 def extents_of(spec: Spec, call: Call, block_m: int, block_n: int) -> Extents:

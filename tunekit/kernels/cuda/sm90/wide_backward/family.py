@@ -18,6 +18,7 @@ from tunekit.problem import Problem, Spec
 
 MAX_DIM = 512
 _NARROW_DIM, _NARROW_DIMS = 256, 320  # the most columns of one head, and of dK and dV, that suit the registers
+_MOST_PANELS_FOR_EACH_IN_USE = 48  # beyond this, Triton's kernel should be faster
 _THREADS = 384
 _STAGE_BYTES, _STAGING_BYTES = 6 * 64 * ROW, 8 * 16 * ROW
 _POSTED_STATISTICS, _RECORD_BYTES = 6, 1024
@@ -50,6 +51,13 @@ class CudaSm90WideBackward(Family):
             yield "it rounds the factors of dS, which this score_mod needs in fp32"
         yield from parts.unsupported(spec)
 
+    def suits(self, problem: Problem) -> bool:
+        """Its planner visits every panel up to the longest lengths, and an empty one is not free."""
+        has_narrower_rival = max(problem.dim, problem.v_dim) <= _NARROW_DIM
+        if has_narrower_rival:
+            return _most_panels_for_each_in_use(problem) == 1 and problem.mask != "blocks"
+        return _most_panels_for_each_in_use(problem) <= _MOST_PANELS_FOR_EACH_IN_USE
+
     def violations(self, spec: Spec, config: Config, target: Target) -> Iterator[str]:
         return iter(())
 
@@ -79,6 +87,14 @@ class CudaSm90WideBackward(Family):
         main = Step("attention", grid, _THREADS, binary.shared_bytes, [*_tensor_maps(spec, call), struct], early=True)
         steps = [*parts.first_steps(variant, call, extents, struct), main, *parts.last_steps(spec, call, struct)]
         return Launch(steps, space.bytes)
+
+
+def _most_panels_for_each_in_use(problem: Problem) -> int:
+    """As far as the host can tell: a window leaves a band, and all sequences of a ragged batch but one may be short."""
+    sequences = problem.batch if problem.ragged else 1
+    if problem.window_left is None:
+        return sequences
+    return sequences * ceil_div(problem.kv_seq, problem.window_left + 2 * BLOCK)
 
 
 def _tensor_maps(spec: Spec, call: Call) -> list[TensorMap]:
