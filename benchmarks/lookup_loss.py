@@ -31,12 +31,12 @@ from tunekit.kernels.target import Target, for_arch, target_at
 from tunekit.problem import Problem
 from tunekit.select.choice import Chooser
 from tunekit.select.forms import passes, simplified
+from tunekit.select.untuned import sdpa_serves
 from tunekit.shapes import Shape
 from tunekit.table import TORCH, Entry, load_table
 from tunekit.table.gpus import device_count
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.measure.draws import draw_shapes
-from tunekit.tuning.search.final import sdpa_serves
 from tunekit.tuning.search.settings import SearchSettings
 from tunekit.tuning.search.tuner import Assignment, Event, Started, Tuner
 from tunekit.tuning.store.records import Final

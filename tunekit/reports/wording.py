@@ -5,8 +5,8 @@ from dataclasses import replace
 from tunekit.kernels.family import Config
 from tunekit.kernels.target import INTERPRETER, known_target
 from tunekit.problem import FIELDS, Problem
+from tunekit.select.untuned import sdpa_serves
 from tunekit.table import TORCH
-from tunekit.tuning.search.final import sdpa_serves
 
 _SIZES = ("batch", "heads", "kv_heads", "seq", "kv_seq", "dim", "v_dim", "dtype", "backward", "requests")
 _ROLES = {"incumbent": "previous winner", "default": "default config"}

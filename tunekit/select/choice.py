@@ -18,10 +18,10 @@ from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.problem import FIELDS, Problem
 from tunekit.select.ahead import kind_of, likely_problems
 from tunekit.select.bundled import BundledBinaries
-from tunekit.select.forms import pytorch_fuses, reach, sharing_pays, simplified
+from tunekit.select.forms import reach, sharing_pays, simplified
 from tunekit.select.prediction import Pick
 from tunekit.select.ranking import Lengths, Ranking
-from tunekit.select.untuned import flash_takes_backward
+from tunekit.select.untuned import sdpa_serves
 from tunekit.select.variants import MAX_CONFIGS
 from tunekit.table import SHIPPED_NAME, Table
 from tunekit.table.distance import TILE
@@ -100,7 +100,7 @@ class Chooser:
     def _ranked(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         plain = simplified(problem)
         forms = [plain] if plain is problem else [plain, problem]
-        fused = pytorch_fuses(plain, lse) or (not lse and flash_takes_backward(plain, target))
+        fused = sdpa_serves(plain, target, lse)
         picks = self._ranking.picks(forms, fused, target, self._lengths(problem, problem.seq, problem.kv_seq))
         if problem.batch_invariant:
             family = invariant_family(problem.spec, target)

@@ -5,6 +5,7 @@ The bounds come from a Hopper card that posed as sm_80 and sm_86: see docs/bench
 
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
+from tunekit.select.forms import pytorch_fuses, simplified
 
 _WIDEST_FLASH_HEAD = 256
 _WIDEST_QUICK_BACKWARD = 128  # beyond this head dim, the efficient back end's backward pass is slow at any length
@@ -48,6 +49,12 @@ def flash_takes_backward(problem: Problem, target: Target) -> bool:
     if p.window and not p.causal and p.seq > p.kv_seq:  # it bounds the window's right side by the number of keys
         return False
     return p.align == "bottom_right" or not (p.causal or p.window)
+
+
+def sdpa_serves(problem: Problem, target: Target, lse: bool = False) -> bool:
+    """Whether PyTorch has a fused kernel for it, on any card."""
+    plain = simplified(problem)
+    return pytorch_fuses(plain, lse) or (not lse and flash_takes_backward(plain, target))
 
 
 def default_beats_sdpa(problem: Problem) -> bool:

@@ -9,8 +9,7 @@ from tunekit.kernels.registry import BUILT_IN
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
-from tunekit.select.forms import pytorch_fuses, simplified
-from tunekit.select.untuned import flash_takes_backward
+from tunekit.select.untuned import sdpa_serves
 from tunekit.select.variants import best_of_each_kind
 from tunekit.table import TORCH, Choice
 from tunekit.tuning.store.records import Contestant, Final, Trial
@@ -34,11 +33,6 @@ def candidate_of(choice: Choice | Trial, families: Mapping[str, str], problem: P
     if reason := family.why_not(problem.spec, config, target):
         raise TunekitError(reason)
     return Candidate(source, config)
-
-
-def sdpa_serves(problem: Problem, target: Target) -> bool:
-    plain = simplified(problem)
-    return pytorch_fuses(plain, lse=False) or flash_takes_backward(plain, target)
 
 
 def versions(worker: Worker) -> dict[str, str]:
