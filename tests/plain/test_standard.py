@@ -5,12 +5,14 @@ import signal
 import threading
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 import tunekit
 from tests.support.results import run
 from tests.support.search import GPU, SimulatedWorker, simulate
+from tunekit.errors import TunekitError
 from tunekit.kernels.registry import built_in, supporting
 from tunekit.kernels.target import for_arch
 from tunekit.table import load_table, serving_table
@@ -19,7 +21,8 @@ from tunekit.tuning.search.favourites import FAVOURITES
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 from tunekit.tuning.search.standard_search import select_standard
-from tunekit.tuning.workers.card import SharedCard
+from tunekit.tuning.workers.card import Turns
+from tunekit.tuning.workers.worker import Worker
 
 SEARCH = ["search", "--shapes", "standard", "--dim", "112", "--backward"]
 shipped = functools.cache(lambda: load_table("shipped"))
@@ -172,7 +175,7 @@ def test_bad_flags_are_refused(card, capsys, flags, cause):
 
 
 def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
-    card, events = SharedCard(None), []
+    card, events = Turns(), []
 
     def enter(section, name):
         with section():
@@ -181,7 +184,7 @@ def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
     with card.shared():
         enter(card.shared, "beside")
         (racer := threading.Thread(target=enter, args=(card.alone, "race"))).start()
-        while not card._racers:
+        while not card._loners:
             racer.join(0.001)
         (late := threading.Thread(target=enter, args=(card.shared, "late"))).start()
         late.join(0.05)
@@ -189,6 +192,26 @@ def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
     racer.join()
     late.join()
     assert events == ["beside", "left", "race", "late"]
+
+
+def test_a_problem_that_finds_no_room_is_tried_again_when_the_other_workers_have_finished_theirs(monkeypatch):
+    monkeypatch.setattr("tunekit.tuning.workers.worker.Remote", Mock())
+    events = []
+
+    def attempt(*_):
+        events.append("attempt")
+        if "finished" not in events:
+            raise TunekitError("too large for the device's free memory")
+
+    with Worker() as worker:
+        worker._check_and_race, memory = attempt, worker._card.memory
+        with memory.shared():
+            (racer := threading.Thread(target=worker.check_and_race, args=(None, [], None))).start()
+            while racer.is_alive() and not memory._loners:
+                racer.join(0.001)
+            events.append("finished")
+        racer.join()
+    assert events == ["attempt", "finished", "attempt"]
 
 
 def test_a_family_with_no_entries_races_on_the_problems_that_suit_it():

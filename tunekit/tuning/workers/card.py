@@ -17,19 +17,18 @@ def workers_for(gpu: int, cores: int) -> int:
     return max(1, min(_MOST_WORKERS, cores // 2, memory_to_share(gpu) // _WORKER_BYTES))
 
 
-class SharedCard:
-    def __init__(self, compilers: Compilers) -> None:
-        self.compilers = compilers
-        # The variants that have passed the full check, with their findings on the cases that no problem changes.
-        self.passed: dict[tuple[Spec, Candidate], tuple[Finding, ...]] = {}
-        self._changed, self._race = threading.Condition(), threading.Lock()
-        self._sharing = self._racers = 0  # a racer counts from when it starts to wait
+class Turns:
+    """At something that workers use side by side, or one of them alone."""
+
+    def __init__(self) -> None:
+        self._changed, self._lock = threading.Condition(), threading.Lock()
+        self._sharing = self._loners = 0  # a loner counts from when it starts to wait
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
-        """Beside other workers, once all who wait to race have done so."""
+        """Beside other workers, once all who wait to be alone have been so."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._racers)
+            self._changed.wait_for(lambda: not self._loners)
             self._sharing += 1
         try:
             yield
@@ -41,12 +40,21 @@ class SharedCard:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         with self._changed:
-            self._racers += 1
+            self._loners += 1
             self._changed.wait_for(lambda: not self._sharing)
         try:
-            with self._race:
+            with self._lock:
                 yield
         finally:
             with self._changed:
-                self._racers -= 1
+                self._loners -= 1
                 self._changed.notify_all()
+
+
+class SharedCard:
+    def __init__(self, compilers: Compilers) -> None:
+        self.compilers = compilers
+        # The variants that have passed the full check, with their findings on the cases that no problem changes.
+        self.passed: dict[tuple[Spec, Candidate], tuple[Finding, ...]] = {}
+        self.time = Turns()  # held for a check or a race
+        self.memory = Turns()  # held for a whole problem

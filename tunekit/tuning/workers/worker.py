@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 
+from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import BuildError
 from tunekit.kernels.build.compilers import compiler_version
 from tunekit.kernels.build.process import ChildError
@@ -106,7 +107,14 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         """As `final`, for configs that race on many problems.
 
         One that is new to the card gets the full check. The others are checked on the very call that is timed.
+        If memory runs out, it tries again when the card's other workers have finished their problems.
         """
+        with contextlib.suppress(TunekitError), self._card.memory.shared():
+            return self._check_and_race(problem, candidates, effort)
+        with self._card.memory.alone():
+            return self._check_and_race(problem, candidates, effort)
+
+    def _check_and_race(self, problem: Problem, candidates: Sequence[Candidate], effort: Effort) -> Race:
         spec = problem.spec
         orders = [self._order(spec, candidate) for candidate in candidates]
         entrants = [order.collect(reject_flawed=False) for order in orders]
@@ -117,13 +125,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         new = self._check_binaries(spec, self._examine(new, problem_cases(problem), thorough=True))
         known = self._examine(known, gate_cases(problem)[:1], thorough=False)
 
-        with self._card.shared():
+        with self._card.time.shared():
             self._prepare("draw_timed_inputs", problem)
         # Too long to hold up the others' races. Its one call on the card may spoil a round, which their medians ignore.
         self._warm_baseline(problem)
-        with self._card.shared():
+        with self._card.time.shared():
             self._prepare("capture", problem, [each.built for each in (*new, *known) if each.built])
-        return self._race(problem, [*new, *known], effort, with_baseline=True)
+        race = self._race(problem, [*new, *known], effort, with_baseline=True)
+        self._prepare("make_room")
+        return race
 
     def _prepare(self, function: str, *arguments: object) -> None:
         """Do a part of a race ahead. If that fails, the race tries again in a new process, and finds the cause."""
@@ -184,7 +194,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     def _turn_to(self, problem: Problem) -> None:
         if problem != self._problem:
             self._prepare("make_room")  # which also waits for a process that is starting
-            with self._card.shared():
+            with self._card.time.shared():
                 for case in gate_cases(problem):
                     self._remote.prepare(case)
             self._problem, self._gated = problem, {}
@@ -209,7 +219,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 timeout_s = self._allowance(case.problem, 1 + thorough + 3 * case.same_bits)
                 try:
                     default = self._default_beside(candidate, case.problem) if case.same_bits else None
-                    with self._card.shared():
+                    with self._card.time.shared():
                         self._remote.prepare(case)
                         findings = self._remote.call("examine", case, built, thorough, default, timeout_s=timeout_s)
                 except (BuildError, ChildError) as error:
@@ -255,7 +265,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         runs = effort.interpreted_rounds if self.target == INTERPRETER else effort.most_rounds
         timeout_s = self._allowance(problem, runs * (len(variants) + with_baseline))
         try:
-            with self._card.alone():
+            with self._card.time.alone():
                 timings, baseline, conditions = self._remote.call(
                     "race", problem, variants, effort, with_baseline, timeout_s=timeout_s
                 )
