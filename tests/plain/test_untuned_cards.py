@@ -93,6 +93,15 @@ def test_a_tuned_card_leaves_flash_attention_the_calls_that_are_predicted_to_be_
         assert bool(next(chooser.picks(posed_problem, False, card)).variant) == by_kernel
 
 
+@pytest.mark.parametrize(
+    ("changes", "by_kernel"), [({"batch": 17}, True), ({"seq": 200, "kv_seq": 200}, False), ({"dim": 56}, False)]
+)
+def test_a_kernel_needs_a_larger_lead_over_flash_attention_the_further_its_entry_is(changes, by_kernel):
+    card, flags = for_arch("sm_80")._replace(gpu="A100"), {"batch": 16, "seq": 1024, "dim": 64}
+    chooser = Chooser(Table([entry_for(Problem.of(**flags), card, "cuda_sm80", time_us=100, sdpa_us=118)]))
+    assert bool(next(chooser.picks(Problem.of(**flags | changes), False, card)).variant) == by_kernel
+
+
 @pytest.mark.parametrize(("kv_heads", "by_kernel"), [(8, False), (1, False), (2, True)])
 def test_a_win_on_repeated_heads_gives_sdpa_no_call_for_which_it_would_keep_all_scores(kv_heads, by_kernel):
     card, problem = (

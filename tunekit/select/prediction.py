@@ -44,6 +44,7 @@ class Forecast(NamedTuple):
     kernels: list[Pick]  # best first
     sdpa: Pick
     is_whole: bool = True  # whether the rules let the nearest entry's best kernel serve the call
+    distance: float = 0  # of the nearest entry's sizes
 
 
 class _Evidence(NamedTuple):
@@ -98,7 +99,7 @@ class Predictor:
             is_whole = False
         sdpa_us = _sdpa_cost(load) * factors[TORCH] if TORCH in factors else math.inf
         sdpa = Pick(None, f"SDPA is faster, {source}", closest, None, borrowed, sdpa_us)
-        return Forecast(closest, sorted(kernels, key=attrgetter("time_us")), sdpa, is_whole)
+        return Forecast(closest, sorted(kernels, key=attrgetter("time_us")), sdpa, is_whole, nearest[0][0])
 
     def _factors(self, nearest: list[tuple[float, int]], target: Target) -> dict[str, float]:
         """Each contestant's time over its cost: a mean of these entries', by the inverse square of their distance."""

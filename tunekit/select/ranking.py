@@ -11,7 +11,13 @@ from tunekit.kernels.tiling import Load
 from tunekit.problem import Problem, Spec, resized
 from tunekit.select.bundled import Default
 from tunekit.select.prediction import Forecast, Measured, Pick, Predictor, proposed, sdpa_time
-from tunekit.select.untuned import default_beats_sdpa, fallback_is_far_slower, flash_attention_takes, sdpa_lacks_cudnn
+from tunekit.select.untuned import (
+    default_beats_sdpa,
+    fallback_is_far_slower,
+    flash_attention_takes,
+    lead_over_flash,
+    sdpa_lacks_cudnn,
+)
 from tunekit.select.variants import Variants, carried_over
 from tunekit.table import SHIPPED_NAME, TORCH, Entry, Table
 from tunekit.table.distance import BOUND, is_alike, point
@@ -23,9 +29,6 @@ _SDPA_ERROR = 1.1  # SDPA's time is predicted less well than ours, so where it n
 _UNMEASURED_SDPA_FEATURE = 1.3
 _UNMEASURED_MASK_GRADIENT = 2.0  # likewise. SDPA writes a gradient for every score, and sums them afterwards
 _SDPA_PLANNING_US = 3.0  # each decode step with no mask has a new length, which costs SDPA far more on the host
-# FlashAttention-2 has the instructions of our mma.sync kernels, and is seldom far behind. So a kernel must be predicted
-# this far ahead of it.
-_FLASH_LEAD = 1.1
 _UNTUNED_LOSS = 1.1  # a default config may be this much slower than a tuned one
 _BROAD = 4  # a card whose entries have this many head dims has been surveyed, and not only tuned for one model
 
@@ -124,7 +127,8 @@ class Ranking:
         if sdpa_lacks_cudnn(target) and fallback_is_far_slower(problem):
             return math.inf
         if sdpa_lacks_cudnn(target) and flash_attention_takes(problem):
-            return time_us / _FLASH_LEAD if entry.match == "near" else time_us
+            is_predicted = entry.match == "near"
+            return time_us / lead_over_flash(forecast.distance, forecast.sdpa.borrowed) if is_predicted else time_us
         if entry.match == "near" and entry.family != TORCH:
             time_us *= _SDPA_ERROR
         if forecast.sdpa.borrowed and entry.problem.spec.features != problem.spec.features:
@@ -139,9 +143,9 @@ class Ranking:
 
     def _lead_us(self, forward: Problem, target: Target) -> float:
         """What our forward pass gains. That is lost too, where SDPA serves the backward pass."""
-        for _, (_, kernels, sdpa, _) in self._forecasts([forward], target):
-            if kernels and sdpa.time_us < math.inf:
-                return max(0.0, sdpa.time_us - kernels[0].time_us)
+        for _, forecast in self._forecasts([forward], target):
+            if forecast.kernels and forecast.sdpa.time_us < math.inf:
+                return max(0.0, forecast.sdpa.time_us - forecast.kernels[0].time_us)
         return 0.0
 
     def _defaults(self, problem: Problem, fused: bool, target: Target, reason: str) -> Iterator[Pick]:

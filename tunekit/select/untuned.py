@@ -13,6 +13,7 @@ _NO_FLASH_BACKWARD = range(193, 225)  # head dims for which PyTorch avoids it on
 _MOST_FLASH_SEQUENCES = 65535  # they lie along an axis of its grid
 _FLASH_PADDING_ROWS = 128  # its backward pass sums dQ in fp32, with so many more rows for each sequence
 _MOST_FLASH_PADDING_BYTES = 2**30
+_LEAST_LEAD, _LEAD_PER_DOUBLING, _BORROWED_LEAD = 1.1, 0.1, 0.15
 _LEAST_TRAINING_KEYS, _LEAST_TRAINING_KEYS_ADDITIVE = 256, 1024
 
 
@@ -23,6 +24,14 @@ def sdpa_lacks_cudnn(target: Target) -> bool:
 
 def flash_attention_takes(problem: Problem) -> bool:
     return not problem.mask and problem.dim == problem.v_dim <= _WIDEST_FLASH_HEAD
+
+
+def lead_over_flash(distance: float, is_borrowed: bool) -> float:
+    """How far ahead of FlashAttention-2 a kernel must be predicted, by entries at this distance from the call.
+
+    It has the instructions of our mma.sync kernels, and is seldom far behind. So the lead must exceed the error.
+    """
+    return _LEAST_LEAD + _LEAD_PER_DOUBLING * distance + _BORROWED_LEAD * is_borrowed
 
 
 def fallback_is_far_slower(problem: Problem) -> bool:

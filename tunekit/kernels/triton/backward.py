@@ -9,6 +9,7 @@ from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
 from tunekit.kernels.functions.learned import learned_loads
 from tunekit.kernels.launch import Launch, Pointer, Workspace
 from tunekit.kernels.target import Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.kernels.triton import common, learned, mask_gradient
 from tunekit.kernels.triton.common import power_of_two
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -120,12 +121,17 @@ class TritonBackwardFamily(Family):
             "stages": stages,
             "separate_loops": True,
             "fold_heads": _ALL_HEADS,
-            "split_queries": int(few_tiles and problem.seq >= 512),
+            "split_queries": int(few_tiles and problem.rows_per_kv_head >= 512),
             "order": "by_head",
         }
 
     def at_other_sizes(self, config: Config) -> Config:
         return {**config, "fold_heads": _ALL_HEADS, "split_queries": 1}
+
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        """Heads are padded to a power of two."""
+        d, v = _widths(load.problem.spec)
+        return super().tiling(load, config)._replace(columns=3 * d + 2 * v)
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         d, v = _widths(spec)

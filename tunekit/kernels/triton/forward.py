@@ -9,6 +9,7 @@ from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Value, Variant
 from tunekit.kernels.launch import Launch, Workspace
 from tunekit.kernels.target import Target
+from tunekit.kernels.tiling import Load, Tiling
 from tunekit.kernels.triton import common
 from tunekit.kernels.triton.common import power_of_two, widens
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
@@ -168,6 +169,11 @@ class TritonFamily(Family):
         if problem.kv_seq >= 1024 and _Tiles.of(spec, config).programs(problem, pack) < target.sms:
             config["split_keys"] = 1
         return {**config, **pinned}
+
+    def tiling(self, load: Load, config: Config) -> Tiling:
+        """Heads are padded to a power of two, and each part of V computes the scores again."""
+        tiles = _Tiles.of(load.problem.spec, config)
+        return super().tiling(load, config)._replace(columns=tiles.parts * (tiles.d + tiles.v))
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         tiles = _Tiles.of(spec, config)
