@@ -66,9 +66,31 @@ def test_a_paged_decode_has_no_merge_where_its_table_is_too_narrow_to_gain_by_on
     assert may_split(problem.spec, call, CONFIG, whole_tiles(call, CONFIG, 132), 132) == splits
 
 
+def decode_division(arch="sm_90", **flags):
+    problem = Problem.of(**{"heads": 16, "kv_heads": 4, "seq": 1, "kv_seq": 32768, "dim": 64, "page": 16} | flags)
+    call, config = Call.typical(problem), {"warps": 8, "block_n": 32}
+    return decode.division_of(problem.spec, call, config, decode.whole_tiles(call), for_arch(arch))
+
+
 @pytest.mark.parametrize(("batch", "packs"), [(33, 1), (34, 2), (67, 4), (500, 4)])
 def test_a_decode_bundles_heads_until_no_sm_has_two_bundles(batch, packs):
-    problem = Problem.of(batch=batch, heads=16, kv_heads=4, seq=1, kv_seq=32768, dim=64, page=16)
-    call = Call.typical(problem)
-    division = decode.division_of(problem.spec, call, {"warps": 8, "block_n": 32}, decode.whole_tiles(call), 132)
-    assert division.bundle_packs == packs
+    assert decode_division(batch=batch).bundle_packs == packs
+
+
+@pytest.mark.parametrize(("batch", "packs"), [(11, 1), (12, 2), (17, 1), (20, 2)])
+def test_a_decode_bundles_more_heads_where_equal_shares_then_fill_the_card(batch, packs):
+    assert decode_division(batch=batch).bundle_packs == packs
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "threads"),
+    [
+        ("sm_90", {}, 256),
+        ("sm_90", {"dim": 256}, 128),
+        ("sm_90", {"seq": 100}, 0),
+        ("sm_90", {"window_left": 100}, 0),
+        ("sm_80", {}, 0),
+    ],
+)
+def test_only_a_decode_that_reads_all_its_keys_takes_a_head_start(arch, flags, threads):
+    assert decode_division(arch, **flags).head_start == threads

@@ -11,6 +11,7 @@ MaskStrides = tuple[int, int, int, int]  # batch, head, row, key
 UNBOUNDED = 2**30  # a window side that hides nothing; lengths stay below it, so position + side fits an int32
 MAX_DIM = 512  # the widest head that any built-in kernel takes. A latent K may be wider, but not its V
 ALIGNMENT = 16  # bytes: of the address and of every stride of Q, K, V, the output and their gradients
+LINE_BYTES = 128  # of L2
 
 
 class Call(NamedTuple):

@@ -33,6 +33,15 @@ def test_heads_of_512(kernel, flags, block_m):
         kernel.check(*kernel.inputs(kind, **WIDE | flags), block_m=block_m)
 
 
+@on("cuda_sm90_wide")
+@pytest.mark.parametrize("requests", ["5x900/900 9x1/2000", "1x3000/10 2x400/500"], ids=["mixed", "empty tiles"])
+def test_pairs_take_the_same_tiles_from_the_queue(kernel, requests):
+    inputs = kernel.inputs(**WIDE, batch=None, requests=requests, page=16, causal=True)
+    expected, _ = kernel.check(*inputs, block_m=128)
+    plan = kernel.plan(*inputs, block_m=128)
+    assert all(torch.equal(plan(*inputs[0])[0], expected) for _ in range(20))
+
+
 @on("cuda_sm90_latent")
 @in_both_tiles
 @pytest.mark.parametrize("page_loads", ["tma", "cp_async"])

@@ -47,7 +47,7 @@ class Scheduler {
  private:
   DEVICE u32 next_item(u32 item) const {
     if (!p.has_queue) return item + gridDim.x;
-    return gridDim.x + uniform(lane() == 0 ? atomicAdd(items_taken(p), 1) : 0);
+    return gridDim.x + uniform(lane() == 0 ? shared.take_item(items_taken(p)) : 0);
   }
 
   DEVICE Walk::Found find(Walk& walk, Kind kind, u32 position) const {

@@ -24,6 +24,7 @@ struct PagedShared {
   DEVICE Ring<NARROW_STAGES, V_NARROW> narrow_values() {
     return {narrow() + NARROW_STAGES * K_NARROW, slots + TILES + NARROW_STAGES};
   }
+  DEVICE u32 take_item(u32* counter) const { return atomicAdd(counter, 1); }
 
   DEVICE void init_barriers() {
     for (Slot& slot : common.q_slots) slot.init(4 * GROUPS);

@@ -91,12 +91,12 @@ class Accumulator {
     UNROLL for (int r = 0; r < 2; ++r) {
       const int row = 64 * rank_in_pair() + slab + slab_row(r);
       RowState state = reinterpret_cast<const RowState*>(shared.weights[received.index])[row % 64];
+      if (r == 1) release_weights();  // the weigher needs the buffer for the next tile's second block
       if (!is_first_chunk) fold_parked_row(tile, row, state, o, r);
       if (!is_last_chunk) park_row(tile, row, state, o, r);
       else if (uniform(tile.is_share())) store_partial_row(tile, tile.partial, row, state, o, r);
       else store_output_row(tile, row, state, o, r);
     }
-    release_weights();
   }
 
   DEVICE void store_partial_row(const Tile& tile, int partial, int row, const RowState& state, const Output& o,

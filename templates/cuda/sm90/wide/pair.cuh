@@ -36,6 +36,43 @@ DEVICE void release_in_both(Slot& slot) {
                ::"r"(slot.free.at()), "r"(lane()) : "memory");
 }
 
+// Both must get the same work items, so the first takes them from the queue and hands each to the second.
+class PairsQueue {
+  Slot slot;  // `full` is the second thread block's, and `free` the first's
+  u32 item, phase;
+
+  static DEVICE u32 in_partner(const void* own) {
+    u32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank_in_pair() ^ 1));
+    return address;
+  }
+
+ public:
+  DEVICE void init() {
+    slot.init(1);
+    phase = 0;
+  }
+
+  // For one thread of each thread block.
+  DEVICE u32 take(u32* counter) {
+    if (!PAIRED) return atomicAdd(counter, 1);
+    u32 taken;
+    if (rank_in_pair() == 0) {
+      taken = atomicAdd(counter, 1);
+      slot.claim(phase);
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                   ::"r"(in_partner(&item)), "r"(taken), "r"(in_partner(&slot.full)) : "memory");
+    } else {
+      slot.full.arrive_and_expect(sizeof(item));
+      slot.full.wait(phase);
+      taken = item;
+      asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(in_partner(&slot.free)) : "memory");
+    }
+    phase ^= 1;
+    return taken;
+  }
+};
+
 DEVICE void multicast_box(void* to, const TensorMap& map, int column, Place at, Barrier& full, bool read_once) {
   constexpr unsigned short BOTH = 3;
   if (read_once) {

@@ -66,10 +66,14 @@ struct PagedShared {
 {% if paged %}
   Totals totals;           // the scheduler's own, which is short of registers
 {% endif %}
+  PairsQueue queue;
+
+  DEVICE u32 take_item(u32* counter) { return queue.take(counter); }
 
   DEVICE void init_barriers() {
     common.init_barriers();
     loads_near_end.init(1);
+    if (PAIRED) queue.init();
     for (Slot& slot : slots) slot.init(3);
   }
 };

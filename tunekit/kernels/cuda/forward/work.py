@@ -14,6 +14,7 @@ MERGE_KEYS = 256  # a tile takes about as long for this many keys as a merge doe
 PARTIAL_KEYS = 4  # and for this many more for each whole tile of partial results
 CHUNK_KEYS = 2048  # of a batch-invariant call: see chunks.cuh. Another value changes the bits
 _MOST_WAVES_OF_CHUNKS = 8
+_HEAD_START_BYTES = 150 * 1024  # for each thread block
 
 
 class Work(NamedTuple):
@@ -88,6 +89,14 @@ def page_divisor(divisor: int) -> tuple[int, int]:
     """A multiplier and a shift: for x below 2^30, x / divisor = umulhi(4 * x, multiplier) >> shift."""
     shift = (divisor - 1).bit_length()
     return ceil_div(2 ** (30 + shift), divisor), shift
+
+
+def head_start(spec: Spec, call: Call, work: Work, threads: int) -> int:
+    """How many of a block's `threads` fetch a row of K and V ahead: see head_start.cuh. They are whole warps."""
+    if work.row_tiles > 1 or spec.window or spec.shared_prefix:
+        return 0
+    row_bytes = (spec.dim if spec.latent else spec.dim + spec.v_dim) * spec.k_bytes
+    return min(threads, _HEAD_START_BYTES // row_bytes // 32 * 32)
 
 
 def pairs(spec: Spec, call: Call, work: Work, slots: int, target: Target) -> int:

@@ -99,7 +99,7 @@ class CudaSm80Decode(Family):
 
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         blocks, work = variant.target.sms, whole_tiles(call)
-        division = division_of(variant.spec, call, variant.config, work, blocks)
+        division = division_of(variant.spec, call, variant.config, work, variant.target)
         attention = Step(
             "attention",
             grid=(blocks, 1, 1),

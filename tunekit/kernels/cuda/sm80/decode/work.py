@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple
 
-from tunekit.kernels.call import Call, ceil_div
-from tunekit.kernels.cuda.forward.work import Work, divide, page_divisor
+from tunekit.kernels.call import LINE_BYTES, Call, ceil_div
+from tunekit.kernels.cuda.forward.work import Work, divide, head_start, page_divisor
 from tunekit.kernels.family import Config
+from tunekit.kernels.target import Target
 from tunekit.problem import Spec
 
 BLOCK_M = 16
-_LINE_BYTES = 128  # of L2
+_MANY_IDLE, _MOST_BUSY = 0.8, 0.85  # shares of the SMs that have work
 # An SM reads about so many bytes of the cache in the time that it takes...
 _START_BYTES = 48 * 1024  # ...to start and store a piece
 _CUT_BYTES = 256 * 1024  # ...to hand a result over
@@ -28,6 +29,7 @@ class DecodeWork(NamedTuple):
     start_cost: int
     cut_cost: int
     fold_cost: int  # in sixteenths
+    head_start: int
 
 
 def whole_tiles(call: Call) -> Work:
@@ -36,17 +38,29 @@ def whole_tiles(call: Call) -> Work:
 
 
 def bundle_packs(spec: Spec, call: Call, work: Work, warps: int, sms: int) -> int:
-    """The fewest that leave no SM two bundles, which it would take in turn. At least those that share lines of L2."""
+    """The fewest that leave no SM two bundles, which it would take in turn. At least those that share lines of L2.
+
+    Twice as many, if equal shares of the bundles would then keep most SMs busy, and otherwise leave many idle.
+    """
     common = math.gcd(warps, work.packs)
     head_bytes = math.gcd(call.k_strides[1], call.v_strides[1]) * spec.k_bytes
-    sharing = math.gcd(common, _LINE_BYTES // math.gcd(_LINE_BYTES, head_bytes))
+    sharing = math.gcd(common, LINE_BYTES // math.gcd(LINE_BYTES, head_bytes))
     sizes = (size for size in range(sharing, common, sharing) if common % size == 0)
-    return next((size for size in sizes if work.items <= sms * size), common)
+    packs = next((size for size in sizes if work.items <= sms * size), common)
+    bundles = work.items // packs
+    if common % (2 * packs) == 0 and _busy(bundles, sms) < _MANY_IDLE and _busy(bundles // 2, sms) >= _MOST_BUSY:
+        return 2 * packs
+    return packs
 
 
-def division_of(spec: Spec, call: Call, config: Config, work: Work, sms: int) -> DecodeWork:
+def _busy(bundles: int, sms: int) -> float:
+    """The share of the SMs that get work, if each bundle is cut into as many equal shares as there is room for."""
+    return sms // bundles * bundles / sms
+
+
+def division_of(spec: Spec, call: Call, config: Config, work: Work, target: Target) -> DecodeWork:
     warps, block_n = int(config["warps"]), int(config["block_n"])
-    packs = bundle_packs(spec, call, work, warps, sms)
+    packs = bundle_packs(spec, call, work, warps, target.sms)
     cost_shift = max(0, (work.items * ceil_div(call.kv_seq, block_n)).bit_length() - 30)
     block_bytes = packs * block_n * (spec.dim + spec.v_dim) * spec.k_bytes << cost_shift
     return DecodeWork(
@@ -58,4 +72,5 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, sms: int) ->
         start_cost=ceil_div(_START_BYTES, block_bytes),
         cut_cost=ceil_div(_CUT_BYTES, block_bytes),
         fold_cost=16 * _FOLD_BYTES * packs * work.tile_rows * spec.v_dim // block_bytes,
+        head_start=head_start(spec, call, work, 32 * warps) if target.capability >= 90 else 0,
     )

@@ -2,6 +2,7 @@
 
 import math
 
+from tunekit.kernels.call import LINE_BYTES
 from tunekit.kernels.cuda.forward import estimate
 from tunekit.kernels.cuda.forward.work import CHUNK_KEYS
 from tunekit.kernels.cuda.sm90.paged.advice import SHORT_TABLE
@@ -9,7 +10,6 @@ from tunekit.kernels.cuda.sm90.paged.work import may_split, whole_tiles
 from tunekit.kernels.family import Config
 from tunekit.kernels.tiling import Load, Tiling
 
-_LINE_BYTES = 128  # of L2
 _REREAD_SHARE = 0.25  # of the lines that two heads share: the others are still in L2 when the second head comes
 
 
@@ -21,9 +21,9 @@ def tiling(load: Load, config: Config) -> Tiling:
 def _reread_bytes(load: Load) -> float:
     """A page holds a token's heads side by side, so neighbours share a line where a row ends inside one."""
     row_bytes = load.problem.dim * load.problem.spec.k_bytes
-    if load.problem.kv_heads == 1 or row_bytes < _LINE_BYTES:
+    if load.problem.kv_heads == 1 or row_bytes < LINE_BYTES:
         return 0.0
-    return _REREAD_SHARE * load.bytes * (_LINE_BYTES - math.gcd(row_bytes, _LINE_BYTES)) / row_bytes
+    return _REREAD_SHARE * load.bytes * (LINE_BYTES - math.gcd(row_bytes, LINE_BYTES)) / row_bytes
 
 
 def _divided(load: Load, config: Config) -> Tiling:

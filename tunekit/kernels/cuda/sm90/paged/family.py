@@ -101,7 +101,7 @@ class CudaSm90Paged(Family):
         work = whole_tiles(call, config, slots)
         splits = may_split(spec, call, config, work, slots)
         blocks = slots if splits or spec.shared_prefix else min(slots, work.items)
-        division = division_of(spec, call, config, work, blocks, splits)
+        division = division_of(spec, call, config, work, blocks, splits, 2 * int(config["block_m"]))
 
         workspace = workspace_of(variant, work, division, blocks, splits)
         of_prefix = prefix.prefix_work(variant, call, work, blocks, workspace) if spec.shared_prefix else ()

@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from tunekit.kernels.call import UNBOUNDED, Call, ceil_div
 from tunekit.kernels.cuda.forward.parts import parks_slabs, partial_bytes
-from tunekit.kernels.cuda.forward.work import CHUNK_KEYS, MERGE_KEYS, MIN_SHARE_KEYS, Work, divide, page_divisor
+from tunekit.kernels.cuda.forward.work import (
+    CHUNK_KEYS,
+    MERGE_KEYS,
+    MIN_SHARE_KEYS,
+    Work,
+    divide,
+    head_start,
+    page_divisor,
+)
 from tunekit.kernels.family import Config, Variant
 from tunekit.kernels.launch import Workspace
 from tunekit.problem import Spec
@@ -38,6 +46,7 @@ class PagedWork(NamedTuple):
     split_waves: int
     partials: int
     has_queue: int  # whether thread blocks take their items from a counter, or in turn
+    head_start: int
     cost_scale: int = 1  # units of the line for each block
 
 
@@ -69,7 +78,9 @@ def may_split(spec: Spec, call: Call, config: Config, work: Work, slots: int) ->
     return whole_keys - shared_keys > _NARROW_TABLE - MIN_SHARE_KEYS
 
 
-def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int, splits: bool) -> PagedWork:
+def division_of(
+    spec: Spec, call: Call, config: Config, work: Work, blocks: int, splits: bool, idle_threads: int
+) -> PagedWork:
     block_n, strips = int(config["block_n"]), work.packs * int(config["v_splits"])
     tma = uses_tma(call.page_size, config) or _pool_elements(call) * spec.k_bytes >= _MOST_COPIED_BYTES
     run_rows = math.gcd(call.page_size, block_n) if tma else 1
@@ -101,6 +112,7 @@ def division_of(spec: Spec, call: Call, config: Config, work: Work, blocks: int,
         split_waves=split_waves,
         partials=(2 + split_waves) * blocks if splits else blocks * parks_slabs(spec, call),
         has_queue=has_queue,
+        head_start=head_start(spec, call, work, idle_threads),
     )
 
 

@@ -14,6 +14,7 @@ from tunekit.kernels.launch import Launch, Step, TensorMap
 BLOCK_ROWS = 64  # of a thread block's part of a tile, and of a block of keys
 FIXED: dict[str, Value] = {"block_n": BLOCK_ROWS, "v_splits": 1, "blocks_per_sm": 1, "stages": 2}
 _THREADS = 512
+_HEAD_START_THREADS = 256  # the accumulators'
 _MERGE_BLOCKS = 4  # that an SM holds
 _LEAST_BUSY = 0.96  # of the thread blocks, where some are left idle for the sake of equal parts
 _ROWS_LIKE_A_BLOCK = 16  # storing and merging so many rows takes as long as a block of keys
@@ -50,11 +51,11 @@ def of_pages(variant: Variant, call: Call) -> Launch:
     work = whole_tiles(call, config, slots)
     splits = may_split(spec, call, config, work, slots)
     blocks = slots if splits else min(slots, work.items)
-    division = division_of(spec, call, config, work, blocks, splits)
+    division = division_of(spec, call, config, work, blocks, splits, _HEAD_START_THREADS)
     if splits and work.row_tiles == 1:
         division = _with_fewer_partials(division, work)
-    if height > 1:  # a queue would give the two of a pair different tiles
-        division = division._replace(has_queue=False)
+    if height > 1:  # pairs wait for the tensor cores
+        division = division._replace(head_start=0)
 
     struct = params(variant, call, work + division)
     maps = _tensor_maps(variant, call, work, call.pages, division.run_rows)
