@@ -22,6 +22,7 @@ from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 from tunekit.tuning.search.standard_search import select_standard
 from tunekit.tuning.workers.card import Turns
+from tunekit.tuning.workers.outcomes import NO_ROOM
 from tunekit.tuning.workers.worker import Worker
 
 SEARCH = ["search", "--shapes", "standard", "--dim", "112", "--backward"]
@@ -194,14 +195,16 @@ def test_a_race_waits_for_the_cards_other_workers_and_holds_off_new_ones():
     assert events == ["beside", "left", "race", "late"]
 
 
-def test_a_problem_that_finds_no_room_is_tried_again_when_the_other_workers_have_finished_theirs(monkeypatch):
+@pytest.mark.parametrize("lacking", ["inputs", "workspace"])
+def test_a_problem_that_finds_no_room_is_tried_again_when_the_other_workers_have_finished(monkeypatch, lacking):
     monkeypatch.setattr("tunekit.tuning.workers.worker.Remote", Mock())
     events = []
 
     def attempt(*_):
         events.append("attempt")
-        if "finished" not in events:
+        if lacking == "inputs" and "finished" not in events:
             raise TunekitError("too large for the device's free memory")
+        return Mock(outcomes=[Mock(reason=NO_ROOM)])
 
     with Worker() as worker:
         worker._check_and_race, memory = attempt, worker._card.memory

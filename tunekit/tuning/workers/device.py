@@ -29,7 +29,7 @@ from tunekit.tuning.measure.effort import Effort
 from tunekit.tuning.measure.implementation import Implementation
 from tunekit.tuning.measure.peers import PEERS, baseline, hold_sdpa_to_the_pose
 from tunekit.tuning.measure.timing import Run, Timer, rotation, timer_on
-from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Finding, Timing
+from tunekit.tuning.workers.outcomes import NO_ROOM, Built, Candidate, Conditions, Finding, Timing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def examine(case: Case, built: Built, thorough: bool, default: Built | None = No
             _forget()
         return findings
 
-    return _with_room(RejectedError("its output and workspace do not fit in the card's memory"), run)
+    return _with_room(RejectedError(NO_ROOM), run)
 
 
 def warm_baseline(problem: Problem) -> None:

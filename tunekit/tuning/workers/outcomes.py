@@ -10,6 +10,7 @@ from tunekit.kernels.family import Config, format_config
 from tunekit.problem import Spec
 
 NOISE = 0.01  # a kernel raced against itself reads within this share of its own time
+NO_ROOM = "its output and workspace do not fit in the card's memory"  # the reason of a rejection
 
 
 @dataclass(frozen=True)

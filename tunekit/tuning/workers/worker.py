@@ -20,7 +20,7 @@ from tunekit.tuning.measure.effort import FINAL, TRIAL, Effort, estimate_us
 from tunekit.tuning.workers.card import SharedCard
 from tunekit.tuning.workers.compiling import Compilers
 from tunekit.tuning.workers.entrant import Entrant, Order
-from tunekit.tuning.workers.outcomes import Built, Candidate, Conditions, Outcome, Race
+from tunekit.tuning.workers.outcomes import NO_ROOM, Built, Candidate, Conditions, Outcome, Race
 from tunekit.tuning.workers.remote import Remote
 
 _TIMEOUT_S = 30
@@ -110,7 +110,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         If memory runs out, it tries again when the card's other workers have finished their problems.
         """
         with contextlib.suppress(TunekitError), self._card.memory.shared():
-            return self._check_and_race(problem, candidates, effort)
+            race = self._check_and_race(problem, candidates, effort)
+            if all(outcome.reason != NO_ROOM for outcome in race.outcomes):
+                return race
         with self._card.memory.alone():
             return self._check_and_race(problem, candidates, effort)
 

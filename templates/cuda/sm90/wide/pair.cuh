@@ -1,6 +1,6 @@
 // ---- Pairs of thread blocks -----------------------------------------------------------------------------------------
 // A thread block holds 64 rows, too few to pay for reading K and V from L2. So a tile of 128 rows is taken by a cluster
-// of two, which lie along y and so get the same tiles. Each loads half of every block, for both.
+// of two, which lie along y and take the same tiles. Each loads half of every block, for both.
 constexpr bool PAIRED = BLOCK_M == 128;
 
 DEVICE int rank_in_pair() { return PAIRED ? blockIdx.y : 0; }
