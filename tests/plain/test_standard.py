@@ -53,6 +53,15 @@ def test_the_benchmarks_rows_come_early_and_the_rest_cover_odd_heads_in_both_pas
     assert {each.spec for each in problems[: len(problems) * 9 // 10]} == {each.spec for each in problems}
 
 
+def test_a_card_is_not_given_the_problems_that_none_of_its_families_supports(card, capsys):
+    card.target = for_arch("sm_80")._replace(gpu="Simulated A100")
+    status, out, _ = run(capsys, "search", "--shapes", "standard", "--page", "16", "--batch", "64")
+    assert status == 0, out
+    problems = [entry.problem for entry in load_table(standard_folder())]
+    assert problems and not any(problem.shared_prefix for problem in problems)
+    assert any(shape.problem.shared_prefix for shape in select_standard({"page": [16], "batch": [64]}))
+
+
 def test_a_flag_selects_the_same_problems_however_it_is_spelt():
     plain = select_standard({"window_left": [None], "mask_axes": ["bk"]})
     assert select_standard({"window_left": [-1], "mask_axes": ["kb"]}) == plain

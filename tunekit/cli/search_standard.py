@@ -21,6 +21,7 @@ from tunekit.terminal import print_columns, say
 from tunekit.tuning.search.portfolio import entrants
 from tunekit.tuning.search.search import Task
 from tunekit.tuning.search.settings import SearchSettings
+from tunekit.tuning.search.standard_search import served_on
 from tunekit.tuning.search.tuner import AllFailedError
 from tunekit.tuning.store.records import Final, Trial
 
@@ -69,6 +70,7 @@ def show_standard_counts(shapes: Sequence[Shape], arch: str | None) -> None:
     target = for_arch(arch) if arch else target_at(0) if device_count() else None
     if target is None:
         raise TunekitError("there is no GPU here: name one's architecture, as in --arch sm_90")
+    shapes = served_on(shapes, target)
     problems, raced, binaries, seen = Counter[str](), Counter[str](), Counter[str](), set[str]()
     for shape, chosen in zip(shapes, entrants(shapes, load_table("shipped").entries, target), strict=True):
         hashes = {

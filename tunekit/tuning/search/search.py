@@ -204,13 +204,16 @@ class Search:
         if target.gpu in self._waiting:
             return
         tasks, specs = [], Counter[Spec]()
-        for shape in tuning_order(self._shapes, target):
+        for shape in self._shapes_for(target):
             usual = LATER_TRIALS if specs[shape.problem.spec] else FIRST_TRIALS
             tasks.append(Task(shape, target, self._trials or (INTERPRETED_TRIALS if target == INTERPRETER else usual)))
             specs[shape.problem.spec] += 1
         self._waiting[target.gpu] = deque(tasks)
         self.tasks += tasks
         self._observer.planned(tasks)
+
+    def _shapes_for(self, target: Target) -> list[Shape]:
+        return tuning_order(self._shapes, target)
 
     def _stopped(self) -> bool:
         return self._interrupted or self._aborted is not None or time.monotonic() > self._deadline

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunekit.errors import TunekitError, unknown
+from tunekit.kernels.registry import supporting
+from tunekit.kernels.target import Target
 from tunekit.problem import FIELDS, FLAGS, Spec
 from tunekit.shapes import Shape
 from tunekit.tuning.search.portfolio import entrants
@@ -34,6 +36,11 @@ def select_standard(flags: Mapping[str, Sequence[object]]) -> list[Shape]:
     return shapes
 
 
+def served_on(shapes: Sequence[Shape], target: Target) -> list[Shape]:
+    """Those that a family supports on this card. Only Hopper has one for a shared prefix, for example."""
+    return [shape for shape in shapes if supporting(shape.problem.spec, target)]
+
+
 def refuse_with_standard(**options: object) -> None:
     if given := [name for name, value in options.items() if value]:
         raise TunekitError(f"--shapes standard chooses the configs itself, so it takes no --{given[0]}")
@@ -60,6 +67,9 @@ class StandardSearch(Search):
         for task, chosen in zip(tasks, entrants([task.shape for task in tasks], evidence, target), strict=True):
             task.entrants = chosen
             runner.prepare(self._assignment(task))
+
+    def _shapes_for(self, target: Target) -> list[Shape]:
+        return served_on(super()._shapes_for(target), target)
 
     def _take(self, waiting: deque[Task], runner: Runner) -> Task:
         """A spec stays with the runner that has checked its variants and compiled SDPA's, until another has no work."""
