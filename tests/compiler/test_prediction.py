@@ -121,6 +121,12 @@ def test_a_backward_kernel_may_lose_what_the_forward_one_gains(forward_sdpa_us, 
     assert first_pick(entries, backward.problem).variant is None
 
 
+def test_a_users_exact_entry_shares_a_prefix_that_seems_too_short_to_pay():
+    problem = Problem.of(requests="4x1/600", heads=8, kv_heads=2, dim=64, page=16, shared_prefix=512)
+    assert first_pick([entry_for(problem, CARD, "cuda_sm90_paged")], problem).variant.spec.shared_prefix
+    assert not first_pick([], problem).variant.spec.shared_prefix
+
+
 def test_a_users_slow_entry_serves_near_it_before_the_shipped_ones():
     shipped = load_table("shipped")
     card = CARD._replace(gpu=shipped.gpus[0])

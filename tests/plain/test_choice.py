@@ -121,8 +121,12 @@ def test_a_borrowed_entry_is_judged_against_sdpa_with_the_feature():
 
 
 def test_a_decode_step_takes_a_kernel_that_lost_by_less_than_sdpas_host_time():
-    assert pick([lost(1.5, seq=1, kv_seq=24)], seq=1, kv_seq=24).variant is not None
-    assert pick([lost(9.0, seq=1, kv_seq=24)], seq=1, kv_seq=24).variant is None
+    assert pick([lost(1.5, seq=1, kv_seq=24)], seq=1, kv_seq=25).variant is not None
+    assert pick([lost(9.0, seq=1, kv_seq=24)], seq=1, kv_seq=25).variant is None
+
+
+def test_a_users_exact_entry_keeps_a_decode_step_that_sdpa_won_narrowly():
+    assert pick([lost(1.5, seq=1, kv_seq=24)], seq=1, kv_seq=24).variant is None
 
 
 def test_a_masked_call_with_no_entry_takes_a_family_that_has_beaten_sdpa_on_this_card():

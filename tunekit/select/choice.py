@@ -91,11 +91,15 @@ class Chooser:
     def picks(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         """In order of preference, up to PyTorch where it has a fused kernel."""
         if problem.shared_prefix:  # it changes no result, so what serves the call without it comes next
-            if sharing_pays(problem):
+            if sharing_pays(problem) or self._has_own_entry(problem, target):
                 shared = self._ranked(problem, lse, target)
                 yield from (pick for pick in shared if pick.variant and (self.compile or self.binary(pick.variant)))
             problem = replace(problem, shared_prefix=None)
         yield from self._ranked(problem, lse, target)
+
+    def _has_own_entry(self, problem: Problem, target: Target) -> bool:
+        entries = (self.table.exact(form, target.gpu) for form in (simplified(problem), problem))
+        return any(entry and entry.source != SHIPPED_NAME for entry in entries)
 
     def _ranked(self, problem: Problem, lse: bool, target: Target) -> Iterator[Pick]:
         plain = simplified(problem)

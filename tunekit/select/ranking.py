@@ -134,10 +134,11 @@ class Ranking:
         if forecast.sdpa.borrowed and entry.problem.spec.features != problem.spec.features:
             lacks_gradient = problem.mask_gradient and not entry.problem.mask_gradient
             time_us *= _UNMEASURED_MASK_GRADIENT if lacks_gradient else _UNMEASURED_SDPA_FEATURE
-        if problem.seq == 1 and not problem.mask:
+        is_users_own = entry.match == "exact" and entry.source != SHIPPED_NAME
+        if problem.seq == 1 and not problem.mask and not is_users_own:
             time_us += _SDPA_PLANNING_US
         is_lost = forecast.kernels and forecast.kernels[0].time_us > time_us
-        if is_lost and problem.backward and (entry.match == "near" or entry.source == SHIPPED_NAME):
+        if is_lost and problem.backward and not is_users_own:
             time_us += self._lead_us(problem.forward, target)
         return time_us
 
