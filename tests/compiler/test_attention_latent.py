@@ -108,3 +108,19 @@ def test_qv_with_no_pages_sees_the_token_that_is_appended(server):
     table = torch.arange(2, dtype=torch.int32, device=q.device)[:, None]
     for out in outs:
         assert_paged(out, whole_q, cache, v, table, torch.full_like(table[:, 0], 16))
+
+
+def test_qv_at_deepseeks_widths_gets_a_kernel_with_no_pages(kernel_server):
+    whole_q, cache = kernel_server.tensors((2, 3, 2, 576), (2, 16, 1, 576))
+    (qv, q), (v, k) = (x.split([512, 64], dim=-1) for x in (whole_q, cache))
+    starts = torch.arange(3, dtype=torch.int32, device=q.device)
+    packed = [x.flatten(0, 1) for x in (q, k, v)]
+    tunekit.stats(reset=True)
+    dense = flash_attn_func(q, k, v, qv=qv, causal=True).flatten(0, 1)
+    ragged = flash_attn_varlen_func(*packed, 3 * starts, 16 * starts, 3, 16, qv=qv.flatten(0, 1), causal=True)
+    assert not tunekit.stats()["fallbacks"]
+
+    operands = Operands(whole_q.flatten(0, 1), cache, v, kv_lengths=16 * starts.diff(), page_table=starts[:2, None])
+    settings = Settings(is_causal=True, scale=576**-0.5, align="bottom_right", max_seqlens=(3, 16))
+    for out in (dense, ragged):
+        assert_right(out, operands, settings)

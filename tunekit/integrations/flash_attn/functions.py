@@ -9,7 +9,7 @@ from torch import Tensor
 from tunekit.errors import TunekitError
 from tunekit.integrations.flash_attn import arguments
 from tunekit.integrations.flash_attn.arguments import Window, on_host, one_of, require_axes, require_indices
-from tunekit.integrations.flash_attn.latent import joined
+from tunekit.integrations.flash_attn.latent import joined, needs_pages
 from tunekit.integrations.flash_attn.paged_cache import PagedCache
 from tunekit.integrations.flash_attn.short_cut import with_short_cut
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen
@@ -35,10 +35,14 @@ def flash_attn_func(
     """Attention on (batch, length, heads, dim). `return_attn_probs` gives (output, log-sum-exp, None)."""
     require_axes(4, q=q, k=k, v=v)
     options = arguments.options_of(q, softmax_scale, causal, window_size, softcap, alibi_slopes, more)
-    options |= arguments.training_options(dropout_p, deterministic, return_attn_probs)
     options["return_lse"] |= return_attn_probs or return_softmax_lse
     if (qv := arguments.qv_of(q, v, more)) is not None:
         q, k, v = joined(qv, q, k, v)
+    if qv is not None and needs_pages(q, k, dropout_p):  # each sequence is then one page
+        table = torch.arange(q.shape[0], dtype=torch.int32, device=q.device)[:, None]
+        lengths = torch.full_like(table[:, 0], k.shape[1])
+        return _flash_result(attention_paged(q, k, v, table, lengths, **options), out, return_attn_probs)
+    options |= arguments.training_options(dropout_p, deterministic, return_attn_probs)
     return _flash_result(_token_major_attention(q, k, v, **options), out, return_attn_probs)
 
 
@@ -79,7 +83,7 @@ def flash_attn_varlen_func(
     if (qv := arguments.qv_of(q, v, more)) is not None:
         q, k, v = joined(qv, q, k, v)
     longest_query, longest_key = on_host(max_seqlen_q), on_host(max_seqlen_k)
-    if table is None and seqused_k is None:
+    if table is None and seqused_k is None and not (qv is not None and needs_pages(q, k, dropout_p)):
         options |= arguments.training_options(dropout_p, deterministic, return_attn_probs)
         result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, longest_query, longest_key, **options)
         return _flash_result(result, out, return_attn_probs)

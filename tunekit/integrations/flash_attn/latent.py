@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tunekit.errors import TunekitError
+from tunekit.kernels.call import MAX_DIM
 
 
 def joined(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -19,6 +20,12 @@ def joined(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor,
     else:
         cache = _side_by_side(v, k)
     return torch.cat([qv, q], dim=-1), cache, cache[..., : v.shape[-1]]
+
+
+def needs_pages(q: Tensor, cache: Tensor, dropout_p: float) -> bool:
+    """Whether only the paged kernels take heads as wide as these joined ones. They have no dropout and no gradients."""
+    trains = bool(dropout_p) or (torch.is_grad_enabled() and (q.requires_grad or cache.requires_grad))
+    return q.shape[-1] > MAX_DIM and cache.numel() > 0 and not trains
 
 
 def _side_by_side(v: Tensor, k: Tensor) -> Tensor:
