@@ -57,6 +57,14 @@ def test_batch_invariance_is_asked_of_the_script_and_its_processes(tmp_path, cap
     assert capfd.readouterr().out == "1\nNone\n"
 
 
+def test_a_script_that_a_refused_call_ends_is_not_said_to_have_made_none(tmp_path, capfd):
+    (tmp_path / "s.py").write_text(ATTENDING)
+    assert main(["run", "--batch-invariant", "s.py"]) == 1
+    err = capfd.readouterr().err
+    assert "no kernel can make this call batch-invariant" in err
+    assert err.endswith("no attention call was counted, since the script failed before any was served\n")
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [

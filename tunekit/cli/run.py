@@ -61,7 +61,7 @@ def run(
             environment["TUNEKIT_BATCH_INVARIANT"] = "1"
         status = exit_status([sys.executable, "-m" if module else "--", script, *(args or ())], environment)
         counts = read_counts(Path(folder))
-    report(counts)
+    report(counts, has_failed=status != 0)
 
     shapes = grouped(counts.problems)
     recording_status = _record(record, shapes) if record else 0

@@ -79,10 +79,10 @@ def read_counts(folder: Path) -> Counts:
     return counts
 
 
-def report(counts: Counts) -> None:
+def report(counts: Counts, has_failed: bool) -> None:
     served, total = counts.kernels.total(), counts.kernels.total() + counts.fallbacks.total()
     if not total:
-        _report_no_calls(counts)
+        _report_no_calls(counts, has_failed)
         return
     say(f"kernels served {served} of {total} attention calls ({100 * served // total}%)")
     for interface, its in sorted(counts.interfaces.items()):
@@ -95,12 +95,14 @@ def report(counts: Counts) -> None:
         say(f"PyTorch served {calls}, since {reason}: {advice}")
 
 
-def _report_no_calls(counts: Counts) -> None:
+def _report_no_calls(counts: Counts, has_failed: bool) -> None:
     opening = "no attention call was counted, since"
     if not counts.processes:
         say(f"{opening} the script did not import torch. A Python that it starts needs tunekit and our PYTHONPATH")
     elif counts.cut_off:
         say(f"{opening} the script was killed, called os._exit or could not write its counts: let it end by itself")
+    elif has_failed:
+        say(f"{opening} the script failed before any was served")
     else:
         say(f"{opening} none reached scaled_dot_product_attention or tunekit")
         for advice in [advice for module, advice in BYPASSES.items() if module in counts.modules] or [OTHER_BYPASSES]:
