@@ -169,6 +169,7 @@ def paged_ways(model):
     ({"dim": 128, "window": True, "sinks": True}, "interpreter card triton"),
     ({"dim": 256, "softcap": 5.0, "alibi": True}, "card"),
     ({"dim": 192, "v_dim": 128}, "card"),
+    ({"dim": 512}, "card"),
 )
 def test_a_token_has_the_same_bits_however_it_is_posed(flags, device):
     model = Model(device, **flags)
