@@ -1,4 +1,4 @@
-"""Packed training on a card where FlashAttention-2 takes over the backward pass."""
+"""What FlashAttention-2 takes over on other cards: a packed batch's backward pass, and chunks of prompts."""
 
 import pytest
 import torch
@@ -103,3 +103,17 @@ def test_it_serves_a_compiled_graph_too():
     compiled = torch.compile(tunekit.attention_varlen, backend="aot_eager", fullgraph=True)
     assert_right(gradients(operands, settings, compiled), operands, settings)
     assert tunekit.stats()["fallbacks"] == {HANDED_OVER: 1}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("variations", [(), ("broadcast",), ("gaps", "larger_scale")], ids=str)
+def test_it_takes_both_passes_of_a_chunk_of_a_prompt(variations, compiled):
+    flags = {"seq": 70, "kv_seq": 333, "batch": 2, "heads": 6, "kv_heads": 2, "dim": 72, "layout": "blhd"}
+    problem = Problem.of(**flags, causal=True, align="bottom_right", backward=True)
+    operands, settings = make_inputs(problem, "cuda", variations=variations)
+    attend = torch.compile(tunekit.attention, backend="aot_eager", fullgraph=True) if compiled else tunekit.attention
+    leaves = [tensor.detach().requires_grad_() for tensor in operands[:3]]
+    out = attend(*leaves, is_causal=True, scale=settings.scale, enable_gqa=True, align="bottom_right")
+    assert compiled or "Flash" in out.grad_fn.name()
+    assert_right(torch.autograd.grad(out, leaves, operands.d_out), operands, settings)
+    assert not tunekit.stats()["kernels"]

@@ -27,12 +27,15 @@ def first_pick(arch, **flags):
 
 
 BIAS = {"mask": "additive", "mask_axes": "hqk"}
+CHUNK = {"causal": True, "align": "bottom_right", "kv_seq": 4000}
 
 
 @pytest.mark.parametrize(
     ("flags", "by_default"),
     [
         ({"causal": True}, False),
+        (CHUNK, False),
+        (CHUNK | {"backward": True, "kv_heads": 2}, False),
         ({"mask": "bool"}, True),
         ({"mask": "bool", "backward": True}, True),
         ({"mask": "bool", "backward": True, "seq": 100}, False),

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from tunekit.errors import TunekitError
 from tunekit.runtime import cudnn_faults
 from tunekit.runtime.eligibility import may_read_on_host, may_train, needs_gradients, why_only_pytorch_can
+from tunekit.runtime.flash_chunk import flash_chunk, is_flash_chunk
 from tunekit.runtime.inputs.layout import has_aligned_strides, readable, with_strides
 from tunekit.runtime.inputs.operands import Operands, strides_like
 from tunekit.runtime.inputs.settings import EIGHT_BIT, HALF, Result, Settings, autocast_dtype, window_size
@@ -41,8 +42,11 @@ def fallback(operands: Operands, settings: Settings) -> Result:
     if settings.max_seqlens is not None:
         return as_padded_batch(fallback, operands, settings)
     settings = _simplified(operands, settings)
-    if _sdpa_has_the_scores(operands, settings) and _sdpa_has_the_keys(operands, settings):
-        return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, settings)
+    if _sdpa_has_the_scores(operands, settings):
+        if _sdpa_has_the_keys(operands, settings):
+            return _guarded_sdpa(operands.q, operands.k, operands.v, operands.mask, settings)
+        if is_flash_chunk(operands, settings):
+            return flash_chunk(operands, settings.scale)
     device = operands.q.device.type
     with torch.autocast(device, enabled=False) if autocast_dtype(device) else contextlib.nullcontext():
         out, lse = _in_blocks(operands, settings)

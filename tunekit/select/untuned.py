@@ -6,6 +6,7 @@ The bounds come from a Hopper card that posed as sm_80 and sm_86: see docs/bench
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem
 from tunekit.select.forms import pytorch_fuses, simplified
+from tunekit.table.gpus import HOPPER
 
 _WIDEST_FLASH_HEAD = 256
 _WIDEST_QUICK_BACKWARD = 128  # beyond this head dim, the efficient back end's backward pass is slow at any length
@@ -44,14 +45,27 @@ def fallback_is_far_slower(problem: Problem) -> bool:
     return keeps_all_scores or (guards_huge_rows and p.kv_seq >= _LEAST_TRAINING_KEYS)
 
 
+def flash_takes_heads(dim: int, v_dim: int, trains: bool) -> bool:
+    """As they are, on any card."""
+    return dim == v_dim <= _WIDEST_FLASH_HEAD and dim % 8 == 0 and not (trains and dim in _NO_FLASH_BACKWARD)
+
+
+def flash_takes_chunk(problem: Problem, target: Target) -> bool:
+    """Whether the fallback gives this bottom-right causality to FlashAttention-2: see runtime/flash_chunk.py."""
+    p = problem
+    if target.capability < 80 or target.arch == HOPPER or not p.spec.features <= {"causal", "backward"}:
+        return False
+    return p.causal and p.align == "bottom_right" and p.seq < p.kv_seq and flash_takes_heads(p.dim, p.v_dim, p.backward)
+
+
 def flash_takes_backward(problem: Problem, target: Target) -> bool:
     """Whether FlashAttention-2 can take over this packed backward pass after a kernel's forward pass."""
     p = problem
-    if not (p.backward and p.ragged == "packed" and sdpa_lacks_cudnn(target) and flash_attention_takes(p)):
+    if not (p.backward and p.ragged == "packed" and sdpa_lacks_cudnn(target)):
         return False
     if not p.spec.features <= {"backward", "packed", "causal", "window"}:
         return False
-    if p.dim in _NO_FLASH_BACKWARD or p.batch > _MOST_FLASH_SEQUENCES:
+    if not flash_takes_heads(p.dim, p.v_dim, trains=True) or p.batch > _MOST_FLASH_SEQUENCES:
         return False
     if 4 * p.batch * _FLASH_PADDING_ROWS * p.heads * p.dim > _MOST_FLASH_PADDING_BYTES:
         return False
@@ -63,7 +77,8 @@ def flash_takes_backward(problem: Problem, target: Target) -> bool:
 def sdpa_serves(problem: Problem, target: Target, lse: bool = False) -> bool:
     """Whether PyTorch has a fused kernel for it, on any card."""
     plain = simplified(problem)
-    return pytorch_fuses(plain, lse) or (not lse and flash_takes_backward(plain, target))
+    by_flash = flash_takes_backward(plain, target) or flash_takes_chunk(plain, target)
+    return pytorch_fuses(plain, lse) or (by_flash and not lse)
 
 
 def default_beats_sdpa(problem: Problem) -> bool:

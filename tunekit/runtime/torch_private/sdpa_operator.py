@@ -48,6 +48,15 @@ def efficient_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_p: flo
     return out
 
 
+def causal_flash_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """SDPA's flash back end, as it is without a patch. Its causality aligns bottom right."""
+    attend: Callable[..., Any] = torch.ops.aten._scaled_dot_product_flash_attention
+    if not torch.compiler.is_dynamo_compiling():
+        attend = partial(unpatched, attend)
+    out: Tensor = attend(q, k, v, 0.0, True, scale=scale)[0]
+    return out
+
+
 class Override:
     """A Python function as an aten operator's kernel for one dispatch key. `original` is the kernel that it hides.
 

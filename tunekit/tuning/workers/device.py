@@ -14,12 +14,13 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.family import Variant
 from tunekit.kernels.user_family import resolve_family
 from tunekit.problem import Problem
+from tunekit.runtime.flash_chunk import flash_chunk
 from tunekit.runtime.inputs.operands import Operands, describe
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.launcher import make_plan
 from tunekit.runtime.launch.plan import Plan
 from tunekit.select.forms import simplified
-from tunekit.select.untuned import flash_takes_backward
+from tunekit.select.untuned import flash_takes_backward, flash_takes_chunk
 from tunekit.table.gpus import driver_version
 from tunekit.tuning.check.cases import Case
 from tunekit.tuning.check.harness import Harness
@@ -132,6 +133,8 @@ def _baseline(problem: Problem) -> Implementation | None:
     """What PyTorch does in a kernel's place."""
     if flash_takes_backward(plain := simplified(problem), target_of(_device)):
         return PEERS["varlen"](plain, _timed_inputs(problem)[1][0])
+    if flash_takes_chunk(plain, target_of(_device)):
+        return Implementation(lambda *tensors: flash_chunk(Operands(*tensors), None))
     return baseline(problem)
 
 
