@@ -17,7 +17,7 @@ from tunekit.table.gpus import Card, architecture
 from tunekit.tuning.store.derive import update_table
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-HOPPERS = [H100, "NVIDIA H100 PCIe", "NVIDIA H100 NVL", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb"]
+HOPPERS = ["NVIDIA H200", "NVIDIA H100 PCIe", "NVIDIA H100 NVL", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb"]
 
 
 @pytest.fixture
@@ -44,8 +44,7 @@ def test_a_path_lies_on_top_of_the_shipped_table_and_a_table_stands_alone(mine, 
 
 
 @pytest.mark.parametrize("gpu", HOPPERS)
-def test_the_shipped_entries_serve_every_hopper_card_also_from_under_an_entry_of_another_model(tmp_path, gpu):
-    mine = table_file(tmp_path / "t.json", entry(gpu="NVIDIA H200"))
+def test_the_shipped_entries_serve_every_hopper_card_also_from_under_an_entry_of_another_model(mine, gpu):
     found = serving_table(mine).lookup(seq=1024, dim=64, gpu=gpu)
     assert (found.source, found.match, found.problem) == ("shipped", "near", problem())
     assert source_of(load_table("shipped", same_arch=False), gpu=gpu) is None
@@ -58,10 +57,10 @@ def test_the_shipped_entries_serve_no_other_architecture(gpu):
 
 
 def test_a_far_entry_of_this_model_does_not_displace_a_close_shipped_one(tmp_path):
-    own = table_file(tmp_path / "t.json", entry(problem(seq=256)))
-    assert source_of(load_table(own), seq=1000) == str(own)
-    assert source_of(serving_table(own), seq=1000) == "shipped"
-    assert source_of(serving_table(own), seq=300) == str(own)
+    own = table_file(tmp_path / "t.json", entry(problem(seq=256), gpu="NVIDIA H200"))
+    assert source_of(load_table(own), gpu="NVIDIA H200", seq=1000) == str(own)
+    assert source_of(serving_table(own), gpu="NVIDIA H200", seq=1000) == "shipped"
+    assert source_of(serving_table(own), gpu="NVIDIA H200", seq=300) == str(own)
 
 
 def test_another_model_is_served_for_its_own_number_of_sms():
