@@ -7,9 +7,11 @@ import pytest
 from tests.support.serving import entry_for
 from tunekit.errors import TunekitError
 from tunekit.kernels.build.binary import Binary, BuildError
+from tunekit.kernels.call import Call
 from tunekit.kernels.target import for_arch, posed
 from tunekit.problem import Problem
 from tunekit.runtime import planning
+from tunekit.runtime.inputs.operands import Description
 from tunekit.select import first_check
 from tunekit.select.choice import Chooser
 from tunekit.select.first_check import require_sound
@@ -42,8 +44,7 @@ CHUNK = {"causal": True, "align": "bottom_right", "kv_seq": 4000}
         (BIAS, True),
         (BIAS | {"backward": True, "seq": 2000}, False),
         (BIAS | {"backward": True, "kv_heads": 4}, True),
-        (BIAS | {"backward": True, "dtype": "bf16"}, True),
-        (BIAS | {"backward": True, "dtype": "bf16", "seq": 128}, False),
+        (BIAS | {"backward": True, "dtype": "bf16"}, False),
         ({"dim": 192, "v_dim": 128}, True),
         ({"dim": 512}, False),
         ({"dim": 512, "kv_heads": 2}, True),
@@ -54,6 +55,23 @@ def test_a_default_serves_where_sdpa_has_only_a_slow_back_end(flags, by_default)
     for arch in ("sm_80", "sm_86", "sm_89", "sm_120"):
         assert bool(first_pick(arch, **flags).variant) == by_default, arch
     assert first_pick("sm_100", **flags).variant is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_patched", "by_kernels"), [("bf16", False, True), ("bf16", True, False), ("fp16", False, False)]
+)
+def test_biased_training_gets_kernels_only_where_the_fallback_would_take_a_guard(
+    monkeypatch, dtype, is_patched, by_kernels
+):
+    monkeypatch.setattr(planning, "target_of", lambda _: for_arch("sm_80"))
+    monkeypatch.setattr(planning, "by_flash_attention", lambda *_: None)
+    monkeypatch.setattr(planning, "require_sound", lambda *_: None)
+    monkeypatch.setattr(planning, "make_plan", lambda *_: "plan")
+    monkeypatch.setattr(Chooser, "binary", lambda *_: BINARY)
+    backward = Problem.of(seq=128, dim=64, dtype=dtype, backward=True, **BIAS)
+    forward = Description(backward.forward, Call.typical(backward.forward)._replace(lse=False))
+    _, plan = planning.plan_for_training(Chooser(Table()), forward, backward, None, is_patched)
+    assert bool(plan) == by_kernels
 
 
 PACKED_BACKWARD = {"ragged": "packed", "batch": 4, "causal": True, "backward": True}

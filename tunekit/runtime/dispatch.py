@@ -123,7 +123,7 @@ def _decide(given: Operands, as_given: Settings, policy: Policy) -> tuple[Explan
         if trains:
             mask_shape = None if operands.mask is None else operands.mask.shape
             backward = backward_of(description.problem, bool(settings.deterministic), learns_mask(operands), mask_shape)
-            explanation, plan = plan_for_training(chooser, description, backward, device)
+            explanation, plan = plan_for_training(chooser, description, backward, device, settings.is_patched)
         else:
             explanation, plan = plan_for(chooser, description, device)
 

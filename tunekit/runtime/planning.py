@@ -16,6 +16,7 @@ from tunekit.select.first_check import UncheckedError, require_sound
 from tunekit.select.forms import twins
 from tunekit.select.prediction import Pick
 from tunekit.select.stale import refresh_command
+from tunekit.select.untuned import guard_is_costly
 
 TOO_WIDE = f"a head dim is above {MAX_DIM}"
 
@@ -52,14 +53,15 @@ def plan_for(
 
 
 def plan_for_training(
-    chooser: Chooser, forward: Description, backward: Problem, device: torch.device
+    chooser: Chooser, forward: Description, backward: Problem, device: torch.device, is_patched: bool = False
 ) -> tuple[Explanation, Plan | None]:
     """That of the forward pass, with the LSE, once a kernel for the backward pass has been loaded too."""
     problem, call = forward
     sdpa_can = not (call.lse or backward.deterministic) and problem.spec.features <= SDPA_FEATURES
+    or_sdpa = sdpa_can and (is_patched or not guard_is_costly(backward, target_of(device)))
     for each in (backward, *twins(backward)):
         typical = Call.typical(each)._replace(lse=call.lse, scale=call.scale)
-        explanation, plan = plan_for(chooser, Description(each, typical), device, or_sdpa=sdpa_can)
+        explanation, plan = plan_for(chooser, Description(each, typical), device, or_sdpa=or_sdpa)
         if plan is None:
             return by_pytorch(f"for the backward pass, {explanation.reason}"), None
     return plan_for(chooser, Description(problem, call._replace(lse=True)), device)

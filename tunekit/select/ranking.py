@@ -13,9 +13,9 @@ from tunekit.select.bundled import Default
 from tunekit.select.prediction import Forecast, Measured, Pick, Predictor, proposed, sdpa_time
 from tunekit.select.untuned import (
     default_beats_sdpa,
-    fallback_is_far_slower,
     flash_attention_takes,
     lead_over_flash,
+    sdpa_keeps_all_scores,
     sdpa_lacks_cudnn,
 )
 from tunekit.select.variants import Variants, carried_over
@@ -124,7 +124,7 @@ class Ranking:
     def _time_to_beat(self, problem: Problem, forecast: Forecast, target: Target) -> float:
         """SDPA's, with what it costs beyond its kernel."""
         time_us, entry = forecast.sdpa.time_us, forecast.entry
-        if sdpa_lacks_cudnn(target) and fallback_is_far_slower(problem):
+        if sdpa_lacks_cudnn(target) and sdpa_keeps_all_scores(problem):
             return math.inf
         if sdpa_lacks_cudnn(target) and flash_attention_takes(problem):
             is_predicted = entry.match == "near"

@@ -35,14 +35,17 @@ def lead_over_flash(distance: float, is_borrowed: bool) -> float:
     return _LEAST_LEAD + _LEAD_PER_DOUBLING * distance + _BORROWED_LEAD * is_borrowed
 
 
-def fallback_is_far_slower(problem: Problem) -> bool:
-    """Than the SDPA that a search times, on a card where it lacks cuDNN."""
-    p = problem
-    keeps_all_scores = not flash_attention_takes(p) and p.heads > p.kv_heads > 1  # a search repeats K and V for it
-    # A bf16 bias may hold huge rows. The fallback waits for the GPU to tell, or in a graph doubles the head dim.
-    # On short sequences, kernels are still far behind the bare SDPA that a patch falls back to.
-    guards_huge_rows = p.backward and p.spec.additive and p.dtype == "bf16"
-    return keeps_all_scores or (guards_huge_rows and p.kv_seq >= _LEAST_TRAINING_KEYS)
+def sdpa_keeps_all_scores(problem: Problem) -> bool:
+    """On a card where it lacks cuDNN. A search does not time that, as it repeats K and V for SDPA."""
+    return not flash_attention_takes(problem) and problem.heads > problem.kv_heads > 1
+
+
+def guard_is_costly(backward: Problem, target: Target) -> bool:
+    """Whether the fallback's guard against a bias's huge rows costs more than a kernel can lose to bare SDPA.
+
+    It waits for the GPU, or in a graph doubles the head dim. A patch takes no guard.
+    """
+    return sdpa_lacks_cudnn(target) and backward.spec.additive and backward.dtype == "bf16"
 
 
 def flash_takes_heads(dim: int, v_dim: int, trains: bool) -> bool:
@@ -86,7 +89,7 @@ def default_beats_sdpa(problem: Problem) -> bool:
     p, width = problem, max(problem.dim, problem.v_dim)
     if flash_attention_takes(p):
         return False
-    if fallback_is_far_slower(p):
+    if sdpa_keeps_all_scores(p):
         return True
     if not p.backward:
         return width <= _WIDEST_FLASH_HEAD or p.heads != p.kv_heads

@@ -69,7 +69,7 @@ def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[
     has_subclass = any(tensor is not None and type(tensor) not in _PLAIN_TYPES for tensor in args[:4])
     if has_subclass or in_dispatch_mode():  # the tracers of torch.compile and torch.export are such modes
         return OVERRIDE.original(*args, **kwargs)  # type: ignore[no-any-return]
-    given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)
+    given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)._replace(is_patched=True)
     if sdpa_operator.only_math_is_allowed():  # the way to ask for second derivatives
         return _by_sdpa(left_to_sdpa(_ONLY_MATH), args, kwargs)
     if is_unclear(given.mask, settings.is_causal):

@@ -148,7 +148,8 @@ def _arguments(call: ForwardCall) -> tuple[Operands, Settings]:
     mask = call.mask
     if mask is not None and mask.ndim < 4:
         mask = mask[(None,) * (4 - mask.ndim)]
-    return Operands(call.q, call.k, call.v, mask), Settings(call.dropout_p, call.is_causal, call.scale, enable_gqa=True)
+    settings = Settings(call.dropout_p, call.is_causal, call.scale, enable_gqa=True, is_patched=True)
+    return Operands(call.q, call.k, call.v, mask), settings
 
 
 def _two_words(seed: Tensor) -> Tensor:

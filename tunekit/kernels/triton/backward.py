@@ -109,6 +109,9 @@ class TritonBackwardFamily(Family):
         queries = kept
         if warps == 8 and kept == 64 and target.capability and not _has_asynchronous_matmul(target):
             kept, stages, warps = 32, 2, 4  # with mma.sync, eight warps on 64 keys take half as long again
+        is_short_bias = _is_short_with_a_bias(problem) and target.capability and not _has_asynchronous_matmul(target)
+        if is_short_bias:  # few of its blocks are inner ones, and larger ones spill
+            streamed = 16
         few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) < target.sms
         return {
             "block_m": streamed,
@@ -119,7 +122,7 @@ class TritonBackwardFamily(Family):
             "dq_block_n": streamed,
             "dq_warps": warps,
             "stages": stages,
-            "separate_loops": True,
+            "separate_loops": not is_short_bias,
             "fold_heads": _ALL_HEADS,
             "split_queries": int(few_tiles and problem.rows_per_kv_head >= 512),
             "order": "by_head",
@@ -197,6 +200,10 @@ def _own_fields(spec: Spec) -> common.OwnFields:
 def _widths(spec: Spec) -> tuple[int, int]:
     """The columns of a tile of Q or K, and of V."""
     return power_of_two(spec.dim), power_of_two(spec.v_dim)
+
+
+def _is_short_with_a_bias(problem: Problem) -> bool:
+    return problem.spec.additive and problem.kv_seq <= 256 and sum(_widths(problem.spec)) <= 128
 
 
 def _has_asynchronous_matmul(target: Target) -> bool:

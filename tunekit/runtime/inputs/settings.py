@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     mask_mod: str | None = None  # a digest
     mask_rows: int | None = None  # the size of a `BlockMask`'s blocks
     mask_keys: int | None = None
+    is_patched: bool = False  # it is a call of SDPA, which then serves in the fallback's place
 
     @classmethod
     def of(cls, problem: Problem) -> "Settings":

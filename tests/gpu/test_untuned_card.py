@@ -1,4 +1,4 @@
-"""What FlashAttention-2 takes over on other cards: a packed batch's backward pass, and chunks of prompts."""
+"""What PyTorch keeps on an untuned card: a packed batch's backward pass, chunks of prompts, and some biases."""
 
 import pytest
 import torch
@@ -117,3 +117,16 @@ def test_it_takes_both_passes_of_a_chunk_of_a_prompt(variations, compiled):
     assert compiled or "Flash" in out.grad_fn.name()
     assert_right(torch.autograd.grad(out, leaves, operands.d_out), operands, settings)
     assert not tunekit.stats()["kernels"]
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_patch_leaves_biased_training_to_sdpa_where_a_direct_call_gets_kernels(patched):
+    problem = Problem.of(seq=100, dim=64, heads=2, dtype="bf16", mask="additive", mask_axes="hqk", backward=True)
+    operands, settings = make_inputs(problem, "cuda")
+    leaves = [tensor.detach().requires_grad_() for tensor in operands[:3]]
+    attend = torch.nn.functional.scaled_dot_product_attention if patched else tunekit.attention
+    with tunekit.patch():
+        found = torch.autograd.grad(attend(*leaves, operands.mask), leaves, operands.d_out)
+    assert bool(tunekit.stats()["kernels"]) != patched
+    if not patched:
+        assert_right(found, operands, settings)
