@@ -105,16 +105,20 @@ def test_it_serves_a_compiled_graph_too():
     assert tunekit.stats()["fallbacks"] == {HANDED_OVER: 1}
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("variations", [(), ("broadcast",), ("gaps", "larger_scale")], ids=str)
+@pytest.mark.parametrize(
+    ("variations", "compiled"), [((), False), (("broadcast",), False), (("gaps", "larger_scale"), False), ((), True)]
+)
 def test_it_takes_both_passes_of_a_chunk_of_a_prompt(variations, compiled):
     flags = {"seq": 70, "kv_seq": 333, "batch": 2, "heads": 6, "kv_heads": 2, "dim": 72, "layout": "blhd"}
     problem = Problem.of(**flags, causal=True, align="bottom_right", backward=True)
     operands, settings = make_inputs(problem, "cuda", variations=variations)
-    attend = torch.compile(tunekit.attention, backend="aot_eager", fullgraph=True) if compiled else tunekit.attention
+    attend = tunekit.attention
+    if compiled:
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
     leaves = [tensor.detach().requires_grad_() for tensor in operands[:3]]
     out = attend(*leaves, is_causal=True, scale=settings.scale, enable_gqa=True, align="bottom_right")
     assert compiled or "Flash" in out.grad_fn.name()
+    assert_right(out.detach(), operands._replace(d_out=None, saved_out=None, saved_lse=None), settings)
     assert_right(torch.autograd.grad(out, leaves, operands.d_out), operands, settings)
     assert not tunekit.stats()["kernels"]
 

@@ -10,7 +10,7 @@ from tunekit.table.gpus import HOPPER
 
 _WIDEST_FLASH_HEAD = 256
 _WIDEST_QUICK_BACKWARD = 128  # beyond this head dim, the efficient back end's backward pass is slow at any length
-_NO_FLASH_BACKWARD = range(193, 225)  # head dims for which PyTorch avoids it on cards with little shared memory
+_NO_FLASH_BACKWARD = 193, 224  # bounds of the head dims for which PyTorch avoids it on cards with little shared memory
 _MOST_FLASH_SEQUENCES = 65535  # they lie along an axis of its grid
 _FLASH_PADDING_ROWS = 128  # its backward pass sums dQ in fp32, with so many more rows for each sequence
 _MOST_FLASH_PADDING_BYTES = 2**30
@@ -50,7 +50,9 @@ def guard_is_costly(backward: Problem, target: Target) -> bool:
 
 def flash_takes_heads(dim: int, v_dim: int, trains: bool) -> bool:
     """As they are, on any card."""
-    return dim == v_dim <= _WIDEST_FLASH_HEAD and dim % 8 == 0 and not (trains and dim in _NO_FLASH_BACKWARD)
+    if trains and _NO_FLASH_BACKWARD[0] <= dim <= _NO_FLASH_BACKWARD[1]:  # a graph's symbolic dim is in no range
+        return False
+    return dim == v_dim <= _WIDEST_FLASH_HEAD and dim % 8 == 0
 
 
 def flash_takes_chunk(problem: Problem, target: Target) -> bool:
