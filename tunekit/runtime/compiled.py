@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
 from tunekit.kernels.call import Call
@@ -13,7 +12,7 @@ from tunekit.runtime.cudnn_faults import guard_gradient
 from tunekit.runtime.dispatch import in_pytorch
 from tunekit.runtime.eligibility import computes_nothing, may_train, why_pytorch
 from tunekit.runtime.inputs.invariance import is_invariant, refuse_if_invariant
-from tunekit.runtime.inputs.layout import readable
+from tunekit.runtime.inputs.layout import PLAIN_TYPES, readable
 from tunekit.runtime.inputs.normalise import normalised, restored
 from tunekit.runtime.inputs.operands import Description, Operands, backward_of, feature_flags, learns_mask, sizes_of
 from tunekit.runtime.inputs.settings import Result, Settings, accepted
@@ -48,7 +47,7 @@ def traced_by_kernel(given: Operands, settings: Settings) -> Result | None:
     """The result as tunekit's operator, or None where the call is PyTorch's."""
     given, settings = accepted(given, settings)
     invariant = is_invariant(settings.batch_invariant)  # the operator is left to read the environment when it runs
-    plain_types = (Tensor, torch.nn.Parameter, FakeTensor) if invariant else (Tensor, torch.nn.Parameter)
+    plain_types = (*PLAIN_TYPES, FakeTensor) if invariant else PLAIN_TYPES
     if in_function_transform() or any(x is not None and type(x) not in plain_types for x in given):
         refuse_if_invariant("a function transform is active, or an input is a tensor subclass", invariant)
         return None

@@ -14,7 +14,7 @@ from tunekit.kernels.build.binary import Binary, BuildError
 from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.backward.guards import guards
 from tunekit.problem import Problem
-from tunekit.runtime.inputs.layout import with_strides
+from tunekit.runtime.inputs.layout import unexpanded, with_strides
 from tunekit.runtime.inputs.operands import Description, Operands
 from tunekit.runtime.launch.driver import target_of
 from tunekit.runtime.launch.launcher import make_plan
@@ -58,8 +58,7 @@ class FlashBackward(Plan):
         offsets = torch.empty((2, call.batch + 1), dtype=torch.int32, device=self.device)
         self._check_offsets.into((q, k, v), given, offsets)  # it writes only its workspace
 
-        # The gradients are laid out like these. With a stride of 0, their columns might not be contiguous.
-        q, k, v = (tensor.contiguous() if 0 in tensor.stride() else tensor for tensor in (q, k, v))
+        q, k, v = map(unexpanded, (q, k, v))
         saved = given.d_out, q, k, v, given.saved_out, given.saved_lse
         found = flash_attention_backward(saved, offsets, (call.seq, call.kv_seq), call.scale, self._window)
         gradients = tuple(with_strides(each, layout.strides) for each, layout in zip(found, self.results, strict=True))

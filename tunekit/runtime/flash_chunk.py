@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tunekit.runtime.cudnn_faults import guard_gradient
 from tunekit.runtime.eligibility import needs_gradients
-from tunekit.runtime.inputs.layout import readable
+from tunekit.runtime.inputs.layout import PLAIN_TYPES, readable, unexpanded
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import HALF, Settings
 from tunekit.runtime.torch_private import in_function_transform
@@ -16,13 +16,11 @@ from tunekit.runtime.torch_private.sdpa_operator import causal_flash_sdpa
 from tunekit.select.untuned import flash_takes_heads
 from tunekit.table.gpus import posed_arch
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
 
 def is_flash_chunk(operands: Operands, settings: Settings) -> bool:
     """Of a call whose scores SDPA can compute."""
     q, k, v = operands[:3]
-    if not (q.is_cuda and q.dtype in HALF and type(q) in _PLAIN_TYPES) or in_function_transform():
+    if not (q.is_cuda and q.dtype in HALF and type(q) in PLAIN_TYPES) or in_function_transform():
         return False
     if not (torch.compiler.is_dynamo_compiling() or torch.backends.cuda.flash_sdp_enabled()):
         return False
@@ -38,6 +36,5 @@ def is_flash_chunk(operands: Operands, settings: Settings) -> bool:
 
 
 def flash_chunk(operands: Operands, scale: float | None) -> Tensor:
-    """Its results are laid out like its inputs, so none of these may have a stride of 0."""
-    q, k, v = (readable(each.contiguous() if 0 in each.stride() else each) for each in operands[:3])
+    q, k, v = (readable(unexpanded(each)) for each in operands[:3])
     return guard_gradient(causal_flash_sdpa(q, k, v, scale))

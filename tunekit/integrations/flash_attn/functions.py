@@ -13,6 +13,8 @@ from tunekit.integrations.flash_attn.latent import joined, needs_pages
 from tunekit.integrations.flash_attn.paged_cache import PagedCache
 from tunekit.integrations.flash_attn.short_cut import with_short_cut
 from tunekit.runtime.attention import attention, attention_paged, attention_varlen
+from tunekit.runtime.eligibility import needs_gradients
+from tunekit.runtime.inputs.operands import Operands
 
 
 def flash_attn_func(
@@ -88,7 +90,7 @@ def flash_attn_varlen_func(
         result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, longest_query, longest_key, **options)
         return _flash_result(result, out, return_attn_probs)
 
-    if dropout_p or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+    if dropout_p or needs_gradients(Operands(q, k, v)):
         name = "seqused_k" if table is None else "block_table"
         raise TunekitError(f"{name} does not combine with dropout_p or gradients: use torch.no_grad()")
     if table is None or seqused_k is None:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.call import MAX_DIM
+from tunekit.runtime.eligibility import needs_gradients
+from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import HALF
 from tunekit.runtime.policy import KERNEL_DEVICES
 
@@ -26,7 +28,7 @@ def joined(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor,
 
 def needs_pages(q: Tensor, cache: Tensor, dropout_p: float) -> bool:
     """Whether only the paged kernels take heads as wide as these joined ones. They have no dropout and no gradients."""
-    trains = bool(dropout_p) or (torch.is_grad_enabled() and (q.requires_grad or cache.requires_grad))
+    trains = bool(dropout_p) or needs_gradients(Operands(q, cache, cache))
     suits_kernels = q.dtype in HALF and q.device.type in KERNEL_DEVICES and cache.numel() > 0
     return q.shape[-1] > MAX_DIM and suits_kernels and not trains
 

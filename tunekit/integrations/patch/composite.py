@@ -16,7 +16,7 @@ from tunekit.runtime.dispatch import count_backward_pass, route_of
 from tunekit.runtime.eligibility import needs_gradients
 from tunekit.runtime.explanation import Tally, by_pytorch, tally_of
 from tunekit.runtime.inputs.invariance import NotInvariantError, refuse_if_invariant
-from tunekit.runtime.inputs.layout import with_strides
+from tunekit.runtime.inputs.layout import PLAIN_TYPES, with_strides
 from tunekit.runtime.inputs.operands import Operands
 from tunekit.runtime.inputs.settings import Settings
 from tunekit.runtime.torch_private import in_dispatch_mode, sdpa_operator
@@ -25,7 +25,6 @@ from tunekit.runtime.torch_private.sdpa_operator import COMPOSITE, UNPATCHED, Ov
 
 UNCLEAR = "SDPA's back ends differ on these arguments"
 _ONLY_MATH = "SDPA's fused back ends are turned off"
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +65,7 @@ def left_to_sdpa(reason: str) -> Tally:
 
 
 def _first_call(signature: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    has_subclass = any(tensor is not None and type(tensor) not in _PLAIN_TYPES for tensor in args[:4])
+    has_subclass = any(tensor is not None and type(tensor) not in PLAIN_TYPES for tensor in args[:4])
     if has_subclass or in_dispatch_mode():  # the tracers of torch.compile and torch.export are such modes
         return OVERRIDE.original(*args, **kwargs)  # type: ignore[no-any-return]
     given, settings = Operands(*args[:4]), Settings(*args[4:], **kwargs)._replace(is_patched=True)

@@ -9,6 +9,7 @@ from tunekit.runtime.torch_private import has_no_memory
 from tunekit.select.forms import padded_dim
 
 _MATRICES = ("q", "k", "v", "saved_out", "d_out")  # the operands that kernels load in pieces of 16 bytes
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -79,6 +80,11 @@ def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
         return tensor.as_strided(tensor.shape, strides)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """FlashAttention-2 lays its results out like its inputs. A stride of 0 may leave their columns apart."""
+    return tensor.contiguous() if 0 in tensor.stride() else tensor
 
 
 def readable(tensor: Tensor) -> Tensor:

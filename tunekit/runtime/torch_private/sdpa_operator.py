@@ -39,20 +39,20 @@ def sdpa(*args: Any, **kwargs: Any) -> Tensor:
     return unpatched(function, *args, **kwargs)  # type: ignore[no-any-return]
 
 
+def _past_the_patch(backend: Callable[..., Any]) -> Callable[..., Any]:
+    return backend if torch.compiler.is_dynamo_compiling() else partial(unpatched, backend)
+
+
 def efficient_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout_p: float, scale: float) -> Tensor:
     """SDPA's memory-efficient back end, as it is without a patch."""
-    attend: Callable[..., Any] = torch.ops.aten._scaled_dot_product_efficient_attention
-    if not torch.compiler.is_dynamo_compiling():
-        attend = partial(unpatched, attend)
+    attend = _past_the_patch(torch.ops.aten._scaled_dot_product_efficient_attention)
     out: Tensor = attend(q, k, v, mask, True, dropout_p, scale=scale)[0]
     return out
 
 
 def causal_flash_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     """SDPA's flash back end, as it is without a patch. Its causality aligns bottom right."""
-    attend: Callable[..., Any] = torch.ops.aten._scaled_dot_product_flash_attention
-    if not torch.compiler.is_dynamo_compiling():
-        attend = partial(unpatched, attend)
+    attend = _past_the_patch(torch.ops.aten._scaled_dot_product_flash_attention)
     out: Tensor = attend(q, k, v, 0.0, True, scale=scale)[0]
     return out
 
