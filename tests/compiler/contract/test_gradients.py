@@ -109,6 +109,17 @@ def test_a_finite_mask_hides_blocks_from_rows_that_see_another_key(kernel, hidin
     kernel.check(with_saved_results(operands._replace(mask=mask), settings), settings)
 
 
+@pytest.mark.parametrize("mask", ["additive", "additive_fp32"])
+@pytest.mark.parametrize("shape", [(2, 2, 21), (1, 2, 21), (2, 1, 1), (1, 1, 1)], ids=str)
+def test_a_bias_may_lie_anywhere_among_nan(kernel, shape, mask):
+    operands, settings = kernel.inputs(batch=2, heads=2, seq=21, kv_seq=67, mask=mask)
+    bias = torch.randn(*shape, 67, generator=torch.Generator().manual_seed(0)).to(operands.mask)
+    operands = with_saved_results(operands._replace(mask=bias), settings)
+    for row_length, keys in ((72, slice(67)), (72, slice(1, 68)), (69, slice(67)), (134, slice(0, None, 2))):
+        view = bias.new_full((*shape, row_length), torch.nan)[..., keys]
+        kernel.check(operands._replace(mask=view.copy_(bias)), settings)
+
+
 def eager_gradients(operands, settings):
     """By autograd in fp32, where a huge bias swamps the scores that it is added to."""
     q, k, v = (tensor.float().requires_grad_() for tensor in operands[:3])

@@ -10,7 +10,7 @@ from tunekit.kernels.functions.learned import learned_loads
 from tunekit.kernels.launch import Launch, Pointer, Workspace
 from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load, Tiling
-from tunekit.kernels.triton import common, learned, mask_gradient
+from tunekit.kernels.triton import aligned_bias, common, learned, mask_gradient
 from tunekit.kernels.triton.common import power_of_two
 from tunekit.paths import SEARCH_SPACES, TEMPLATES
 from tunekit.problem import Problem, Spec
@@ -28,7 +28,7 @@ _OWN_FIELDS: common.OwnFields = {
 }
 _TILE_SIZES = (16, 32, 64, 128, 256)
 _ALL_HEADS = 0
-_MAX_SPLITS = 64
+_MAX_PARTS = 64
 # (rows that a program keeps, rows that it takes at a time, stages). The default is the first that is sure to fit.
 _DEFAULT_TILES = ((64, 64, 2), (64, 32, 3), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
@@ -38,6 +38,7 @@ class TritonBackwardFamily(Family):
     name = "triton_backward"
     language = "triton"
     operation = "backward"
+    planner_version = 2
     features = frozenset(
         {"causal", "window", "alibi", "softcap", "padded", "packed", "mask", "dropout", "deterministic", "score_mod"}
         | {"block_mask", "mask_mod", "mask_gradient"}
@@ -54,8 +55,8 @@ class TritonBackwardFamily(Family):
         Knob("dq_warps", (1, 2, 4, 8, 16), "warps in a block of the dQ kernel"),
         Knob("stages", range(1, 7), "depth of the compiler's pipeline of loads"),
         Knob("separate_loops", (False, True), "one loop with no masking for the inner blocks, and one for the edges"),
-        Knob("fold_heads", range(65), "query heads of a group that one tile of keys takes in turn; 0 is all"),
-        Knob("split_queries", range(17), "split the queries until each block slot has about this many tiles; 0 is off"),
+        Knob("fold_heads", range(65), "query heads of a group that one tile of keys takes in turn; 0 follows the call"),
+        Knob("split_queries", range(17), "split heads, then queries, until a block slot has this many tiles; 0 is off"),
         Knob("order", ("by_head", "longest_first"), "a head's tiles run together, or every head's longest tile first"),
     )
     unsupported = staticmethod(common.unsupported)
@@ -89,7 +90,7 @@ class TritonBackwardFamily(Family):
         if config["dq"] == "atomic" and any(config[name] != default[name] for name in default if name[:3] == "dq_"):
             yield "with atomic adds there is no dQ kernel to tune"
         if int(config["fold_heads"]) >= problem.heads // problem.kv_heads:
-            yield "fold_heads=0 takes the whole group too"
+            yield "fold_heads=0 takes the whole group too, where that fills the card"
         tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, int(config["block_n"]))
         if config["split_queries"] and (tiles > 4 * target.sms or problem.seq <= int(config["block_m"])):
             yield "the card is full without split_queries, or there is one block of queries"
@@ -144,6 +145,7 @@ class TritonBackwardFamily(Family):
             **common.problem_constants(spec, target, _own_fields(spec)),
             **(mask_gradient.constants(spec) if spec.mask_gradient else {}),
             **(learned.constants(spec) if learned_loads(spec.score_mod) else {}),
+            **({"copy_elements": aligned_bias.COPY_ELEMENTS} if spec.additive else {}),
             "mask_gradient": bool(spec.mask_gradient),
             **{name: config[name] for name in compiled},
             "block_d": d,
@@ -155,13 +157,10 @@ class TritonBackwardFamily(Family):
     def launch(self, variant: Variant, binary: Binary, call: Call) -> Launch:
         spec, config = variant.spec, variant.config
         atomic, packed = config["dq"] == "atomic", spec.ragged == "packed"
-        fold = min(int(config["fold_heads"]) or call.group, call.group)
         key_tiles = call.batch * call.kv_heads * ceil_div(call.kv_seq, int(config["block_n"]))
-        folds = ceil_div(call.group, fold)
         slots = common.block_slots(variant.target, int(config["warps"]), binary)
-        wanted = int(config["split_queries"]) * slots // (key_tiles * folds)
-        splits = max(1, min(wanted, ceil_div(call.seq, int(config["block_m"])), _MAX_SPLITS))
-        parts = folds * splits
+        fold, splits = _shares_of_a_tile(call, config, int(config["split_queries"]) * slots // key_tiles)
+        parts = ceil_div(call.group, fold) * splits
 
         entries = 1 if packed else call.batch
         q_rows, kv_rows = entries * call.heads * call.q_rows, entries * call.kv_heads * call.kv_rows
@@ -188,13 +187,26 @@ class TritonBackwardFamily(Family):
             programs, values = programs | more_programs, values | more_values
         if learned_loads(spec.score_mod):
             return learned.launch(spec, binary, call, programs, _own_fields(spec), values, workspace)
+        if spec.additive:
+            return aligned_bias.launch(spec, binary, call, programs, _own_fields(spec), values, workspace)
         return common.launch(spec, binary, call, programs, _own_fields(spec), values, workspace)
 
 
+def _shares_of_a_tile(call: Call, config: Config, wanted: int) -> tuple[int, int]:
+    """`fold` and `splits`, for about so many programs to a tile of keys. Heads are divided before queries."""
+    wanted = max(1, min(wanted, _MAX_PARTS))
+    fold = min(int(config["fold_heads"]) or ceil_div(call.group, wanted), call.group)
+    splits = min(wanted // ceil_div(call.group, fold), ceil_div(call.seq, int(config["block_m"])))
+    return fold, max(1, splits)
+
+
 def _own_fields(spec: Spec) -> common.OwnFields:
-    if learned_loads(spec.score_mod):
-        return {**_OWN_FIELDS, **learned.FIELDS}
-    return {**_OWN_FIELDS, **mask_gradient.FIELDS} if spec.mask_gradient else _OWN_FIELDS
+    return {
+        **_OWN_FIELDS,
+        **(learned.FIELDS if learned_loads(spec.score_mod) else {}),
+        **(aligned_bias.FIELDS if spec.additive else {}),
+        **(mask_gradient.FIELDS if spec.mask_gradient else {}),
+    }
 
 
 def _widths(spec: Spec) -> tuple[int, int]:

@@ -119,7 +119,7 @@ def _fields(spec: Spec, target: Target, own: OwnFields) -> Iterator[tuple[str, s
     for number in shared.numbers[len(strides) :]:
         yield number.name, _NUMBER_TYPES[number.code], ""
     for name, (meaning, element) in _with_plan(spec, own).items():
-        yield name, f"tl.pointer_type(tl.{element})" if element else "tl.int32", meaning
+        yield name, f"tl.pointer_type(tl.{elements.get(element, element)})" if element else "tl.int32", meaning
 
 
 def _with_plan(spec: Spec, own: OwnFields) -> OwnFields:
