@@ -39,7 +39,7 @@ _TRITONS_KNOBS = {"loads", "separate_loops"}
 LACKING = {
     "cuda_sm90": {"page", *_TRITONS_KNOBS},
     "cuda_sm90_paged": {"latent"},
-    "cuda_sm90_backward": {"keys_summed", "learned_softcap", "ordered_mask_sum"},  # of a mask's gradient
+    "cuda_sm90_backward": {"keys_summed", "learned_softcap", "ordered_mask_sum", "slice_columns"},
     "cuda_sm80": {"page", "qk_dtype", *_TRITONS_KNOBS},
     "cuda_sm80_decode": {"latent", "batch_invariant", "page_loads", "split_keys"},
     # It drops the weights that PyTorch draws.

@@ -18,7 +18,7 @@ CUDA_FAULTS = {
 BACKWARD_FAULTS = {  # of triton_backward
     "ignores_the_lse_gradient": (r"\bpresent\(call\.d_lse\)", "False"),
     "ignores_d_out_strides": (r"\bcall\.d_out_strides\b", "call.out_strides"),
-    "scales_gradients_by_default": (r"(state\[0\]|dq) \* call\.scale\b", r"\1 * DIM**-0.5"),
+    "scales_gradients_by_default": (r"(state\[0\]\)|dq) \* call\.scale\b", r"\1 * DIM**-0.5"),
 }
 MASK_GRADIENT_FAULTS = {  # of triton_backward. Each leaves dQ, dK and dV right
     "skips_the_last_block": (r"split, call\.mask_steps,", "split, tl.maximum(call.mask_steps - 1, 1),"),

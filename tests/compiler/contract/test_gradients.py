@@ -64,6 +64,22 @@ def test_keys_and_values_get_the_sum_over_their_group(kernel, dim, knobs):
     kernel.check(*kernel.inputs(heads=6, kv_heads=2, seq=30, kv_seq=50, dim=dim), **knobs)
 
 
+@pytest.mark.needs("family", "slice_columns")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"dim": 512, "causal": True},
+        {"dim": 264, "v_dim": 72, "ragged": "packed", "batch": 2, "dropout": 0.1, "softcap": 3.0},
+        {"dim": 128, "mask": "additive", "mask_axes": "hqk", "dtype": "bf16"},
+    ],
+    ids=named,
+)
+def test_warps_may_share_the_columns_of_a_tile(kernel, flags):
+    tiles = dict.fromkeys(["block_m", "block_n", "dq_block_m", "dq_block_n"], 16)
+    inputs = kernel.inputs(heads=2, kv_heads=1, seq=21, kv_seq=37, **flags)
+    kernel.check(*inputs, **tiles, warps=8, dq_warps=8, stages=2, slice_columns=True)
+
+
 def test_keys_and_values_may_be_broadcast_over_the_batch(kernel):
     operands, settings = kernel.inputs(batch=2, heads=2, kv_heads=1, seq=20, kv_seq=30)
     operands = operands._replace(k=operands.k[:1].expand_as(operands.k), v=operands.v[:1].expand_as(operands.v))

@@ -55,6 +55,7 @@ class TritonBackwardFamily(Family):
         Knob("dq_warps", (1, 2, 4, 8, 16), "warps in a block of the dQ kernel"),
         Knob("stages", range(1, 7), "depth of the compiler's pipeline of loads"),
         Knob("separate_loops", (False, True), "one loop with no masking for the inner blocks, and one for the edges"),
+        Knob("slice_columns", (False, True), "warps share a tile's columns, and not its scores", absent=False),
         Knob("fold_heads", range(65), "query heads of a group that one tile of keys takes in turn; 0 follows the call"),
         Knob("split_queries", range(17), "split heads, then queries, until a block slot has this many tiles; 0 is off"),
         Knob("order", ("by_head", "longest_first"), "a head's tiles run together, or every head's longest tile first"),
@@ -66,9 +67,13 @@ class TritonBackwardFamily(Family):
             yield "atomic adds come in any order, so they do not repeat bit for bit"
         if config["dq"] == "atomic" and spec.can_swamp:
             yield "a bias may swamp the LSE, and only the separate dQ kernel sums a row's weights anew"
+        d, v = _widths(spec)
+        if config["slice_columns"] and config["dq"] == "atomic":
+            yield "slice_columns needs the separate dQ kernel"
+        if config["slice_columns"] and min(d, v) < 16 * max(int(config["warps"]), int(config["dq_warps"])):
+            yield "slice_columns needs 16 columns for each warp"
         if not target.capability:
             return
-        d, v = _widths(spec)
         queries, keys = int(config["block_m"]), int(config["block_n"])
         if not common.fits_in_registers(keys * (d + v + queries), int(config["warps"])):
             yield "dK, dV and the scores do not fit in registers"
@@ -124,6 +129,7 @@ class TritonBackwardFamily(Family):
             "dq_warps": warps,
             "stages": stages,
             "separate_loops": not is_short_bias,
+            "slice_columns": kept == 16 and min(_widths(problem.spec)) >= 16 * warps,
             "fold_heads": _ALL_HEADS,
             "split_queries": int(few_tiles and problem.rows_per_kv_head >= 512),
             "order": "by_head",
@@ -139,7 +145,8 @@ class TritonBackwardFamily(Family):
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         d, v = _widths(spec)
-        compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "separate_loops")
+        compiled: tuple[str, ...] = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps")
+        compiled += ("separate_loops", "slice_columns")
         return {
             "stages": common.stages(spec, config),
             **common.problem_constants(spec, target, _own_fields(spec)),
