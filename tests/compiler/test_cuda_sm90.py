@@ -10,7 +10,7 @@ from tunekit.kernels.call import Call
 from tunekit.kernels.cuda.sm90.forward.family import FAMILY
 from tunekit.kernels.family import Variant
 from tunekit.kernels.launch import Launch
-from tunekit.kernels.target import for_arch
+from tunekit.kernels.target import for_arch, target_at
 from tunekit.problem import Problem
 from tunekit.tuning.search.space import load_space
 
@@ -25,6 +25,12 @@ PROBLEMS = [
     {"dim": 96, "causal": True, "qk_dtype": "int8", "seq": 1100},
     {"dim": 256, "v_dim": 320, "qk_dtype": "e4m3", "dtype": "bf16"},
 ]
+
+
+@pytest.fixture
+def hopper():
+    if target_at(0).arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
 
 
 def default_variant(**knobs):
@@ -101,7 +107,7 @@ def test_a_damaged_cached_binary_is_named_and_not_used(tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("flags", PROBLEMS, ids=str)
-def test_any_valid_config_is_right(flags, seed):
+def test_any_valid_config_is_right(hopper, flags, seed):
     from tests.support.checks import assert_right
     from tunekit.runtime.inputs.operands import describe
     from tunekit.runtime.launch.launcher import make_plan
@@ -116,7 +122,7 @@ def test_any_valid_config_is_right(flags, seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rescale", ["always", "lazy", "optimistic"])
-def test_sums_from_the_matmul_do_not_fall_short_over_many_keys(rescale):
+def test_sums_from_the_matmul_do_not_fall_short_over_many_keys(hopper, rescale):
     from tunekit.runtime.inputs.operands import describe
     from tunekit.runtime.launch.launcher import make_plan
     from tunekit.tuning.check.inputs import make_inputs

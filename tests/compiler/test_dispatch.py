@@ -19,6 +19,7 @@ from tunekit.problem import Problem
 from tunekit.runtime import dispatch, new_lengths, planning, routes
 from tunekit.runtime.launch import driver, launcher
 from tunekit.runtime.launch.driver import target_of
+from tunekit.select.untuned import sdpa_lacks_cudnn
 from tunekit.table import Choice, Table, dumps
 from tunekit.table.files import standard_folder
 
@@ -216,7 +217,9 @@ def test_warmup_knows_masked_backward_and_paged_rows(kernel_server, entry, tmp_p
     sizes = ["batch,heads,seq,dim", *["1,2,32,64"] * 4]
     (tmp_path / "shapes.csv").write_text("\n".join(map(",".join, zip(sizes, rows, strict=True))))
     masked, untuned, capped, paged = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
-    assert "borrowed" in masked.reason and "borrowed" in paged.reason
+    borrows_for_masks = not sdpa_lacks_cudnn(target_of(torch.device(kernel_server.device)))
+    assert ("borrowed" if borrows_for_masks else "default") in masked.reason
+    assert "borrowed" in paged.reason
     assert untuned.backend == "torch" and "for the backward pass" in untuned.reason
     assert capped.family.endswith("_backward")
 

@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+from tunekit.kernels.target import target_at
+
 
 def test_each_rank_sees_the_whole_sequence_under_a_patch_and_a_recording(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TUNEKIT_TABLE": "shipped"}
@@ -17,5 +19,6 @@ def test_each_rank_sees_the_whole_sequence_under_a_patch_and_a_recording(tmp_pat
         errors = json.loads(output.splitlines()[-1])
         print(errors)
         assert max(errors["plain"], errors["record"], errors["patch"]) < 0.02
-        assert errors["calls on kernels"] == 4  # both passes, over each of two shards of keys
+        if target_at(0).arch == "sm_90":  # the shipped table serves no other card
+            assert errors["calls on kernels"] == 4  # both passes, over each of two shards of keys
         assert errors["own shard alone"] > 0.1
