@@ -116,9 +116,9 @@ class TritonBackwardFamily(Family):
         if warps == 8 and kept == 64 and target.capability and not _has_asynchronous_matmul(target):
             kept, stages, warps = 32, 2, 4  # with mma.sync, eight warps on 64 keys take half as long again
         is_short_bias = _is_short_with_a_bias(problem) and target.capability and not _has_asynchronous_matmul(target)
-        if is_short_bias:  # few of its blocks are inner ones, and larger ones spill
+        if is_short_bias and sum(_widths(problem.spec)) <= 128:  # larger blocks spill
             streamed = 16
-        few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) < target.sms
+        few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) <= 2 * target.sms
         return {
             "block_m": streamed,
             "block_n": kept,
@@ -128,7 +128,7 @@ class TritonBackwardFamily(Family):
             "dq_block_n": streamed,
             "dq_warps": warps,
             "stages": stages,
-            "separate_loops": not is_short_bias,
+            "separate_loops": not is_short_bias,  # few of its blocks are inner ones
             "slice_columns": kept == 16 and min(_widths(problem.spec)) >= 16 * warps,
             "fold_heads": _ALL_HEADS,
             "split_queries": int(few_tiles and problem.rows_per_kv_head >= 512),
@@ -222,7 +222,7 @@ def _widths(spec: Spec) -> tuple[int, int]:
 
 
 def _is_short_with_a_bias(problem: Problem) -> bool:
-    return problem.spec.additive and problem.kv_seq <= 256 and sum(_widths(problem.spec)) <= 128
+    return problem.spec.additive and problem.kv_seq <= 256
 
 
 def _has_asynchronous_matmul(target: Target) -> bool:
