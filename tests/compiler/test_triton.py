@@ -36,6 +36,12 @@ def compiled(arch, knobs, **flags):
     return binary, launch
 
 
+def test_with_one_loop_a_bias_takes_no_shared_memory_from_the_stages():
+    knobs = {"block_m": 64, "block_n": 64, "warps": 4, "stages": 3, "separate_loops": False}
+    binary, _ = compiled("sm_86", knobs, seq=1024, dim=128, mask="additive")
+    assert binary.shared_bytes <= ARCHITECTURES["sm_86"].shared_per_block
+
+
 def test_descriptors_get_scratch_memory_beyond_the_partial_results():
     knobs = {**SMALL, "loads": "descriptor", "split_keys": 1}
     features = {"qk_dtype": "int8", "ragged": "packed", "window_left": 99, "alibi": True, "softcap": 30.0}

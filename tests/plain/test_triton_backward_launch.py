@@ -43,3 +43,18 @@ def test_a_bias_is_copied_where_its_rows_are_unaligned_and_do_not_overlap(stride
 def test_few_tiles_of_keys_are_divided_by_heads_and_queries_to_fill_the_card(batch, heads, programs):
     steps = launch_of({"batch": batch, "heads": heads, "kv_heads": 1, "seq": 128}).steps
     assert next(step.grid[0] for step in steps if step.kernel == "key_gradients") == programs
+
+
+def test_a_space_that_leaves_slice_columns_to_the_default_may_still_sum_atomically():
+    problem, card = Problem.of(seq=1024, dim=512, backward=True), for_arch("sm_86")
+    default = FAMILY.default(problem, card)
+    assert FAMILY.constants(problem.spec, default, card)["slice_columns"]
+    atomic = default | {"dq": "atomic"}
+    assert FAMILY.why_not(problem.spec, atomic, card) is None
+    assert not FAMILY.constants(problem.spec, atomic, card)["slice_columns"]
+
+
+def test_a_search_tries_splitting_the_heads_of_one_block_of_queries():
+    problem = Problem.of(batch=2, heads=32, kv_heads=1, seq=32, kv_seq=128, dim=128, backward=True)
+    default = FAMILY.default(problem, CARD)
+    assert default["split_queries"] and not list(FAMILY.redundancies(problem, default, CARD))

@@ -36,7 +36,8 @@ def launch(
     copy = workspace.reserve(batches * heads * rows * columns * spec.mask_bytes)
     values = {**values, "aligned_bias": copy, "bias_columns": columns}
     copying = {"align_bias": batches * heads * ceil_div(rows * columns, COPY_ELEMENTS)}
-    first = common.launch(spec, binary, call, copying, own, values, Workspace(workspace.bytes)).steps[-1]
+    steps = common.launch(spec, binary, call, copying, own, values, Workspace(workspace.bytes)).steps
+    first = next(each for each in steps if each.kernel == "align_bias")
 
     call = call._replace(mask_strides=mask_strides_of(shape, step))
     others = common.launch(spec, binary, call, programs, own, values, workspace)
@@ -53,7 +54,8 @@ def _is_copied(call: Call, step: int) -> bool:
     is_aligned = key_stride == 1 and math.gcd(*outer_strides) % step == 0
     *_, rows, keys = shape = _shape(call)
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, call.mask_strides, strict=True))
-    return not is_aligned and keys > 1 and math.prod(shape) <= extent and rows * keys <= _MOST_PLANE_ELEMENTS
+    is_countable = rows * (keys + step) <= _MOST_PLANE_ELEMENTS
+    return not is_aligned and keys > 1 and math.prod(shape) <= extent and is_countable
 
 
 def _shape(call: Call) -> list[int]:

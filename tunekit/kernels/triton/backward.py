@@ -27,7 +27,7 @@ _OWN_FIELDS: common.OwnFields = {
     "longest_first": ("the order of the tiles", ""),
 }
 _TILE_SIZES = (16, 32, 64, 128, 256)
-_ALL_HEADS = 0
+_BY_THE_CALL = 0
 _MAX_PARTS = 64
 # (rows that a program keeps, rows that it takes at a time, stages). The default is the first that is sure to fit.
 _DEFAULT_TILES = ((64, 64, 2), (64, 32, 3), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
@@ -67,13 +67,9 @@ class TritonBackwardFamily(Family):
             yield "atomic adds come in any order, so they do not repeat bit for bit"
         if config["dq"] == "atomic" and spec.can_swamp:
             yield "a bias may swamp the LSE, and only the separate dQ kernel sums a row's weights anew"
-        d, v = _widths(spec)
-        if config["slice_columns"] and config["dq"] == "atomic":
-            yield "slice_columns needs the separate dQ kernel"
-        if config["slice_columns"] and min(d, v) < 16 * max(int(config["warps"]), int(config["dq_warps"])):
-            yield "slice_columns needs 16 columns for each warp"
         if not target.capability:
             return
+        d, v = _widths(spec)
         queries, keys = int(config["block_m"]), int(config["block_n"])
         if not common.fits_in_registers(keys * (d + v + queries), int(config["warps"])):
             yield "dK, dV and the scores do not fit in registers"
@@ -94,11 +90,18 @@ class TritonBackwardFamily(Family):
             return
         if config["dq"] == "atomic" and any(config[name] != default[name] for name in default if name[:3] == "dq_"):
             yield "with atomic adds there is no dQ kernel to tune"
-        if int(config["fold_heads"]) >= problem.heads // problem.kv_heads:
-            yield "fold_heads=0 takes the whole group too, where that fills the card"
+        if config["slice_columns"] and not _slices_columns(problem.spec, config):
+            yield "slice_columns needs the separate dQ kernel, and 16 columns for each warp"
+        elif config["slice_columns"] and int(config["block_n"]) >= 16 * int(config["warps"]):
+            yield "the tile has enough keys for its warps without slice_columns"
+        group = problem.heads // problem.kv_heads
+        if int(config["fold_heads"]) >= group and not (config["split_queries"] and group > 1):
+            yield "fold_heads=0 takes the whole group too"
         tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, int(config["block_n"]))
-        if config["split_queries"] and (tiles > 4 * target.sms or problem.seq <= int(config["block_m"])):
-            yield "the card is full without split_queries, or there is one block of queries"
+        if config["split_queries"] and (
+            tiles > 4 * target.sms or (group == 1 and problem.seq <= int(config["block_m"]))
+        ):
+            yield "the card is full without split_queries, or there is nothing to split"
         if config["order"] == "longest_first" and not problem.causal:
             yield "only causal tiles differ in length"
         for prefix, kept in (("", "block_n"), ("dq_", "dq_block_m")):
@@ -130,13 +133,13 @@ class TritonBackwardFamily(Family):
             "stages": stages,
             "separate_loops": not is_short_bias,  # few of its blocks are inner ones
             "slice_columns": kept == 16 and min(_widths(problem.spec)) >= 16 * warps,
-            "fold_heads": _ALL_HEADS,
+            "fold_heads": _BY_THE_CALL,
             "split_queries": int(few_tiles and problem.rows_per_kv_head >= 512),
             "order": "by_head",
         }
 
     def at_other_sizes(self, config: Config) -> Config:
-        return {**config, "fold_heads": _ALL_HEADS, "split_queries": 1}
+        return {**config, "fold_heads": _BY_THE_CALL, "split_queries": 1}
 
     def tiling(self, load: Load, config: Config) -> Tiling:
         """Heads are padded to a power of two."""
@@ -145,8 +148,7 @@ class TritonBackwardFamily(Family):
 
     def constants(self, spec: Spec, config: Config, target: Target) -> dict[str, Any]:
         d, v = _widths(spec)
-        compiled: tuple[str, ...] = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps")
-        compiled += ("separate_loops", "slice_columns")
+        compiled = ("block_m", "block_n", "warps", "dq_block_m", "dq_block_n", "dq_warps", "separate_loops")
         return {
             "stages": common.stages(spec, config),
             **common.problem_constants(spec, target, _own_fields(spec)),
@@ -155,6 +157,7 @@ class TritonBackwardFamily(Family):
             **({"copy_elements": aligned_bias.COPY_ELEMENTS} if spec.additive else {}),
             "mask_gradient": bool(spec.mask_gradient),
             **{name: config[name] for name in compiled},
+            "slice_columns": _slices_columns(spec, config),
             "block_d": d,
             "block_v": v,
             "atomic_dq": config["dq"] == "atomic",
@@ -208,9 +211,10 @@ def _shares_of_a_tile(call: Call, config: Config, wanted: int) -> tuple[int, int
 
 
 def _own_fields(spec: Spec) -> common.OwnFields:
+    if learned_loads(spec.score_mod):
+        return {**_OWN_FIELDS, **learned.FIELDS}
     return {
         **_OWN_FIELDS,
-        **(learned.FIELDS if learned_loads(spec.score_mod) else {}),
         **(aligned_bias.FIELDS if spec.additive else {}),
         **(mask_gradient.FIELDS if spec.mask_gradient else {}),
     }
@@ -219,6 +223,12 @@ def _own_fields(spec: Spec) -> common.OwnFields:
 def _widths(spec: Spec) -> tuple[int, int]:
     """The columns of a tile of Q or K, and of V."""
     return power_of_two(spec.dim), power_of_two(spec.v_dim)
+
+
+def _slices_columns(spec: Spec, config: Config) -> bool:
+    """Where the knob cannot apply, it does nothing: a search space that leaves it out may get it from the default."""
+    warps = max(int(config["warps"]), int(config["dq_warps"]))
+    return bool(config["slice_columns"]) and config["dq"] == "separate" and min(_widths(spec)) >= 16 * warps
 
 
 def _is_short_with_a_bias(problem: Problem) -> bool:
