@@ -41,7 +41,6 @@ CHUNK = {"causal": True, "align": "bottom_right", "kv_seq": 4000}
         ({"mask": "bool"}, True),
         ({"mask": "bool", "backward": True}, True),
         ({"mask": "bool", "backward": True, "seq": 100}, False),
-        ({"mask": "bool", "backward": True, "seq": 100, "kv_heads": 1}, True),
         (BIAS, True),
         (BIAS | {"backward": True, "seq": 2000}, False),
         (BIAS | {"backward": True, "kv_heads": 4}, True),

@@ -95,7 +95,7 @@ def default_beats_sdpa(problem: Problem) -> bool:
         return True
     if not p.backward:
         return width <= _WIDEST_FLASH_HEAD or p.heads != p.kv_heads
-    if width > _WIDEST_QUICK_BACKWARD or p.heads != p.kv_heads:  # SDPA would store dK and dV for each head of a group
+    if width > _WIDEST_QUICK_BACKWARD:
         return True
     if not p.spec.additive:
         return p.kv_seq >= _LEAST_TRAINING_KEYS

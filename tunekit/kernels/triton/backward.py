@@ -1,8 +1,9 @@
 """The portable family of the backward pass, for every card from sm_80 on and for the interpreter."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from tunekit.flag_rules import ADDITIVE
 from tunekit.kernels.build.binary import Binary
 from tunekit.kernels.call import Call, ceil_div
 from tunekit.kernels.family import API_VERSION, Config, Family, Knob, Variant
@@ -31,6 +32,17 @@ _BY_THE_CALL = 0
 _MAX_PARTS = 64
 # (rows that a program keeps, rows that it takes at a time, stages). The default is the first that is sure to fit.
 _DEFAULT_TILES = ((64, 64, 2), (64, 32, 3), (64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
+
+
+class _Tile(NamedTuple):
+    """Of a default config, whose two kernels have the same."""
+
+    kept: int
+    streamed: int
+    stages: int
+    warps: int
+    separate_loops: bool = True
+    slice_columns: bool = False
 
 
 class TritonBackwardFamily(Family):
@@ -114,25 +126,21 @@ class TritonBackwardFamily(Family):
 
     def default(self, problem: Problem, target: Target) -> Config:
         kept, streamed, stages = _default_tile(problem, target) if target.capability else (128, 128, 2)
-        warps = 8 if sum(_widths(problem.spec)) > 256 else 4
-        queries = kept
-        if warps == 8 and kept == 64 and target.capability and not _has_asynchronous_matmul(target):
-            kept, stages, warps = 32, 2, 4  # with mma.sync, eight warps on 64 keys take half as long again
-        is_short_bias = _is_short_with_a_bias(problem) and target.capability and not _has_asynchronous_matmul(target)
-        if is_short_bias and sum(_widths(problem.spec)) <= 128:  # larger blocks spill
-            streamed = 16
-        few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, kept) <= 2 * target.sms
+        tile = _Tile(kept, streamed, stages, warps=8 if sum(_widths(problem.spec)) > 256 else 4)
+        if target.capability and not _has_asynchronous_matmul(target):
+            tile = _for_mma_sync(problem, tile)
+        few_tiles = problem.batch * problem.kv_heads * ceil_div(problem.kv_seq, tile.kept) <= 2 * target.sms
         return {
-            "block_m": streamed,
-            "block_n": kept,
-            "warps": warps,
+            "block_m": tile.streamed,
+            "block_n": tile.kept,
+            "warps": tile.warps,
             "dq": "separate",
-            "dq_block_m": queries,
-            "dq_block_n": streamed,
-            "dq_warps": warps,
-            "stages": stages,
-            "separate_loops": not is_short_bias,  # few of its blocks are inner ones
-            "slice_columns": kept == 16 and min(_widths(problem.spec)) >= 16 * warps,
+            "dq_block_m": tile.kept,
+            "dq_block_n": tile.streamed,
+            "dq_warps": tile.warps,
+            "stages": tile.stages,
+            "separate_loops": tile.separate_loops,
+            "slice_columns": tile.slice_columns,
             "fold_heads": _BY_THE_CALL,
             "split_queries": int(few_tiles and problem.rows_per_kv_head >= 512),
             "order": "by_head",
@@ -231,8 +239,20 @@ def _slices_columns(spec: Spec, config: Config) -> bool:
     return bool(config["slice_columns"]) and config["dq"] == "separate" and min(_widths(spec)) >= 16 * warps
 
 
-def _is_short_with_a_bias(problem: Problem) -> bool:
-    return problem.spec.additive and problem.kv_seq <= 256
+def _for_mma_sync(problem: Problem, tile: _Tile) -> _Tile:
+    """Each warp loads its own operands from shared memory, so few warps with much work each do best."""
+    d, v = _widths(problem.spec)
+    if d == v == 512 and not (problem.score_mod or problem.mask_mod or problem.mask == "additive_fp32"):
+        has_room = tile.kept >= 32
+        sliced = _Tile(32, 16, 3, warps=8) if has_room else _Tile(16, 16, 2, warps=4)
+        return sliced._replace(separate_loops=False, slice_columns=True)
+    if d + v > 256 and (tile.kept == 64 or (d + v <= 512 and tile.kept == tile.streamed == 32)):
+        return _Tile(32, tile.streamed, 2, warps=4, separate_loops=not problem.mask)
+    if 128 < d + v <= 256 and problem.spec.additive:
+        return _Tile(32, 32, 2, warps=2, separate_loops=False)
+    if d + v <= 128 and problem.mask in ("bool", *ADDITIVE) and problem.kv_seq <= 256:  # few blocks are inner ones
+        return tile._replace(streamed=16, stages=3, separate_loops=False)
+    return tile
 
 
 def _has_asynchronous_matmul(target: Target) -> bool:
