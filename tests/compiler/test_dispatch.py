@@ -217,9 +217,8 @@ def test_warmup_knows_masked_backward_and_paged_rows(kernel_server, entry, tmp_p
     sizes = ["batch,heads,seq,dim", *["1,2,32,64"] * 4]
     (tmp_path / "shapes.csv").write_text("\n".join(map(",".join, zip(sizes, rows, strict=True))))
     masked, untuned, capped, paged = tunekit.warmup(tmp_path / "shapes.csv", device=kernel_server.device)
-    borrows_for_masks = not sdpa_lacks_cudnn(target_of(torch.device(kernel_server.device)))
-    assert ("borrowed" if borrows_for_masks else "default") in masked.reason
-    assert "borrowed" in paged.reason
+    source = "default" if sdpa_lacks_cudnn(target_of(torch.device(kernel_server.device))) else "borrowed"
+    assert source in masked.reason and source in paged.reason
     assert untuned.backend == "torch" and "for the backward pass" in untuned.reason
     assert capped.family.endswith("_backward")
 

@@ -123,6 +123,15 @@ def test_a_kernel_needs_a_larger_lead_over_flash_attention_the_further_its_entry
     assert bool(next(chooser.picks(Problem.of(**flags | changes), False, card)).variant) == by_kernel
 
 
+@pytest.mark.parametrize(("seq", "family", "source"), [(1, "cuda_sm80_decode", "default"), (512, "triton", "borrowed")])
+def test_pages_borrow_tritons_contiguous_entry_only_where_no_faster_family_suits_them(seq, family, source):
+    card, problem = for_arch("sm_80")._replace(gpu="A100"), Problem.of(seq=seq, kv_seq=1024, dim=64)
+    chooser = Chooser(Table([entry_for(problem, card, "triton", time_us=100, sdpa_us=200)]))
+    pick = next(chooser.picks(Problem.of(seq=seq, kv_seq=1024, dim=64, page=16), False, card))
+    assert pick.variant.family.name == family
+    assert source in pick.reason
+
+
 @pytest.mark.parametrize(("kv_heads", "by_kernel"), [(8, False), (1, False), (2, True)])
 def test_a_win_on_repeated_heads_gives_sdpa_no_call_for_which_it_would_keep_all_scores(kv_heads, by_kernel):
     card, problem = (

@@ -60,8 +60,8 @@ class Ranking:
         """
         reason = "the table has no entry near this problem"
         for problem, forecast in self._forecasts(forms, target, lengths):
-            if sdpa_lacks_cudnn(target) and problem.mask and not forecast.entry.problem.mask:
-                continue  # a default leaves room for the mask, which the plain winners on such a card may not
+            if sdpa_lacks_cudnn(target) and _is_behind_a_default(problem, forecast, target):
+                continue
             sdpa_us = self._time_to_beat(problem, forecast, target) if fused else math.inf
             ahead = [pick for pick in forecast.kernels if pick.time_us <= sdpa_us]
             if not ahead and forecast.is_whole and sdpa_us < math.inf:
@@ -193,3 +193,14 @@ class Ranking:
 
     def _can_run(self, variant: Variant | None) -> bool:
         return self._at_hand is None or variant is None or self._at_hand(variant)
+
+
+def _is_behind_a_default(problem: Problem, forecast: Forecast, target: Target) -> bool:
+    """Whether these entries, of a card where SDPA lacks cuDNN, lack a feature that changes which config wins."""
+    measured = forecast.entry.problem
+    if problem.mask and not measured.mask:
+        return True  # a default leaves room for the mask, which the plain winners on such a card may not
+    if not problem.paged or measured.paged:
+        return False
+    fastest = next((family for family in supporting(problem.spec, target) if family.suits(problem)), None)
+    return all(pick.variant and pick.variant.family is not fastest for pick in forecast.kernels)
