@@ -69,9 +69,17 @@ class Call(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def mask_shape(self) -> tuple[int, ...]:
+        return self._shape_of(self.mask_strides)
+
+    @property
     def d_mask_shape(self) -> tuple[int, ...]:
+        return self._shape_of(self.d_mask_strides)
+
+    def _shape_of(self, strides: MaskStrides) -> tuple[int, ...]:
+        """That of the scores, with 1 along each axis whose stride is 0."""
         sizes = (self.batch, self.heads, self.seq, self.kv_seq)
-        return tuple(size if stride else 1 for size, stride in zip(sizes, self.d_mask_strides, strict=True))
+        return tuple(size if stride else 1 for size, stride in zip(sizes, strides, strict=True))
 
     @classmethod
     def typical(cls, problem: Problem) -> "Call":

@@ -6,7 +6,7 @@ from functools import cache
 from tunekit.errors import unknown
 from tunekit.kernels.family import Family
 from tunekit.kernels.target import Target
-from tunekit.problem import Spec
+from tunekit.problem import Problem, Spec
 
 # Fastest first, where several serve a problem.
 _FORWARD = {
@@ -53,6 +53,11 @@ def supporting(spec: Spec, target: Target) -> list[Family]:
     if spec.batch_invariant:
         return [family] if (family := invariant_family(spec, target)) else []
     return _able(spec, target)
+
+
+def fastest_suited(problem: Problem, target: Target) -> Family | None:
+    """The first of the supporting families that is meant for these sizes."""
+    return next((family for family in supporting(problem.spec, target) if family.suits(problem)), None)
 
 
 def _able(spec: Spec, target: Target) -> list[Family]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
 from tunekit.kernels.family import Family, Variant
-from tunekit.kernels.registry import supporting
+from tunekit.kernels.registry import fastest_suited, supporting
 from tunekit.kernels.target import Target
 from tunekit.kernels.tiling import Load
 from tunekit.problem import Problem, Spec, resized
@@ -202,5 +202,5 @@ def _is_behind_a_default(problem: Problem, forecast: Forecast, target: Target) -
         return True  # a default leaves room for the mask, which the plain winners on such a card may not
     if not problem.paged or measured.paged:
         return False
-    fastest = next((family for family in supporting(problem.spec, target) if family.suits(problem)), None)
+    fastest = fastest_suited(problem, target)
     return all(pick.variant and pick.variant.family is not fastest for pick in forecast.kernels)

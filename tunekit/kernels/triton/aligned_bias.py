@@ -31,7 +31,7 @@ def launch(
         values = {**values, "aligned_bias": Pointer(None), "bias_columns": 0}
         return common.launch(spec, binary, call, programs, own, values, workspace)
 
-    batches, heads, rows, keys = shape = _shape(call)
+    batches, heads, rows, keys = shape = call.mask_shape
     columns = keys + -keys % step
     copy = workspace.reserve(batches * heads * rows * columns * spec.mask_bytes)
     values = {**values, "aligned_bias": copy, "bias_columns": columns}
@@ -52,12 +52,7 @@ def _is_copied(call: Call, step: int) -> bool:
     """Not where its elements repeat, as in a view with overlapping rows: a copy of that could be far larger."""
     *outer_strides, key_stride = call.mask_strides
     is_aligned = key_stride == 1 and math.gcd(*outer_strides) % step == 0
-    *_, rows, keys = shape = _shape(call)
+    *_, rows, keys = shape = call.mask_shape
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, call.mask_strides, strict=True))
     is_countable = rows * (keys + step) <= _MOST_PLANE_ELEMENTS
     return not is_aligned and keys > 1 and math.prod(shape) <= extent and is_countable
-
-
-def _shape(call: Call) -> list[int]:
-    sizes = (call.batch, call.heads, call.seq, call.kv_seq)
-    return [size if stride else 1 for size, stride in zip(sizes, call.mask_strides, strict=True)]

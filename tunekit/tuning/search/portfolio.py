@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import Config, Family, Variant
-from tunekit.kernels.registry import built_in, supporting
+from tunekit.kernels.registry import built_in, fastest_suited, supporting
 from tunekit.kernels.target import Target
 from tunekit.problem import Problem, Spec
 from tunekit.shapes import Shape
@@ -86,8 +86,7 @@ def _portfolio(problems: Sequence[Problem], entries: Sequence[Entry], target: Ta
     evidence = list(_from_entries(spec, entries, families, target))
     is_timed = any(entry.arch == target.arch and _likeness(spec, entry.problem.spec) == 1 for entry in entries)
     for problem in () if is_timed else problems:
-        first = next((family for family in families if family.suits(problem)), None)
-        if first:
+        if first := fastest_suited(problem, target):
             evidence.append(_Evidence(_DEFAULT_WEIGHT, {_default(first, problem, target): _DEFAULT_LOSS}))
     newcomers = _newcomers(problems, entries, target)
     known = [*_cover(evidence, [], 2 * size), *newcomers]

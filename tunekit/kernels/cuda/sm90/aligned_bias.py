@@ -37,10 +37,10 @@ def needs_copy(spec: Spec, call: Call, warps_can_copy: bool = False) -> bool:
 def launch_with_copy(variant: Variant, binary: Binary, call: Call) -> Launch | None:
     """The step that copies the bias, then the family's launch on that copy. None where the copy is too large."""
     spec = variant.spec
-    by_batch, by_head, _, _ = call.mask_strides
+    batches, heads, _, _ = call.mask_shape
     row_bytes = call.kv_seq * spec.mask_bytes
     row_bytes += -row_bytes % (ROW if row_bytes >= _LONG_ROW else ALIGNMENT)
-    sizes = (call.batch if by_batch else 1, call.heads if by_head else 1, call.seq)
+    sizes = (batches, heads, call.seq)
     copy_bytes = math.prod(sizes) * row_bytes
     if copy_bytes > _MOST_BYTES:
         return None
