@@ -57,6 +57,7 @@ BIAS = {"mask": "additive", "mask_axes": "hqk"}
 WINDOW = {"causal": True, "window_left": (127, 511, 1023)}
 PACKED, PADDED = {"ragged": "packed"}, {"ragged": "padded"}
 PAGES = {"causal": True, "page": (16, 16, 16, 64, 256, 1)}
+INVARIANT = {"batch_invariant": True}
 
 
 class Series(NamedTuple):
@@ -108,6 +109,9 @@ SERIES = (
     Series("deterministic", COMMON, 3, PREFILLS, TRAINS | IS_CAUSAL | {"deterministic": True}),
     Series("paged, e4m3", COMMON, 6, DECODES, PAGES | {"kv_dtype": "e4m3"}),
     Series("paged, e4m3", COMMON, 4, STEPS, PAGES | {"kv_dtype": "e4m3"}),
+    Series("paged, batch-invariant", COMMON, 10, DECODES, PAGES | INVARIANT),
+    Series("paged, batch-invariant", COMMON, 4, STEPS, PAGES | INVARIANT),
+    Series("paged, batch-invariant", (128,), 4, DECODES, PAGES | INVARIANT | {"kv_dtype": "e4m3"}),
     Series("forward", RAREST, 8, FULL, {}),
     Series("backward", RAREST, 6, ENCODING, TRAINS),
     Series("forward", RAREST, 6, CAUSAL, IS_CAUSAL),
