@@ -40,6 +40,7 @@ Row = dict[str, Any]
 class Workload(NamedTuple):
     model: Model  # None where the patch is what changes
     step: Callable[[], torch.Tensor]  # returns something that both implementations should agree on
+    repeats: int = 1  # of each round
 
 
 def llama_8b() -> tuple[object, Any]:
@@ -125,7 +126,7 @@ def generation(architecture: Architecture, prompts: Iterator[Inputs]) -> Workloa
     def step() -> Any:
         return model.generate(**next(prompts), **settings, output_logits=True, return_dict_in_generate=True).logits[0]
 
-    return Workload(model, step)
+    return Workload(model, step, repeats=4)  # it waits for the host, whose speed varies far more than the GPU's
 
 
 def prompts_of_new_lengths() -> Iterator[Inputs]:
@@ -209,7 +210,7 @@ def race(workload: Workload, rounds: int) -> Row:
     difference = warmed_up(workload)
     times: dict[str, list[float]] = {SDPA: [], TUNEKIT: []}
     tunekit.stats(reset=True)
-    for number in range(rounds):
+    for number in range(rounds * workload.repeats):
         for name in (SDPA, TUNEKIT) if number % 2 else (TUNEKIT, SDPA):
             times[name].append(timed(workload, name)[0])
     counts = tunekit.stats()
