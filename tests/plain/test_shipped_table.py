@@ -14,7 +14,7 @@ from tunekit.select.choice import Chooser
 from tunekit.table import TORCH, load_table
 from tunekit.tuning.search.standard import BENCHMARK, standard_shapes
 
-GPU = "NVIDIA H100 80GB HBM3"
+GPU = "NVIDIA H200"
 DIMS = (32, 40, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512)
 
 

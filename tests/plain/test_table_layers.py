@@ -17,7 +17,7 @@ from tunekit.table.gpus import Card, architecture
 from tunekit.tuning.store.derive import update_table
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-HOPPERS = ["NVIDIA H200", "NVIDIA H100 PCIe", "NVIDIA H100 NVL", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb"]
+HOPPERS = [H100, "NVIDIA H100 PCIe", "NVIDIA H100 NVL", "NVIDIA GH200 480GB", f"{H100} MIG 3g.40gb"]
 
 
 @pytest.fixture
@@ -44,7 +44,8 @@ def test_a_path_lies_on_top_of_the_shipped_table_and_a_table_stands_alone(mine, 
 
 
 @pytest.mark.parametrize("gpu", HOPPERS)
-def test_the_shipped_entries_serve_every_hopper_card_also_from_under_an_entry_of_another_model(mine, gpu):
+def test_the_shipped_entries_serve_every_hopper_card_also_from_under_an_entry_of_another_model(tmp_path, gpu):
+    mine = table_file(tmp_path / "best.json", entry(gpu="NVIDIA H20"))
     found = serving_table(mine).lookup(seq=1024, dim=64, gpu=gpu)
     assert (found.source, found.match, found.problem) == ("shipped", "near", problem())
     assert source_of(load_table("shipped", same_arch=False), gpu=gpu) is None
