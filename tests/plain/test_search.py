@@ -288,6 +288,18 @@ def test_refresh_mends_a_wrong_entry_from_the_table_alone(card, tmp_path, capsys
     assert winner not in [choice.config for choice in mended.leaders] and untouched.config == winner
 
 
+def test_refresh_takes_the_shipped_entries_on_another_hopper_model_but_where_it_has_its_own(card, capsys):
+    shipped = [each for each in tunekit.load_table("shipped") if (each.problem.seq, each.problem.dim) == (197, 64)]
+    filters = ["--seq", "197", "--dim", "64"]
+    assert shipped and card.target.gpu not in {each.gpu for each in shipped}
+    assert main(["refresh", "--table", "shipped", "--results", "results", *filters]) == 0
+    refreshed = {(each.gpu, each.problem) for each in tunekit.load_table("results")}
+    assert refreshed == {(card.target.gpu, each.problem) for each in shipped}
+    capsys.readouterr()
+    assert main(["refresh", "--table", "results:shipped", "--check", *filters]) == 0
+    assert f"\n{len(shipped)} checked on {card.target.gpu}" in capsys.readouterr().out
+
+
 def test_refresh_gives_the_entry_to_a_faster_sdpa(card):
     search()
     card.sdpa_us = 10
