@@ -9,11 +9,12 @@ from safetensors.torch import save_file
 
 from tests.support.checks import assert_right
 from tests.support.planted import plant
+from tests.support.search import SimulatedWorker
 from tunekit.cli import main
 from tunekit.cli import verify as command
 from tunekit.kernels.target import INTERPRETER, for_arch
 from tunekit.problem import Problem
-from tunekit.table import Choice, Entry, dumps
+from tunekit.table import Choice, Entry, dumps, load_table
 from tunekit.tuning.check.tensor_file import describe_file, read_inputs
 from tunekit.tuning.check.verify import from_spaces
 from tunekit.tuning.search.settings import SearchSettings
@@ -85,6 +86,15 @@ def test_a_table_is_checked_by_its_winners_or_all_its_leaders(verify, family, tm
     assert status == 1
     assert "planted is not built in" in text
     assert verify("--table", table, "--dim", 64)[0] == 2
+
+
+def test_the_shipped_entries_are_checked_on_another_hopper_model(verify, monkeypatch):
+    subjects, shipped = [], load_table("shipped")
+    monkeypatch.setattr("tunekit.cli.verify.Worker", lambda _: SimulatedWorker())
+    monkeypatch.setattr("tunekit.cli.verify._report", lambda worker, chosen, *_: subjects.extend(chosen))
+    assert verify("--table", "shipped", "--seq", 197, "--dim", 64)[0] == 0
+    expected = {entry.problem for entry in shipped if (entry.problem.seq, entry.problem.dim) == (197, 64)}
+    assert expected and {subject.problem for subject in subjects} == expected
 
 
 def tensors(shape=(1, 2, 20, 16)):

@@ -13,10 +13,8 @@ from tunekit.cli.options import ProblemFlags, problem_filters
 from tunekit.errors import TunekitError
 from tunekit.kernels.family import format_config
 from tunekit.kernels.registry import BUILT_IN
-from tunekit.kernels.target import Target
 from tunekit.paths import SHIPPED
-from tunekit.table import TABLE_FILE, TORCH, Entry, Table, load_table
-from tunekit.table.gpus import model
+from tunekit.table import TABLE_FILE, TORCH, load_table
 from tunekit.user_files import write_output
 
 if TYPE_CHECKING:
@@ -62,8 +60,8 @@ def refresh(
     if others:
         raise TunekitError("refresh runs on one GPU")
     with _recorder(source.sources, results, check) as record, Worker(device) as worker:
-        gpu = worker.target.gpu
-        entries = [entry for entry in _entries_for(source, worker.target) if flags.selects(entry.problem, gpu)]
+        gpu, arch = worker.target.gpu, worker.target.arch
+        entries = [entry for entry in source.entries_for(gpu, arch) if flags.selects(entry.problem, gpu)]
         if not entries:
             raise TunekitError(f"the table has no {'such ' * bool(flags)}entry for {gpu}, among its {len(source)}")
         changed = failed = unchecked = 0
@@ -90,13 +88,6 @@ def refresh(
     print(f"\n{len(entries) - unchecked} checked on {gpu}: {changed} {verb}, {failed} failed or more than 3% behind")
     if unchecked or (check and failed):
         raise typer.Exit(1)
-
-
-def _entries_for(table: Table, target: Target) -> list[Entry]:
-    """This GPU model's own, and for other problems the shipped ones that serve it."""
-    own = [entry for entry in table if model(entry.gpu) == model(target.gpu)]
-    tuned = {entry.problem for entry in own}
-    return own + [entry for entry in table.serving(target.gpu, target.arch) if entry.problem not in tuned]
 
 
 @contextlib.contextmanager

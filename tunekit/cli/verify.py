@@ -13,7 +13,6 @@ from tunekit.errors import TunekitError
 from tunekit.kernels.target import INTERPRETER, Target
 from tunekit.spreadsheet import write_csv
 from tunekit.table import load_table
-from tunekit.table.gpus import model
 from tunekit.terminal import say
 from tunekit.tuning.check.verify import Subject, command_for, examine, from_entry, from_spaces, has_failed
 from tunekit.tuning.search.settings import SearchSettings
@@ -78,7 +77,7 @@ def _posed(flags: ProblemFlags, inputs: Path | None, target: Target) -> list[Sub
 def _of_table(
     table: str, flags: ProblemFlags, target: Target, chosen: SearchSettings, by_family: bool, runners_up: bool
 ) -> list[Subject]:
-    entries = [entry for entry in load_table(table) if model(entry.gpu) == model(target.gpu)]
+    entries = load_table(table).entries_for(target.gpu, target.arch)
     if not entries:
         raise TunekitError(f"the table {table} has no entry for {target.gpu}")
     entries = [e for e in entries if flags.selects(e.problem, e.gpu) and (not by_family or e.family in chosen.sources)]

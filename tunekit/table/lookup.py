@@ -120,6 +120,11 @@ class Table:
         key = (gpu, arch, same_arch)
         return self._indexes.get(key) or self._indexes.keep(key, Index(self.serving(*key), model(gpu)))
 
+    def entries_for(self, gpu: str, arch: str) -> list[Entry]:
+        """A card's own model's entries, and for other problems those of other models that serve it."""
+        own = [entry for entry in self.entries if model(entry.gpu) == model(gpu)]
+        return own + [entry for entry in self.serving(gpu, arch) if self.get(entry.problem, gpu) is None]
+
     def serving(self, gpu: str, arch: str | None = None, same_arch: bool | None = None) -> list[Entry]:
         """The entries that may serve a card: its model's, and those of other models of its architecture."""
         own, entries = model(gpu), (*self.entries, *self.hidden)
